@@ -1,0 +1,1 @@
+"""One generator per operation: it yields the forward passes it needs and returns tensors."""

@@ -1,0 +1,36 @@
+"""Continue a prompt under edits. Each token takes a whole pass: the sandbox breaks caches."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from ..forward import Truth, wanted_pass, with_sources
+from ..network import Network
+from ..rows import Rows
+
+
+def generate(
+    network: Network,
+    ids: list[int],
+    edits: list[dict[str, Any]],
+    functions: list[Any],
+    max_new_tokens: int,
+    temperature: float,
+    seed: int,
+    stop_ids: list[int],
+) -> Generator[Any, Truth, dict[str, Any]]:
+    edits = yield from with_sources(network, edits)
+    random = torch.Generator("cpu").manual_seed(seed)
+    new: list[int] = []
+    while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):
+        truth = yield wanted_pass([ids + new], [], edits=edits, functions=functions)
+        log_probs = truth.output(network, Rows([[len(ids) + len(new) - 1]]))[0].cpu()
+        if temperature > 0:
+            probs = ((log_probs - log_probs.max()) / temperature).softmax(-1)
+            new.append(int(torch.multinomial(probs, 1, generator=random)))
+        else:
+            new.append(int(log_probs.argmax()))
+    return {"ids": new}

@@ -1,0 +1,102 @@
+"""Readings of a batch, reduced to a few numbers for each state."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from ..forward import Truth, wanted_pass, with_sources
+from ..network import Network
+from ..rows import Rows, spans
+from ..transport import carry, order_of
+
+
+def read(
+    network: Network,
+    sequences: list[list[int]],
+    positions: list[list[int]],
+    watched: list[list[int]],
+    layers: list[int],
+    methods: list[str],
+    top_k: int,
+    edits: list[dict[str, Any]],
+    functions: list[Any],
+) -> Generator[Any, Truth, dict[str, Any]]:
+    """Statistics [S, N, ...] by method, and of the "output". ``watched`` is ids for each row."""
+    edits = yield from with_sources(network, edits)
+    transported = any(order_of(method, network.depth) is not None for method in methods)
+    needed = range(layers[0], network.depth + 1) if transported else layers
+    truth = yield wanted_pass(sequences, needed, edits=edits, functions=functions)
+
+    rows = Rows(positions)
+    summariser = Summariser(network, truth, rows, watched, top_k)
+    pieces: dict[str, list[Any]] = {method: [] for method in methods}
+    for method, finals in carry(network, truth, layers, rows, methods):
+        pieces[method].append(summariser.summarise(finals))
+    readings = {method: _concatenate(own, 0) for method, own in pieces.items()}
+    return {**readings, "output": summariser.output_tokens()}
+
+
+class Summariser:
+    """Runs the head in chunks, so no array of layers by positions by vocabulary exists."""
+
+    def __init__(
+        self, network: Network, truth: Truth, rows: Rows, watched: list[list[int]], top_k: int
+    ) -> None:
+        self.network, self.truth, self.rows, self.top_k = network, truth, rows, top_k
+        self.watched = torch.tensor(watched, device=network.devices[network.depth])
+        self.chunks = spans(rows.count, network.limits["head_rows"])
+        self._output: Any = (None,)
+        self._top: dict[int, dict[str, torch.Tensor]] = {}
+
+    def summarise(self, finals: torch.Tensor) -> dict[str, torch.Tensor]:
+        by_rows = []
+        for at in self.chunks:
+            together = self.network.limits["head_rows"] // (at.stop - at.start)
+            by_starts = [self._chunk(finals[some, at], at) for some in spans(len(finals), together)]
+            by_rows.append(_concatenate(by_starts, 0))
+        return _concatenate(by_rows, 1)
+
+    def output_tokens(self) -> dict[str, torch.Tensor]:
+        return _concatenate([self._top[at.start] for at in self.chunks], 0)
+
+    def _true(self, at: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._output[0] != at:
+            log_true = self.truth.output(self.network, self.rows, at)
+            # A user's function may have masked tokens with -inf, and 0 * inf is NaN.
+            self._output = (at, log_true.clamp_min(-1e30), log_true.exp())
+            probs, ids = self._output[2].topk(self.top_k)
+            self._top[at.start] = {"ids": ids.int(), "probs": probs}
+        return self._output[1:]
+
+    def _chunk(self, finals: torch.Tensor, at: slice) -> dict[str, torch.Tensor]:
+        log_true, true = self._true(at)
+        watched = self.watched[at].expand(len(finals), -1, -1)
+        logits = self.network.logits(finals)
+        coefficients = logits.gather(-1, watched) - logits.mean(-1, keepdim=True)
+        log_probs = self.network.log_probabilities(logits)
+        scratch = logits
+
+        top, ids = log_probs.topk(self.top_k)
+        log_watched = log_probs.gather(-1, watched)
+        above = [
+            torch.gt(log_probs, column[..., None], out=scratch).sum(-1)
+            for column in log_watched.unbind(-1)
+        ]
+        kl = torch.sub(log_true, log_probs, out=scratch).mul_(true).sum(-1)
+        entropy = -torch.exp(log_probs, out=scratch).mul_(log_probs).sum(-1)
+        return {
+            "ids": ids.int(),
+            "probs": top.exp(),
+            "kl": kl.clamp_min(0),
+            "entropy": entropy,
+            "probability": log_watched.exp(),
+            "rank": torch.stack(above, dim=-1) + 1,
+            "coefficient": coefficients,
+        }
+
+
+def _concatenate(pieces: list[dict[str, torch.Tensor]], axis: int) -> dict[str, torch.Tensor]:
+    return {name: torch.cat([piece[name] for piece in pieces], axis) for name in pieces[0]}

@@ -1,0 +1,62 @@
+"""States out of the model, and a user's own vectors into it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from ..forward import Truth, wanted_pass, with_sources
+from ..network import Network
+from ..rows import Rows, spans
+from ..targets import divergence
+from ..transport import WORKING_COPIES, carry
+
+
+def states(
+    network: Network,
+    sequences: list[list[int]],
+    positions: list[list[int]],
+    layers: list[int],
+    edits: list[dict[str, Any]],
+    functions: list[Any],
+) -> Generator[Any, Truth, dict[str, Any]]:
+    """[S, N, d]"""
+    edits = yield from with_sources(network, edits)
+    truth = yield wanted_pass(sequences, layers, edits=edits, functions=functions)
+    rows = Rows(positions)
+    return {"states": torch.stack([rows.take(truth.states[layer]).cpu() for layer in layers])}
+
+
+def read_vectors(
+    network: Network,
+    ids: list[int],
+    position: int,
+    layer: int,
+    vectors: torch.Tensor,
+    scale: float | None,
+    method: str,
+    top_k: int,
+) -> Generator[Any, Truth, dict[str, Any]]:
+    """Add each vector at ``scale`` times |x|, or without a scale put it in place of x."""
+    truth = yield wanted_pass([ids], range(layer, network.depth + 1))
+    x = truth.states[layer][0, position].float()
+    vectors = vectors.to(x)
+    if scale is not None:
+        vectors = x + vectors * (scale * x.norm() / vectors.norm(dim=1, keepdim=True))
+
+    pieces = []
+    each = 4 * network.width * WORKING_COPIES
+    for at in spans(len(vectors), network.limits["stream_bytes"] // each):
+        moved = torch.cat([x[None], vectors[at]])[None]
+        rows = Rows([[position] * moved.shape[1]])
+        _, finals = next(carry(network, truth, [layer], rows, [method], moved))
+        base = network.logits(finals[0, 0])
+        for logits in network.logits_in_chunks(finals[0, 1:]):
+            change = logits - base
+            change -= change.mean(-1, keepdim=True)
+            kl = divergence(network.log_probabilities(base), network.log_probabilities(logits))
+            pieces.append((*change.topk(top_k), *change.topk(top_k, largest=False), kl))
+    names = ("promoted_change", "promoted_ids", "suppressed_change", "suppressed_ids", "kl")
+    return {name: torch.cat([piece[i] for piece in pieces]) for i, name in enumerate(names)}

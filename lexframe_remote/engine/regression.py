@@ -1,0 +1,99 @@
+"""Typical attention: the ridge regression of a layer's attention output a on its input y.
+
+    a_hat(y) = a_mean + G (y - y_mean),      G = S_ay (S_yy + ridge * mean(diag S_yy) I)^-1
+
+The ridge is the one that best predicts each half of the sequences from the other. It holds
+four d x d moments, and costs one eigendecomposition for each half.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .maps import quantise
+
+RIDGE_EXPONENTS = (-7, 3)
+RIDGES_PER_DECADE = 8
+
+
+def precise(x: torch.Tensor) -> torch.Tensor:
+    """Float64, which MPS lacks."""
+    return (x.cpu() if x.device.type == "mps" else x).double()
+
+
+class Moments:
+    """Means and centred scatters, merged batch by batch, so huge coordinates never cancel."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.y_mean: Any = 0.0
+        self.a_mean: Any = 0.0
+        self.yy: Any = 0.0
+        self.ay: Any = 0.0
+
+    def update(self, y: torch.Tensor, a: torch.Tensor) -> None:
+        """Add rows [N, d]."""
+        y, a = y.float(), a.float()
+        batch = Moments()
+        y_mean, a_mean = y.mean(0), a.mean(0)
+        y, a = y - y_mean, a - a_mean
+        batch.count, batch.y_mean, batch.a_mean = len(y), precise(y_mean), precise(a_mean)
+        batch.yy, batch.ay = precise(y.T @ y), precise(a.T @ y)
+        self.merge(batch)
+
+    def merge(self, other: Moments) -> None:
+        """Add the rows of ``other``, which gives up its storage."""
+        total = self.count + other.count
+        y_shift, a_shift = other.y_mean - self.y_mean, other.a_mean - self.a_mean
+        weight = self.count * other.count / total
+        self.yy = other.yy.add_(self.yy).addr_(y_shift, y_shift, alpha=weight)
+        self.ay = other.ay.add_(self.ay).addr_(a_shift, y_shift, alpha=weight)
+        self.y_mean = self.y_mean + y_shift * other.count / total
+        self.a_mean = self.a_mean + a_shift * other.count / total
+        self.count = total
+
+    def scale(self) -> torch.Tensor:
+        return self.yy.diagonal().mean().clamp_min(1e-30)
+
+
+def held_out_errors(train: Moments, test: Moments, ridges: torch.Tensor) -> torch.Tensor:
+    """The squared error on ``test`` for each ridge, up to a constant."""
+    eigenvalues, basis = torch.linalg.eigh(train.yy)
+    inverse = 1 / (eigenvalues.clamp_min(0) + ridges[:, None] * train.scale())
+    y_shift, a_shift = test.y_mean - train.y_mean, test.a_mean - train.a_mean
+    fitted = train.ay @ basis
+    cross = (torch.addr(test.ay, a_shift, y_shift, alpha=test.count) @ basis).mul_(fitted).sum(0)
+    fitted = fitted.T @ fitted
+    fitted *= basis.T @ (torch.addr(test.yy, y_shift, y_shift, alpha=test.count) @ basis)
+    return ((inverse @ fitted) * inverse).sum(1) - 2 * inverse @ cross
+
+
+def solve(even: Moments, odd: Moments) -> tuple[torch.Tensor, torch.Tensor, Moments]:
+    """G, the ridge chosen, and the moments of both halves, into which they are merged."""
+    low, high = RIDGE_EXPONENTS
+    ridges = torch.logspace(low, high, (high - low) * RIDGES_PER_DECADE + 1).to(even.yy)
+    errors = held_out_errors(even, odd, ridges) + held_out_errors(odd, even, ridges)
+    ridge = ridges[errors.argmin()]
+    even.merge(odd)
+    regularised = even.yy.clone()
+    regularised.diagonal().add_(ridge * even.scale())
+    return torch.linalg.solve(regularised, even.ay, left=False), ridge, even
+
+
+def fit(even: Moments, odd: Moments, rank: int | None) -> dict[str, torch.Tensor]:
+    """The map in the form of ``maps``, full or compact, with its "a_mean" and "ridge"."""
+    matrix, ridge, both = solve(even, odd)
+    if rank is None:
+        stored = {"matrix": matrix.float().contiguous()}
+        at_mean = stored["matrix"].to(matrix) @ both.y_mean
+    else:
+        directions = torch.linalg.eigh(matrix @ both.yy @ matrix.T)[1][:, -rank:].flip(1).T
+        up, up_scale = quantise(directions)
+        down, down_scale = quantise(directions @ matrix)
+        stored = {"up": up, "down": down, "scale": (up_scale * down_scale).float()}
+        at_mean = (down.to(matrix) @ both.y_mean * stored["scale"]) @ up.to(matrix)
+    scalars = {"bias": both.a_mean - at_mean, "a_mean": both.a_mean, "ridge": ridge}
+    stored.update({name: value.float() for name, value in scalars.items()})
+    return {name: value.cpu().clone() for name, value in stored.items()}

@@ -1,0 +1,79 @@
+"""Packed rows: states of chosen positions, without padding, and where each one belongs."""
+
+from __future__ import annotations
+
+import torch
+
+
+class Rows:
+    """The sequence and position of each of N rows. Several rows may share a position."""
+
+    def __init__(self, positions: list[list[int]]) -> None:
+        self.positions = positions
+        self.count = sum(len(own) for own in positions)
+        self.most = max(len(own) for own in positions)
+        self.length = max(max(own) for own in positions) + 1
+        self.is_rectangular = self.count == self.most * len(positions)
+        self.is_whole = all(own == list(range(len(own))) for own in positions)
+        flat = [(b, slot, t) for b, own in enumerate(positions) for slot, t in enumerate(own)]
+        table = torch.tensor(flat, device="cpu").T.contiguous()
+        self._indices = {
+            "sequence": table[0],
+            "slot": table[1],
+            "position": table[2],
+            "first": (table[2] == 0).nonzero()[:, 0],
+        }
+        self._placed: dict[tuple[str, torch.device], torch.Tensor] = {}
+
+    def index(self, name: str, like: torch.Tensor) -> torch.Tensor:
+        """Each row's "sequence", "slot" or "position", or the rows at the "first" position."""
+        key = (name, like.device)
+        if key not in self._placed:
+            self._placed[key] = self._indices[name].to(like.device, non_blocking=True)
+        return self._placed[key]
+
+    def take(self, batch: torch.Tensor) -> torch.Tensor:
+        """[B, T, ...] -> [N, ...]"""
+        return batch[self.index("sequence", batch), self.index("position", batch)]
+
+    def pad(self, packed: torch.Tensor) -> torch.Tensor:
+        """[S, N, ...] -> [S, B, most, ...]"""
+        shape = (packed.shape[0], len(self.positions), self.most, *packed.shape[2:])
+        if self.is_rectangular:
+            return packed.reshape(shape)
+        padded = packed.new_zeros(shape)
+        padded[:, self.index("sequence", packed), self.index("slot", packed)] = packed
+        return padded
+
+    def unpad(self, padded: torch.Tensor) -> torch.Tensor:
+        """[S, B, most, ...] -> [S, N, ...]"""
+        if self.is_rectangular:
+            return padded.flatten(1, 2)
+        return padded[:, self.index("sequence", padded), self.index("slot", padded)]
+
+    def with_prefixes(self) -> Rows:
+        """Every position up to the last of these rows, in each sequence."""
+        return whole_rows([max(own) + 1 for own in self.positions])
+
+    def select(self, packed: torch.Tensor, subset: Rows) -> torch.Tensor:
+        """[S, N, ...] -> the rows of ``subset``. These rows must be whole sequences."""
+        if subset.positions == self.positions:
+            return packed
+        padded = self.pad(packed)
+        return padded[:, subset.index("sequence", packed), subset.index("position", packed)]
+
+
+def whole_rows(lengths: list[int]) -> Rows:
+    return Rows([list(range(length)) for length in lengths])
+
+
+def spans(count: int, size: int) -> list[slice]:
+    """Cut ``range(count)`` into nearly equal slices of at most ``size`` (at least one)."""
+    pieces = -(-count // max(1, int(size)))
+    return [slice(i * count // pieces, (i + 1) * count // pieces) for i in range(pieces)]
+
+
+def pad_ids(sequences: list[list[int]]) -> torch.Tensor:
+    """Pad on the right, where a causal model needs no mask and positions stay as they are."""
+    length = max(len(ids) for ids in sequences)
+    return torch.tensor([ids + [0] * (length - len(ids)) for ids in sequences], device="cpu")
