@@ -78,7 +78,9 @@ class Block:
 
     def head_writes(self, mixed: torch.Tensor, a: torch.Tensor, heads: list[int]) -> torch.Tensor:
         """[N, H * D] and the output [N, d] that it gave -> each head's write, [heads, N, d]."""
-        owner = torch.arange(mixed.shape[-1], device=mixed.device) // self.architecture["head_width"]
+        owner = (
+            torch.arange(mixed.shape[-1], device=mixed.device) // self.architecture["head_width"]
+        )
         chosen = torch.tensor([*heads, -1], device=mixed.device)  # -1 leaves the bias alone
         shares = self.apply("output", mixed * (owner == chosen[:, None, None]))
         shares = shares[:-1] - shares[-1]

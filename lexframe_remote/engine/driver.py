@@ -14,6 +14,7 @@ from .programs.attribution import attribute
 from .programs.calibration import calibrate
 from .programs.directions import directions, steer
 from .programs.generation import generate
+from .programs.lenses import mean_jacobians, tuned_gradients
 from .programs.patching import patch
 from .programs.reading import read
 from .programs.vectors import read_vectors, states
@@ -32,6 +33,10 @@ class Driver:
     def ids(self) -> torch.Tensor:
         return pad_ids(self.wanted["sequences"])
 
+    def logits_to_keep(self) -> int:
+        """For transformers, where 0 means all."""
+        return 0 if self.wanted["logits"] else 1
+
     def advance(self) -> None:
         truth = observe(self.network, self.wanted)
         # A server runs its jobs under autocast, which would round our float32 arithmetic.
@@ -45,11 +50,13 @@ class Driver:
             "calibrate": calibrate,
             "directions": directions,
             "generate": generate,
+            "mean_jacobians": mean_jacobians,
             "patch": patch,
             "read": read,
             "read_vectors": read_vectors,
             "states": states,
             "steer": steer,
+            "tuned_gradients": tuned_gradients,
         }
         if request["check"]:
             yield from check(self.network)

@@ -39,7 +39,9 @@ class Truth:
         if self.logits is None:
             final = rows.take(self.states[network.depth])[at]
             return network.log_probabilities(network.logits(final))
-        sequence, position = (rows.index(name, self.logits)[at] for name in ("sequence", "position"))
+        sequence, position = (
+            rows.index(name, self.logits)[at] for name in ("sequence", "position")
+        )
         logits = self.logits[sequence, position].to(network.devices[network.depth])
         return logits.float().log_softmax(-1)
 

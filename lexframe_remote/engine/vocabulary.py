@@ -1,7 +1,7 @@
 """Readouts and basis vectors: a token's two directions at a layer.
 
-    readout  b(v) = J^T (w_v - w_mean)
-    basis    s(v) = argmin |J delta - (W^T W)^-1 w_v|^2 + damping |delta|^2, with b(v) . s(v) = 1
+readout  b(v) = J^T (w_v - w_mean)
+basis    s(v) = argmin |J delta - (W^T W)^-1 w_v|^2 + damping |delta|^2, with b(v) . s(v) = 1
 """
 
 from __future__ import annotations
@@ -46,7 +46,9 @@ class Directions:
         pulled = pull_back(self.weights, truth, starts, position, method, self.centred)
         return torch.stack(list(pulled))
 
-    def basis(self, truth: Truth, starts: list[int], position: int, method: str, solver: str) -> Any:
+    def basis(
+        self, truth: Truth, starts: list[int], position: int, method: str, solver: str
+    ) -> Any:
         """[S, tokens, d]"""
         rows = precise(self.rows)
         targets = rows @ self.gram_inverse.to(rows)

@@ -1,0 +1,90 @@
+"""Read, attribute and steer a language model's hidden states, on this machine or on NDIF.
+
+    import lexframe_remote as lfr
+
+    frame = lfr.LexFrame("smollm2")
+    frame.read("The Eiffel Tower is located in the city of", order=0).tokens
+
+Names are imported on first use, so that the command's help needs no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError, LexFrameError, LexFrameWarning, RemoteError
+from .version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from . import studies
+    from .calibration import Calibration
+    from .edits import Ablate, Add, Contrast, Patch
+    from .frame import LexFrame
+    from .inputs.prompt_files import read_prompts
+    from .jobs import Job
+    from .lenses.lens import Lens
+    from .prompts import Prompt
+    from .results.base import Info
+    from .results.files import load
+    from .results.interventions import Attribution, Generation, Patching, Steering
+    from .results.readings import Comparison, Reading
+    from .results.study import Study
+    from .results.vectors import Directions, VectorReading
+
+_MODULES = {
+    "calibration": ["Calibration"],
+    "edits": ["Ablate", "Add", "Contrast", "Patch"],
+    "frame": ["LexFrame"],
+    "inputs.prompt_files": ["read_prompts"],
+    "jobs": ["Job"],
+    "lenses.lens": ["Lens"],
+    "prompts": ["Prompt"],
+    "results.base": ["Info"],
+    "results.files": ["load"],
+    "results.interventions": ["Attribution", "Generation", "Patching", "Steering"],
+    "results.readings": ["Comparison", "Reading"],
+    "results.study": ["Study"],
+    "results.vectors": ["Directions", "VectorReading"],
+}
+
+__all__ = [
+    "Ablate",
+    "Add",
+    "Attribution",
+    "Calibration",
+    "Comparison",
+    "Contrast",
+    "Directions",
+    "Generation",
+    "Info",
+    "InputError",
+    "Job",
+    "Lens",
+    "LexFrame",
+    "LexFrameError",
+    "LexFrameWarning",
+    "Patch",
+    "Patching",
+    "Prompt",
+    "Reading",
+    "RemoteError",
+    "Steering",
+    "Study",
+    "VectorReading",
+    "__version__",
+    "load",
+    "read_prompts",
+    "studies",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "studies":
+        return import_module(".studies", __name__)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,165 @@
+"""Make a calibration, or find it in the cache."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from . import budget
+from .calibration import Calibration, Maps
+from .errors import InputError, LexFrameError, RemoteError, warn
+from .progress import Reporter
+from .selection import whole_number
+from .storage import FORMAT_VERSION, cache_folder, digest
+from .subjects.base import Subject
+from .subjects.hosted import RemoteSubject
+from .subjects.local import LocalSubject
+
+# A job pauses after this share of the server's limit, or after this long, so that little is lost.
+TIME_LIMIT_SHARE = 0.5
+LONGEST_JOB_SECONDS = 300.0
+# Larger states are computed again by the next job, since that is quicker than moving them.
+LARGEST_CARRIED_STATES = 150 * 10**6
+
+
+def resolve_rank(rank: int | str, subject: Subject, upload_budget: int) -> int:
+    if rank == "auto" and subject.is_remote:
+        return budget.remote_rank(subject.width, subject.depth, upload_budget)
+    if rank in ("auto", "full"):
+        return subject.width
+    if isinstance(rank, str) and not (rank.isascii() and rank.isdigit()):
+        raise InputError(f"Unknown rank {rank!r}. Give a number, full or auto.")
+    return whole_number(int(rank) if isinstance(rank, str) else rank, "The rank", 1, subject.width)
+
+
+def calibrate(subject: Subject, sequences: list[list[int]], rank: int, cache: bool) -> Calibration:
+    tokens = sum(map(len, sequences))
+    each_layer = 4 * subject.width**2 if rank == subject.width else 2 * subject.width * rank
+    if isinstance(subject, RemoteSubject) and each_layer * subject.depth > budget.LARGEST_REQUEST:
+        raise subject.server.too_large(each_layer * subject.depth)
+    if tokens < 2 * subject.width:
+        warn(
+            f"The calibration text has {tokens} tokens, too few to fit {subject.width} inputs "
+            "well. About 32,000 tokens is usual."
+        )
+    dtype = subject.dtype if isinstance(subject, LocalSubject) else "hosted"
+    empty = Calibration(subject.identity(), dtype, digest(sequences), len(sequences), tokens, rank)
+    if not cache:
+        return _fit(subject, sequences, empty, None)
+    path = cache_folder("calibrations") / f"{empty.fingerprint}-v{FORMAT_VERSION}.safetensors"
+    with locked(path, subject.reporter):
+        found = _cached(path, empty)
+        if found is None:
+            found = _fit(subject, sequences, empty, path.with_suffix(".partial"))
+            found.save(path)
+            path.with_suffix(".partial").unlink(missing_ok=True)
+    return found
+
+
+@contextmanager
+def locked(path: Path, reporter: Reporter) -> Iterator[None]:
+    """The system frees the lock if its process is killed. What that process left is swept up."""
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=0.5)
+    except Timeout:
+        reporter.say("Waiting for another process that is doing the same work.")
+        lock.acquire()
+    except OSError as error:
+        raise LexFrameError(
+            f"Cannot write in {path.parent}: {error.strerror}. Set LEXFRAME_HOME to another folder."
+        ) from None
+    try:
+        for leftover in path.parent.glob(f".{path.stem}*.tmp"):
+            leftover.unlink(missing_ok=True)
+        yield
+    finally:
+        lock.release()
+
+
+def _cached(path: Path, wanted: Calibration) -> Calibration | None:
+    if not path.exists():
+        return None
+    with suppress(InputError):
+        found = Calibration.load(path)
+        if (found.model.key(), found.text, found.rank) == (
+            wanted.model.key(),
+            wanted.text,
+            wanted.rank,
+        ):
+            return replace(found, model=wanted.model)
+    warn(f"The cached calibration {path} is damaged, so it is made again.")
+    return None
+
+
+def _fit(
+    subject: Subject, sequences: list[list[int]], empty: Calibration, partial: Path | None
+) -> Calibration:
+    limits = budget.plan_limits(subject.architecture, subject.memory_budget, 0)
+    arguments = {
+        "sequences": sequences,
+        "first": 1,
+        "rank": None if empty.rank == subject.width else empty.rank,
+        "batch_rows": limits["calibration_rows"],
+    }
+    title = f"Calibrating on {empty.tokens:,} tokens at rank {empty.rank}"
+    if isinstance(subject, RemoteSubject):
+        return _fit_in_jobs(subject, arguments, empty, partial, title)
+    with subject.reporter.bar(title, subject.depth) as reach:
+        reply = subject.run([("calibrate", arguments | {"on_layer": reach})], {})
+    return replace(empty, maps=_as_arrays(reply))
+
+
+def _fit_in_jobs(
+    subject: RemoteSubject,
+    arguments: dict[str, Any],
+    empty: Calibration,
+    partial: Path | None,
+    title: str,
+) -> Calibration:
+    """Each job's layers are stored as they come, so a later call goes on from there."""
+    done = (partial and _cached(partial, empty)) or empty
+    limit = subject.deployment.time_limit if subject.deployment else None
+    keeps_states = 4 * empty.tokens * subject.width <= LARGEST_CARRIED_STATES
+    resume = None
+    with subject.reporter.bar(title, subject.depth, len(done.maps)) as reach:
+        while len(done.maps) < subject.depth:
+            seconds = min(LONGEST_JOB_SECONDS, TIME_LIMIT_SHARE * (limit or float("inf")))
+            pause = {"clock": time.monotonic, "seconds": seconds, "keep": keeps_states}
+            job = arguments | {"first": len(done.maps) + 1, "resume": resume, "pause": pause}
+            try:
+                reply = subject.run([("calibrate", job)], {})
+            except RemoteError as error:
+                if error.time_limit is None:
+                    raise
+                if limit is None:  # a server tells its limit only for a model that is running
+                    limit = error.time_limit
+                    continue
+                raise RemoteError(
+                    f"Even one layer of this calibration passes the time limit of "
+                    f"{subject.server.host}, {limit:g} s. Calibrate on fewer --sequences.",
+                    time_limit=limit,
+                ) from None
+            resume = reply["results"][0]["resume"]
+            done = replace(done, dtype=reply["dtype"], maps=done.maps | _as_arrays(reply))
+            if partial:
+                done.save(partial)
+            reach(len(done.maps))
+    return done
+
+
+def _as_arrays(reply: dict[str, Any]) -> Maps:
+    maps = reply["results"][0]["maps"]
+    if not all(tensor.isfinite().all() for own in maps.values() for tensor in own.values()):
+        raise LexFrameError(
+            f"The model's states overflow in {reply['dtype']}. Use bfloat16 or float32."
+        )
+    return {
+        layer: {name: tensor.numpy() for name, tensor in own.items()} for layer, own in maps.items()
+    }

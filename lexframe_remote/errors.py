@@ -1,0 +1,60 @@
+"""Every expected failure. A message names the cause, then the fix."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import warnings
+from types import ModuleType
+
+
+class LexFrameError(Exception):
+    """An expected failure."""
+
+
+class InputError(LexFrameError, ValueError):
+    """An argument or a file that cannot be used."""
+
+
+class RemoteError(LexFrameError):
+    """A failure of an NDIF server, or on the way to it.
+
+    ``job_id`` is set where the server may still finish the job, and ``time_limit`` (seconds)
+    where it stopped the job for running too long.
+    """
+
+    def __init__(
+        self, message: str, *, job_id: str | None = None, time_limit: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.job_id = job_id
+        self.time_limit = time_limit
+
+
+class LexFrameWarning(UserWarning):
+    """The result stands, but may not mean what the caller thinks."""
+
+
+def warn(message: str) -> None:
+    """Warn at the caller's own line, however deep in this package the cause was found."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LexFrameWarning, stacklevel=level)
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(".") if lines else type(error).__name__
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise LexFrameError(
+            f"This needs {package}, which is optional. Run `pip install {package}`, "
+            f"or `pip install '.[{extra}]'` in a clone of lexframe-remote."
+        ) from None

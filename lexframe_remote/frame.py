@@ -1,0 +1,394 @@
+"""The front of the library. Each method hands its arguments to one operation."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from . import budget
+from .calibration import Calibration
+from .edits import Contrast, Edit
+from .errors import InputError
+from .fitted import Fitted
+from .jobs import Job
+from .lenses.fitting import fit_lens
+from .lenses.lens import Lens
+from .models.aliases import DEFAULT_MODEL
+from .models.loading import dtype_name
+from .operations import directions, effects, generation, reading
+from .operations.batching import listed_prompts
+from .progress import Reporter
+from .prompts import find
+from .remote.server import Server
+from .results.base import Tokenized
+from .results.interventions import Attribution, Generation, Patching, Steering
+from .results.readings import Comparison, Reading
+from .results.vectors import Directions, States, VectorReading
+from .runner import Runner, Submitter
+from .selection import (
+    DEFAULT_METHODS,
+    Indices,
+    one_of,
+    resolve_method,
+    resolve_methods,
+    resolve_size,
+)
+from .storage import PathLike
+from .subjects.base import Options, Subject
+from .subjects.hosted import RemoteSubject
+from .subjects.local import LocalSubject
+from .tokens import Token
+
+Order = int | str | None
+SUBMITTABLE = (
+    *("read", "compare", "read_many", "compare_many", "states", "attribute", "patch"),
+    *("readout", "basis", "read_vectors", "steer", "generate"),
+)
+
+
+class LexFrame:
+    """One model, on this machine or on an NDIF server.
+
+    A prompt is a string, token ids, chat messages, a ``Prompt`` or a ``Generation``. A token is
+    an id or a string. Layer 0 is the embedding; negative layers and positions count from the
+    end. ``order=n`` is short for ``method="ordern"``, and the default is order 1.
+
+    Args:
+        model: An alias, a Hub id, a folder, or a loaded transformers or nnsight model.
+        tokenizer: Needed with a loaded transformers model. It is copied.
+        remote: True for ``NDIF_HOST``, or a server's address.
+        device: A torch device, or "auto" to spread the model over all GPUs.
+        calibration: A ``Calibration`` or its file, in place of the default one.
+        rank: Of calibrations that this frame makes: "auto", "full" or a number.
+        lenses: Jacobian and tuned lenses, or their files.
+        memory_budget: What a call may use beside the model, in bytes or as "2GB".
+        upload_budget: What the default remote calibration may weigh.
+        timeout: The longest wait for one remote job, in seconds.
+        force: Load a model that seems too large for this machine.
+        progress: Show notices and progress on standard error.
+    """
+
+    def __init__(
+        self,
+        model: Any = DEFAULT_MODEL,
+        *,
+        tokenizer: Any = None,
+        remote: bool | str = False,
+        revision: str | None = None,
+        dtype: Any = None,
+        device: Any = None,
+        calibration: Calibration | PathLike | None = None,
+        rank: int | str = "auto",
+        lenses: Iterable[Lens | PathLike] = (),
+        memory_budget: int | str | None = None,
+        upload_budget: int | str = budget.DEFAULT_UPLOAD,
+        timeout: float | None = None,
+        force: bool = False,
+        progress: bool = True,
+    ) -> None:
+        if isinstance(calibration, str | os.PathLike):
+            calibration = Calibration.load(calibration)
+        memory = None if memory_budget is None else resolve_size(memory_budget, "The memory budget")
+        options = Options(tokenizer, revision, dtype_name(dtype), device, memory, force)
+        self._subject: Subject
+        if remote:
+            server = Server(remote if isinstance(remote, str) else None, timeout)
+            self._subject = RemoteSubject(model, server, options, Reporter(progress))
+        else:
+            self._subject = LocalSubject(model, options, Reporter(progress))
+        self.tokenizer = self._subject.vocabulary.tokenizer
+        self._fitted = Fitted(self._subject, rank, resolve_size(upload_budget, "The upload budget"))
+        self._runner = Runner(self._fitted)
+        if calibration is not None:
+            self.use_calibration(calibration)
+            if rank != "auto" and calibration.rank != self._fitted.rank:
+                raise InputError(
+                    f"The calibration has rank {calibration.rank}, not {rank}. Leave the rank out."
+                )
+        for lens in [lenses] if isinstance(lenses, Lens | str | os.PathLike) else lenses:
+            self.use_lens(lens)
+
+    def __repr__(self) -> str:
+        place = "on a server" if self._subject.is_remote else "on this machine"
+        return f"<LexFrame of {self._subject.info('').model} {place}: {self.depth} layers>"
+
+    @property
+    def model(self) -> Any:
+        """The nnsight model. A remote one has no weights."""
+        return self._subject.model
+
+    @property
+    def depth(self) -> int:
+        """The number of layers, L."""
+        return self._subject.depth
+
+    @property
+    def width(self) -> int:
+        """The size of a state, d."""
+        return self._subject.width
+
+    @property
+    def calibration(self) -> Calibration:
+        """The one in use. If there is none yet, it is made from the bundled text."""
+        return self._fitted.current_calibration()
+
+    def tokenize(self, prompt: Any) -> Tokenized:
+        """The ``ids`` and ``tokens`` that the model would see."""
+        return self._subject.tokenize(prompt)
+
+    def find(self, prompt: Any, text: str, *, occurrence: int | None = None) -> list[int]:
+        """The positions of the tokens that spell ``text``: everywhere, or at one occurrence."""
+        return find(self.tokenize(prompt), text, occurrence, self._subject.vocabulary)
+
+    def calibrate(
+        self,
+        texts: Any = None,
+        *,
+        rank: int | str = "auto",
+        sequences: int | None = None,
+        cache: bool = True,
+    ) -> Calibration:
+        """Fit typical attention for this frame alone, on the first ``sequences`` or on all.
+
+        ``texts`` is a list of strings, one long string, a ``Path``, ids [sequence, token] that
+        are used as given, or None for the bundled text.
+        """
+        return self._fitted.calibrate(texts, rank, sequences, cache)
+
+    def use_calibration(self, calibration: Calibration | PathLike) -> None:
+        own = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
+        self._fitted.use_calibration(own)
+
+    def fit_lens(
+        self,
+        kind: str,
+        texts: Any = None,
+        *,
+        sequences: int | None = None,
+        length: int | None = None,
+        layers: Indices | None = None,
+        steps: int | None = None,
+        seed: int = 0,
+    ) -> Lens:
+        """Fit the "jacobian" or the "tuned" lens and use it. An interrupted fit resumes."""
+        lens = fit_lens(self._subject, kind, texts, sequences, length, layers, steps, seed)
+        self.use_lens(lens)
+        return lens
+
+    def use_lens(self, lens: Lens | PathLike) -> None:
+        """Ours, or a file of the jacobian-lens or tuned-lens package."""
+        self._fitted.use_lens(lens if isinstance(lens, Lens) else Lens.load(lens))
+
+    def read(
+        self,
+        prompt: Any,
+        *,
+        order: Order = None,
+        method: str | None = None,
+        layers: Indices | None = None,
+        positions: Indices = -1,
+        top_k: int = 5,
+        track: Sequence[Token] = (),
+        edits: Sequence[Edit] = (),
+    ) -> Reading:
+        """What each layer holds about the next token, by one method."""
+        methods = [resolve_method(method, order)]
+        reader = reading.Reader(self._fitted, methods, layers, positions, top_k, track, edits)
+        return self._runner.run(reader.plan("read", [reader.entry(prompt)]))
+
+    def compare(
+        self,
+        prompt: Any,
+        *,
+        methods: Sequence[str] = DEFAULT_METHODS,
+        layers: Indices | None = None,
+        positions: Indices = -1,
+        top_k: int = 5,
+        track: Sequence[Token] = (),
+        edits: Sequence[Edit] = (),
+    ) -> Comparison:
+        """``{method: Reading}``, from one run."""
+        chosen = resolve_methods(methods)
+        reader = reading.Reader(self._fitted, chosen, layers, positions, top_k, track, edits)
+        return self._runner.run(reader.plan("compare", [reader.entry(prompt)]))
+
+    def read_many(
+        self,
+        prompts: Iterable[Any],
+        *,
+        order: Order = None,
+        method: str | None = None,
+        **options: Any,
+    ) -> list[Reading]:
+        """``read`` for each prompt, in batches, with the same options."""
+        reader = reading.Reader(self._fitted, [resolve_method(method, order)], **options)
+        entries = list(reader.entries(listed_prompts(prompts)))
+        return self._runner.run(reader.plan("read_many", entries))
+
+    def compare_many(
+        self, prompts: Iterable[Any], *, methods: Sequence[str] = DEFAULT_METHODS, **options: Any
+    ) -> list[Comparison]:
+        """``compare`` for each prompt, in batches, with the same options."""
+        reader = reading.Reader(self._fitted, resolve_methods(methods), **options)
+        entries = list(reader.entries(listed_prompts(prompts)))
+        return self._runner.run(reader.plan("compare_many", entries))
+
+    def iter_compare(
+        self, prompts: Iterable[Any], *, methods: Sequence[str] = DEFAULT_METHODS, **options: Any
+    ) -> Iterator[Comparison]:
+        """``compare_many`` in constant memory. A list is checked whole before the model runs."""
+        reader = reading.Reader(self._fitted, resolve_methods(methods), **options)
+        if isinstance(listed_prompts(prompts), Sequence):
+            deque(reader.entries(prompts), maxlen=0)
+        plans = (reader.plan("compare_many", window) for window in reader.windows(prompts))
+        return (comparison for plan in plans for comparison in self._runner.run(plan))
+
+    def states(
+        self,
+        prompts: Iterable[Any],
+        *,
+        layers: Indices | None = None,
+        position: int = -1,
+        edits: Sequence[Edit] = (),
+    ) -> States:
+        """The residual stream, [prompt, layer, d]. The last layer's is before the final norm."""
+        listed = list(listed_prompts(prompts))
+        return self._runner.run(reading.plan_states(self._subject, listed, layers, position, edits))
+
+    def attribute(
+        self,
+        prompt: Any,
+        *,
+        target: Token | Contrast | None = None,
+        order: Order = None,
+        method: str | None = None,
+        position: int = -1,
+        linear: bool = False,
+        heads: bool = False,
+        source: Any = None,
+        source_position: int | None = None,
+    ) -> Attribution:
+        """The effect of every write on a target, against zero or against ``source``'s write."""
+        chosen = resolve_method(method, order)
+        plan = effects.plan_attribution(
+            self._fitted, prompt, target, chosen, position, linear, heads, source, source_position
+        )
+        return self._runner.run(plan)
+
+    def patch(
+        self,
+        prompt: Any,
+        *,
+        source: Any,
+        target: Token | Contrast | None = None,
+        part: str = "state",
+        layers: Indices | None = None,
+        positions: Indices = "all",
+        source_positions: Indices | None = None,
+        heads: bool = False,
+    ) -> Patching:
+        """Put the source's state or write in each place in turn, and finish the model."""
+        plan = effects.plan_patching(
+            self._subject, prompt, source, target, part, layers, positions, source_positions, heads
+        )
+        return self._runner.run(plan)
+
+    def readout(
+        self,
+        prompt: Any,
+        tokens: Sequence[Token],
+        *,
+        layers: Indices | None = None,
+        order: Order = None,
+        method: str | None = None,
+        position: int = -1,
+    ) -> Directions:
+        """The gradient of each token's coefficient with respect to the state."""
+        chosen = resolve_method(method, order)
+        return self._runner.run(
+            directions.plan_directions(self._fitted, prompt, tokens, chosen, layers, position, None)
+        )
+
+    def basis(
+        self,
+        prompt: Any,
+        tokens: Sequence[Token],
+        *,
+        layers: Indices | None = None,
+        order: Order = None,
+        method: str | None = None,
+        position: int = -1,
+        solver: str = "exact",
+    ) -> Directions:
+        """The move that raises a token's coefficient by one, and the others' least."""
+        chosen, solver = resolve_method(method, order), one_of(solver, directions.SOLVERS, "solver")
+        return self._runner.run(
+            directions.plan_directions(
+                self._fitted, prompt, tokens, chosen, layers, position, solver
+            )
+        )
+
+    def read_vectors(
+        self,
+        vectors: Any,
+        *,
+        layer: int,
+        prompt: Any,
+        position: int = -1,
+        mode: str = "add",
+        scale: float = 0.1,
+        order: Order = None,
+        method: str | None = None,
+        top_k: int = 5,
+    ) -> VectorReading:
+        """Add each vector to a state at ``scale`` times |x|, or "replace" the state with it."""
+        chosen = resolve_method(method, order)
+        plan = directions.plan_vector_reading(
+            self._fitted, vectors, layer, prompt, position, mode, scale, chosen, top_k
+        )
+        return self._runner.run(plan)
+
+    def steer(
+        self,
+        prompt: Any,
+        *,
+        layer: int,
+        toward: Token | None = None,
+        direction: str = "basis",
+        order: Order = None,
+        method: str | None = None,
+        position: int = -1,
+        solver: str = "exact",
+        top_k: int = 5,
+    ) -> Steering:
+        """Find the smallest move that makes a token, by default the runner-up, the top one."""
+        chosen = resolve_method(method, order)
+        plan = directions.plan_steering(
+            self._fitted, prompt, toward, layer, direction, chosen, position, solver, top_k
+        )
+        return self._runner.run(plan)
+
+    def generate(
+        self,
+        prompt: Any,
+        *,
+        edits: Sequence[Edit] = (),
+        max_new_tokens: int = 20,
+        temperature: float = 0.0,
+        seed: int | None = None,
+    ) -> Generation:
+        """Continue the prompt. An edit at a negative position stays at that token of the prompt."""
+        return self._runner.run(
+            generation.plan_generation(
+                self._subject, prompt, edits, max_new_tokens, temperature, seed
+            )
+        )
+
+    def submit(self, operation: str, /, *arguments: Any, **options: Any) -> Job:
+        """Send a call such as ``submit("read", prompt, order=0)`` to the server, and do not wait."""
+        twin = copy.copy(self)
+        twin._runner = Submitter(self._fitted)
+        return getattr(twin, one_of(operation, SUBMITTABLE, "operation"))(*arguments, **options)

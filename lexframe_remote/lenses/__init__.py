@@ -1,0 +1,1 @@
+"""The rival lenses: an affine map for each layer, read through the model's own head."""

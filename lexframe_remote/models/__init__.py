@@ -1,0 +1,1 @@
+"""Finding, describing, identifying and loading a model."""

@@ -1,0 +1,167 @@
+"""Choose a device and a dtype, see that the model fits, and load its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nnsight
+import psutil
+import torch
+import transformers
+
+from ..errors import InputError, LexFrameError, first_line
+from ..progress import Reporter
+from ..selection import one_of, size_text
+from .families import count_parameters
+from .hub import Source, explain_hub_error
+
+DTYPES = ("float32", "bfloat16", "float16")
+TASK = "text-generation"
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    dtype: str
+    needed_bytes: int
+    download_bytes: int
+
+
+def dtype_name(dtype: Any) -> str | None:
+    return None if dtype is None else one_of(str(dtype).removeprefix("torch."), DTYPES, "dtype")
+
+
+def choose_device(device: Any) -> str:
+    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    if device is None or (device == "auto" and best != "cuda"):
+        return best
+    if device == "auto":
+        return "auto"
+    with suppress(RuntimeError, TypeError):
+        asked = torch.device(device)
+        count = torch.cuda.device_count() if asked.type == "cuda" else 1
+        if asked.type in ("cpu", best) and (asked.index or 0) < count:
+            return str(asked)
+    usable = ", ".join(dict.fromkeys([best, "cpu", "auto"]))
+    raise InputError(f"This machine has no device {str(device)!r}. Choose from {usable}.")
+
+
+def memory_of(device: str) -> int:
+    if device == "auto":
+        return sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count()))
+    if device.startswith("cuda"):
+        return torch.cuda.mem_get_info(torch.device(device).index or 0)[0]
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # a container's limit
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def place(
+    source: Source,
+    config: Any,
+    architecture: dict[str, Any],
+    *,
+    device: Any,
+    dtype: str | None,
+    budget: int,
+    force: bool,
+    reporter: Reporter,
+) -> Placement:
+    """Refuse a model that cannot fit, before its download."""
+    device = choose_device(device)
+    stored = str(config.dtype or "float32").removeprefix("torch.")
+    count = count_parameters(architecture, config.tie_word_embeddings)
+    calibration = 4 * architecture["depth"] * architecture["width"] ** 2
+    available = memory_of(device)
+
+    def needed(name: str) -> int:
+        weights = count * getattr(torch, name).itemsize
+        return weights + calibration + min(budget, weights)
+
+    if dtype is None:
+        dtype = "float32" if device == "cpu" and needed("float32") <= available else stored
+        if device == "cpu" and dtype != "float32" and needed(dtype) <= available:
+            reporter.say(f"{source.name} does not fit in float32, so it runs in {dtype}.")
+    download = 0 if source.weight_files() else count * getattr(torch, stored).itemsize
+    if needed(dtype) > available and not force:
+        size = f"is a download of {size_text(download)} and " if download else ""
+        raise LexFrameError(
+            f"{source.name} {size}needs {size_text(needed(dtype))} of memory in {dtype}; the "
+            f"{device} device has {size_text(available)}. Use --remote (remote=True) to run it on "
+            "NDIF, or --force (force=True) to try anyway."
+        )
+    return Placement(device, dtype, needed(dtype), download)
+
+
+def load(source: Source, placement: Placement, reporter: Reporter) -> Any:
+    """The transformers model."""
+    where: dict[str, Any] = {"pretrained_model_name_or_path": source.folder}
+    downloads = source.commit is not None and not source.weight_files()
+    if downloads:
+        reporter.say(
+            f"{source.name} is a download of {size_text(placement.download_bytes)} and needs "
+            f"{size_text(placement.needed_bytes)} of memory in {placement.dtype}. "
+            "With --remote (remote=True), NDIF runs it and no weights are downloaded."
+        )
+        where = {"pretrained_model_name_or_path": source.name, "revision": source.commit}
+    if placement.device != "cpu":
+        where["device_map"] = placement.device
+    try:
+        with _quietly(keep_bars=downloads):
+            module, report = transformers.AutoModelForCausalLM.from_pretrained(
+                **where, dtype=getattr(torch, placement.dtype), output_loading_info=True
+            )
+    except Exception as error:
+        if downloads and isinstance(error, OSError) and error.errno is None:
+            raise explain_hub_error(error, source.name, source.revision) from None
+        raise LexFrameError(
+            f"Cannot load the weights of {source.name}: {first_line(error)}. "
+            "Fetch or save them again, or use --remote."
+        ) from None
+    if report["missing_keys"]:
+        raise InputError(
+            f"{source.name} lacks weights such as {min(report['missing_keys'])}, which would be "
+            "random. Give a complete causal language model."
+        )
+    return module
+
+
+def wrap(module: Any, tokenizer: Any) -> Any:
+    """The nnsight model. Its pipeline writes into the configurations, so those are put back."""
+    kept = {name: getattr(module, name, None) for name in ("config", "generation_config")}
+    contents = {name: dict(vars(own)) for name, own in kept.items() if own is not None}
+    device = {} if hasattr(module, "hf_device_map") else {"device": module.device}
+    try:
+        with _quietly():
+            return nnsight.TransformersModel(module, task=TASK, tokenizer=tokenizer, **device)
+    finally:
+        for name, content in contents.items():
+            vars(kept[name]).clear()
+            vars(kept[name]).update(content)
+            setattr(module, name, kept[name])
+
+
+def weightless(source: Source, tokenizer: Any) -> Any:
+    with _quietly():
+        return nnsight.TransformersModel(str(source.folder), task=TASK, tokenizer=tokenizer)
+
+
+@contextmanager
+def _quietly(keep_bars: bool = False) -> Iterator[None]:
+    logging = transformers.utils.logging
+    verbosity, hides_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    hides_bars = hides_bars and not keep_bars
+    logging.set_verbosity_error()
+    if hides_bars:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if hides_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,179 @@
+"""Readouts, basis vectors, steering, and the reading of a caller's own vectors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..edits import Add, as_vectors
+from ..errors import InputError, warn
+from ..fitted import Fitted
+from ..results.interventions import Steering
+from ..results.vectors import Directions, TokenChanges, VectorReading
+from ..selection import finite_number, one_of, resolve_index, resolve_layers, whole_number
+from .plan import Outcome, Plan, ids_of, unedited
+from .reading import listed_tokens
+
+SOLVERS = ("exact", "lsmr")
+# From 0.01 to 1 times |x|, twelve to a decade.
+STEERING_STEPS = np.geomspace(0.01, 1, 25).tolist()
+
+
+def plan_directions(
+    fitted: Fitted,
+    prompt: Any,
+    tokens: Any,
+    method: str,
+    layers: Any,
+    position: int,
+    solver: str | None,
+) -> Plan:
+    arguments, fields = _at_state(fitted, prompt, position, method)
+    ids = [fitted.subject.vocabulary.id_of(token) for token in listed_tokens(tokens)]
+    if not ids:
+        raise InputError("No token is given. Give at least one.")
+    chosen = resolve_layers(layers, fitted.subject.depth)
+    arguments |= {"tokens": ids, "layers": sorted(set(chosen)), "solver": solver}
+    fields |= {
+        "kind": "basis" if solver else "readout",
+        "solver": solver,
+        "layers": chosen,
+        "ids": ids,
+    }
+    context = {"fields": fields, "method": method, "defined": fitted.defined_layers(method, chosen)}
+    return Plan("directions", [("directions", arguments)], context, [method], chosen)
+
+
+def assemble_directions(outcome: Outcome) -> Directions:
+    fields = outcome.context["fields"]
+    order = np.searchsorted(np.unique(fields["layers"]), fields["layers"])
+    vectors = outcome.numbers(outcome.results[0]["vectors"])[order]
+    vectors[~np.array(outcome.context["defined"])] = np.nan
+    tokens = outcome.vocabulary.texts(fields["ids"])
+    return Directions(info=outcome.info(), tokens=tokens, vectors=vectors, **fields)
+
+
+def plan_steering(
+    fitted: Fitted,
+    prompt: Any,
+    toward: Any,
+    layer: int,
+    direction: str,
+    method: str,
+    position: int,
+    solver: str,
+    top_k: int,
+) -> Plan:
+    arguments, fields = _at_state(fitted, prompt, position, method)
+    vocabulary = fitted.subject.vocabulary
+    one_of(solver, SOLVERS, "solver")
+    is_basis = one_of(direction, ("basis", "readout"), "direction") == "basis"
+    shared = {
+        "layer": _defined_layer(fitted, layer, method),
+        "solver": solver if is_basis else None,
+    }
+    arguments |= shared | {
+        "toward": None if toward is None else vocabulary.id_of(toward),
+        "steps": STEERING_STEPS,
+        "top_k": whole_number(top_k, "top_k", 1, vocabulary.size),
+    }
+    fields |= shared | {"direction": direction, "steps": STEERING_STEPS}
+    context = {"fields": fields, "method": method}
+    return Plan("steer", [("steer", arguments)], context, [method], [arguments["layer"]])
+
+
+def assemble_steering(outcome: Outcome) -> Steering:
+    result, fields = outcome.results[0], outcome.context["fields"]
+    if result["toward"] == result["top"]:
+        raise InputError(
+            f"{outcome.vocabulary.text(result['top'])!r} is already the model's top token. "
+            "Steer toward another."
+        )
+    margins, sides = outcome.numbers(result["margins"]), outcome.numbers(result["sides"])
+    flipped = bool((margins > 0).any())
+    index = int((margins > 0).argmax() if flipped else margins.argmax())
+    step = fields["steps"][index]
+    ids = result["ids"][[0, index + 1]].numpy()
+    return Steering(
+        info=outcome.info(),
+        target=outcome.target([result["toward"], result["top"]]),
+        flipped=flipped,
+        step=step if flipped else np.nan,
+        side=float(sides[index]) if flipped else np.nan,
+        edit=Add(fields["layer"], step * result["unit"], position=fields["position"]),
+        sides=sides,
+        margins=margins,
+        ids=ids,
+        tokens=outcome.vocabulary.texts(ids),
+        probs=outcome.numbers(result["probs"][[0, index + 1]]),
+        **fields,
+    )
+
+
+def plan_vector_reading(
+    fitted: Fitted,
+    vectors: Any,
+    layer: int,
+    prompt: Any,
+    position: int,
+    mode: str,
+    scale: float,
+    method: str,
+    top_k: int,
+) -> Plan:
+    arguments, fields = _at_state(fitted, prompt, position, method)
+    subject, array = fitted.subject, np.atleast_2d(as_vectors(vectors))
+    if array.ndim != 2 or array.shape[1] != subject.width or not len(array):
+        raise InputError(
+            f"The vectors have shape {array.shape}. Give them as [vector, {subject.width}]."
+        )
+    adds = one_of(mode, ("add", "replace"), "mode") == "add"
+    if adds and not array.any(1).all():
+        raise InputError(
+            f"Vector {int(array.any(1).argmin())} is zero, and has no direction. Leave it out."
+        )
+    if arguments["position"] == 0:
+        warn("Position 0 is exact in every stream, so the order has no effect there.")
+    shared = {
+        "layer": _defined_layer(fitted, layer, method),
+        "scale": finite_number(scale, "scale") if adds else None,
+    }
+    top_k = whole_number(top_k, "top_k", 1, subject.vocabulary.size)
+    arguments |= shared | {"vectors": torch.tensor(array), "top_k": top_k}
+    context = {"fields": fields | shared | {"mode": mode}, "method": method}
+    return Plan(
+        "read_vectors", [("read_vectors", arguments)], context, [method], [arguments["layer"]]
+    )
+
+
+def assemble_vector_reading(outcome: Outcome) -> VectorReading:
+    result = outcome.results[0]
+    changes = {
+        name: TokenChanges(
+            result[f"{name}_ids"].numpy(),
+            outcome.vocabulary.texts(result[f"{name}_ids"].numpy()),
+            outcome.numbers(result[f"{name}_change"]),
+        )
+        for name in ("promoted", "suppressed")
+    }
+    kl = outcome.numbers(result["kl"])
+    return VectorReading(info=outcome.info(), kl=kl, **changes, **outcome.context["fields"])
+
+
+def _at_state(
+    fitted: Fitted, prompt: Any, position: int, method: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The program's arguments, and the result's fields, that name one state."""
+    tokenized = unedited(prompt, fitted.subject)
+    here = resolve_index(position, len(tokenized), "position")
+    arguments = {"ids": ids_of(tokenized)[: here + 1], "position": here, "method": method}
+    return arguments, {"prompt": tokenized, "position": here}
+
+
+def _defined_layer(fitted: Fitted, layer: int, method: str) -> int:
+    found = resolve_index(layer, fitted.subject.depth + 1, "layer")
+    if not fitted.defined_layers(method, [found])[0]:
+        raise InputError(f"The {method} lens has no map for layer {found}. Choose another layer.")
+    return found

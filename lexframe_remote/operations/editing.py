@@ -1,0 +1,159 @@
+"""Check edits against a prompt, and put them in the form and the order that the engine takes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..edits import Ablate, Add, Edit, Patch, describe_edit
+from ..errors import InputError
+from ..selection import resolve_index, resolve_indices, whole_number
+from ..subjects.base import Subject
+from .plan import ids_of, unedited
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Negative positions count back from ``prompt``; others may go up to ``reach``."""
+
+    prompt: int
+    reach: int
+
+
+@dataclass(frozen=True)
+class CompiledEdits:
+    steps: list[dict[str, Any]]
+    functions: list[Any]
+    descriptions: tuple[str, ...]
+
+    def for_sequence(self, index: int) -> list[dict[str, Any]]:
+        return [step | {"sequence": index} for step in self.steps]
+
+
+def listed_edits(edits: Any) -> list[Edit]:
+    edits = list(edits) if isinstance(edits, Iterable) else [] if edits is None else [edits]
+    for edit in edits:
+        if isinstance(edit, type) or not (isinstance(edit, Ablate | Patch | Add) or callable(edit)):
+            raise InputError(f"{edit!r} is no edit. Give an Ablate, a Patch, an Add or a function.")
+    return list(edits)
+
+
+def compile_edits(edits: list[Edit], extent: Extent, subject: Subject) -> CompiledEdits:
+    steps = []
+    for edit in edits:
+        if isinstance(edit, Ablate | Patch | Add):
+            steps += _steps(edit, extent, subject)
+    _refuse_conflicts(steps, extent)
+    functions = [edit for edit in edits if callable(edit)]
+    return CompiledEdits(sorted(steps, key=_turn), functions, tuple(map(describe_edit, edits)))
+
+
+def source_positions(
+    chosen: Any, position: Any, count: int, prompt_length: int, source_length: int
+) -> list[int]:
+    """One for each of ``count`` positions. Unless chosen, the same selection in the source."""
+    if chosen is None:
+        if prompt_length != source_length and (isinstance(position, str | slice)):
+            raise InputError(
+                f"The prompt has {prompt_length} tokens and the source {source_length}, so their "
+                "positions do not pair up. Give the positions in both as numbers."
+            )
+        chosen = position
+    found = resolve_indices(chosen, source_length, "source position")
+    if len(found) not in (1, count):
+        raise InputError(
+            f"{len(found)} source positions cannot fill {count} positions. Give as many, or one."
+        )
+    return found * (count // len(found))
+
+
+def write_layer(layer: Any, depth: int) -> int:
+    if (found := resolve_index(layer, depth + 1, "layer")) == 0:
+        raise InputError(
+            f"Layer 0 is the embedding, which no part writes. Choose from 1 to {depth}."
+        )
+    return found
+
+
+def _steps(edit: Ablate | Patch | Add, extent: Extent, subject: Subject) -> list[dict[str, Any]]:
+    step = _where(edit.position, extent)
+    if isinstance(edit, Add):
+        if edit.vector.shape != (subject.width,):
+            raise InputError(
+                f"The vector has shape {edit.vector.shape}, and this model's states have "
+                f"({subject.width},). Give one vector of that size."
+            )
+        layer = resolve_index(edit.layer, subject.depth + 1, "layer")
+        return [step | {"kind": "add", "layer": layer, "value": torch.tensor(edit.vector)}]
+
+    step |= _source(edit, step, extent, subject) if isinstance(edit, Patch) else {"value": 0.0}
+    if edit.part == "state":
+        layer = resolve_index(edit.layer, subject.depth + 1, "layer")
+        return [step | {"kind": "state", "layer": layer}]
+    last_head = subject.architecture["heads"] - 1
+    step |= {
+        "kind": "write",
+        "layer": write_layer(edit.layer, subject.depth),
+        "head": None if edit.head is None else whole_number(edit.head, "The head", 0, last_head),
+        "propagate": bool(edit.propagate),
+    }
+    parts = ("attention", "mlp") if edit.part == "layer" else (edit.part,)
+    return [step | {"part": part} for part in parts]
+
+
+def _where(position: Any, extent: Extent) -> dict[str, Any]:
+    if isinstance(position, str) and position == "all":
+        return {"positions": [], "onward": 0}
+    if isinstance(position, str) and position == "generated":
+        return {"positions": [], "onward": extent.prompt - 1}
+    found = resolve_indices(position, extent.prompt, "position", extent.reach)
+    if len(set(found)) < len(found):
+        raise InputError(f"An edit names a position twice in {position!r}. Name each once.")
+    return {"positions": found, "onward": None}
+
+
+def _source(edit: Patch, step: dict[str, Any], extent: Extent, subject: Subject) -> dict[str, Any]:
+    source = ids_of(unedited(edit.source, subject))
+    position, positions = edit.position, step["positions"]
+    if step["onward"] is not None:
+        position = -1 if step["onward"] else "all"
+        if edit.source_position is not None or step["onward"]:
+            chosen = position if edit.source_position is None else edit.source_position
+            single = resolve_indices(chosen, len(source), "source position")
+            if len(single) == 1:  # one value serves every position, the new ones too
+                return {"source": source, "source_positions": single}
+        positions = list(range(step["onward"], extent.prompt))
+    paired = source_positions(
+        edit.source_position, position, len(positions), extent.prompt, len(source)
+    )
+    return {"source": source, "source_positions": paired, "positions": positions, "onward": None}
+
+
+def _turn(step: dict[str, Any]) -> tuple[int, bool, bool]:
+    """Heads before whole parts and patches before ablations, however the caller listed them."""
+    kind = ("write", "state", "add").index(step["kind"])
+    return kind, step.get("head") is None, "source" not in step
+
+
+def _refuse_conflicts(steps: list[dict[str, Any]], extent: Extent) -> None:
+    """A patch sets a value, so another that sets the same place would make order matter."""
+
+    def covered(step: dict[str, Any]) -> set[int]:
+        onward = extent.reach if step["onward"] is None else step["onward"]
+        return {*step["positions"], *range(onward, extent.reach)}
+
+    for patch, other in itertools.permutations(steps, 2):
+        same_part = all(patch.get(key) == other.get(key) for key in ("kind", "layer", "part"))
+        if "source" not in patch or not same_part or patch == other:
+            continue
+        both_patch = "source" in other and patch.get("head") == other.get("head")
+        hides_head = patch.get("head") is None and other.get("head") is not None
+        if (both_patch or hides_head) and covered(patch) & covered(other):
+            raise InputError(
+                f"A Patch and another edit both set the {patch.get('part', 'state')} of layer "
+                f"{patch['layer']} at one position. Keep one of them."
+            )

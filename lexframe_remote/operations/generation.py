@@ -1,0 +1,66 @@
+"""Continuations under edits."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from ..edits import describe_edit
+from ..errors import InputError
+from ..prompts import Prompt
+from ..results.interventions import Generation
+from ..selection import finite_number, whole_number
+from ..subjects.base import Subject
+from .batching import option_of
+from .editing import Extent, compile_edits, listed_edits
+from .plan import Outcome, Plan, ids_of, unedited
+
+
+def plan_generation(
+    subject: Subject,
+    prompt: Any,
+    edits: Any,
+    max_new_tokens: int,
+    temperature: float,
+    seed: int | None,
+) -> Plan:
+    tokenized = unedited(
+        replace(prompt, edits=None) if isinstance(prompt, Prompt) else prompt, subject
+    )
+    count = whole_number(max_new_tokens, "max_new_tokens")
+    most = subject.architecture["max_length"]
+    if len(tokenized) + count > most:
+        raise InputError(
+            f"The prompt's {len(tokenized)} tokens and {count} new ones pass the model's length of "
+            f"{most}. Ask for fewer."
+        )
+    temperature = finite_number(temperature, "temperature", 0)
+    if seed is not None:
+        seed = whole_number(seed, "seed", 0, 2**63 - 1)
+    elif temperature > 0:
+        seed = secrets.randbits(32)  # recorded, so that the sample can be drawn again
+    listed = listed_edits(option_of(prompt, "edits", edits))
+    compiled = compile_edits(listed, Extent(len(tokenized), len(tokenized) + count), subject)
+    arguments = {
+        "ids": ids_of(tokenized),
+        "edits": compiled.for_sequence(0),
+        "functions": compiled.functions,
+        "max_new_tokens": count,
+        "temperature": temperature,
+        "seed": seed or 0,
+        "stop_ids": subject.stop_ids(),
+    }
+    fields = {"prompt": tokenized, "edits": tuple(listed), "temperature": temperature, "seed": seed}
+    return Plan("generate", [("generate", arguments)], {"fields": fields}, [], [])
+
+
+def assemble_generation(outcome: Outcome) -> Generation:
+    ids, fields = outcome.results[0]["ids"], outcome.context["fields"]
+    return Generation(
+        info=outcome.info(edits=tuple(map(describe_edit, fields["edits"]))),
+        text=outcome.vocabulary.decode(ids),
+        ids=ids,
+        tokens=outcome.vocabulary.texts(ids),
+        **fields,
+    )

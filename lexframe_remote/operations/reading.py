@@ -1,0 +1,212 @@
+"""Readings and states of many prompts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+from ..fitted import Fitted
+from ..results.readings import Comparison, Reading
+from ..results.vectors import States, states_with_info
+from ..selection import plain, resolve_layers, whole_number
+from ..subjects.base import Subject
+from .batching import (
+    Item,
+    batch_arguments,
+    batches_of,
+    option_of,
+    prepare,
+    row_owners,
+    rows_by_item,
+)
+from .plan import Outcome, Plan
+
+# A window is read before the next is begun. A remote one is a request, with its own upload.
+WINDOW_PROMPTS = {"local": 64, "remote": 512}
+WINDOW_TOKENS = {"local": 1024, "remote": 16_384}
+
+
+@dataclass(frozen=True)
+class Entry:
+    item: Item
+    tracked: dict[Any, int]  # ids by the caller's spelling
+
+
+class Reader:
+    """Holds one call's options, checked once, for any number of prompts."""
+
+    def __init__(
+        self,
+        fitted: Fitted,
+        methods: list[str],
+        layers: Any = None,
+        positions: Any = -1,
+        top_k: int = 5,
+        track: Any = (),
+        edits: Any = (),
+    ) -> None:
+        self.fitted, self.subject, self.methods = fitted, fitted.subject, methods
+        self.layers = resolve_layers(layers, self.subject.depth)
+        self.top_k = whole_number(top_k, "top_k", 1, self.subject.vocabulary.size)
+        self.positions, self.track, self.edits = (
+            list(own) if isinstance(own, Iterator) else own for own in (positions, track, edits)
+        )
+
+    def entry(self, prompt: Any) -> Entry:
+        item = prepare(prompt, self.positions, self.edits, self.subject)
+        tokens = listed_tokens(option_of(prompt, "track", self.track))
+        return Entry(item, {token: self.subject.vocabulary.id_of(token) for token in tokens})
+
+    def entries(self, prompts: Iterable[Any]) -> Iterator[Entry]:
+        for index, prompt in enumerate(prompts):
+            try:
+                yield self.entry(prompt)
+            except InputError as error:
+                where = getattr(prompt, "origin", None) or f"Prompt {index + 1}"
+                raise InputError(f"{where}: {error}") from None
+
+    def windows(self, prompts: Iterable[Any]) -> Iterator[list[Entry]]:
+        place = "remote" if self.subject.is_remote else "local"
+        window: list[Entry] = []
+        tokens = 0
+        for entry in self.entries(prompts):
+            window.append(entry)
+            tokens += len(entry.item.prompt)
+            if len(window) >= WINDOW_PROMPTS[place] or tokens >= WINDOW_TOKENS[place]:
+                yield window
+                window, tokens = [], 0
+        if window:
+            yield window
+
+    def plan(self, kind: str, entries: list[Entry]) -> Plan:
+        items = [entry.item for entry in entries]
+        layers = sorted(set(self.layers))
+        columns = 1 + max((len(entry.tracked) for entry in entries), default=0)
+        batches = batches_of(items, self.subject)
+        programs = []
+        for batch in batches:
+            watched = [_watched(entries[p.item], slot, columns) for p in batch for slot in p.slots]
+            options = {"layers": layers, "methods": self.methods, "top_k": self.top_k}
+            programs.append(
+                ("read", batch_arguments(batch, items) | options | {"watched": watched})
+            )
+        context = {
+            "layers": self.layers,
+            "defined": {own: self.fitted.defined_layers(own, self.layers) for own in self.methods},
+            "owners": row_owners(batches),
+            "prompts": [
+                {
+                    "prompt": entry.item.prompt,
+                    "positions": entry.item.positions,
+                    "edits": entry.item.edits.descriptions,
+                    "tracked": list(entry.tracked.items()),
+                }
+                for entry in entries
+            ],
+        }
+        return Plan(kind, programs, context, self.methods, layers)
+
+
+def listed_tokens(tokens: Any) -> list[Any]:
+    tokens = plain(tokens)
+    if isinstance(tokens, str) or not isinstance(tokens, Iterable):
+        return [] if tokens is None else [tokens]
+    return [
+        plain(token) if isinstance(plain(token), str | int) else repr(token) for token in tokens
+    ]
+
+
+def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
+    context = outcome.context
+    order = np.searchsorted(sorted(set(context["layers"])), context["layers"])
+    joined = {}
+    for method, defined in context["defined"].items():
+        joined[method] = {}
+        for name in outcome.results[0][method]:
+            array = torch.cat([result[method][name] for result in outcome.results], dim=1)
+            array = (array.long().numpy() if name == "ids" else outcome.numbers(array))[order]
+            array[~np.array(defined)] = -1 if name == "ids" else np.nan
+            joined[method][name] = array
+    output = {
+        name: torch.cat([result["output"][name] for result in outcome.results]).numpy()
+        for name in ("ids", "probs")
+    }
+    return [
+        Comparison(
+            {
+                method: _reading(outcome, method, own, arrays, output, rows)
+                for method, arrays in joined.items()
+            }
+        )
+        for own, rows in zip(context["prompts"], rows_by_item(context["owners"]), strict=True)
+    ]
+
+
+def plan_states(
+    subject: Subject, prompts: list[Any], layers: Any, position: Any, edits: Any
+) -> Plan:
+    items = [prepare(prompt, position, edits, subject) for prompt in prompts]
+    if not items or any(len(item.positions) != 1 for item in items):
+        raise InputError("states takes one or more prompts, and one position in each.")
+    chosen = resolve_layers(layers, subject.depth)
+    batches = batches_of(items, subject)
+    programs = [("states", batch_arguments(own, items) | {"layers": chosen}) for own in batches]
+    described = tuple(dict.fromkeys(own for item in items for own in item.edits.descriptions))
+    return Plan("states", programs, {"owners": row_owners(batches), "edits": described}, [], chosen)
+
+
+def assemble_states(outcome: Outcome) -> States:
+    states = torch.cat([result["states"] for result in outcome.results], dim=1).transpose(0, 1)
+    rows = [own[0] for own in rows_by_item(outcome.context["owners"])]
+    info = outcome.info(edits=outcome.context["edits"])
+    return states_with_info(outcome.numbers(states[rows]), info)
+
+
+def _watched(entry: Entry, slot: int, columns: int) -> list[int]:
+    """The token that follows, then the tracked ones. Zeros fill the rest."""
+    ids, position = entry.item.prompt.ids, entry.item.positions[slot]
+    following = int(ids[position + 1]) if position + 1 < len(ids) else 0
+    return [following, *entry.tracked.values(), *[0] * columns][:columns]
+
+
+def _reading(
+    outcome: Outcome,
+    method: str,
+    own: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    output: dict[str, np.ndarray],
+    rows: list[int],
+) -> Reading:
+    texts = outcome.vocabulary.texts
+    arrays = {name: array[:, rows] for name, array in arrays.items()}
+    tracked_ids = np.array([token for _, token in own["tracked"]], dtype=np.int64)
+    names = [name if isinstance(name, str) else texts(name).item() for name, _ in own["tracked"]]
+    tracked = slice(1, 1 + len(names))
+    is_last = np.array(own["positions"]) == len(own["prompt"]) - 1
+    return Reading(
+        info=outcome.info(method, edits=own["edits"]),
+        prompt=own["prompt"],
+        layers=outcome.context["layers"],
+        positions=own["positions"],
+        ids=arrays["ids"],
+        tokens=texts(arrays["ids"]),
+        probs=arrays["probs"],
+        kl=arrays["kl"],
+        entropy=arrays["entropy"],
+        next_probability=np.where(is_last, np.nan, arrays["probability"][..., 0]),
+        next_rank=np.where(is_last, np.nan, arrays["rank"][..., 0]),
+        output_ids=output["ids"][rows].astype(np.int64),
+        output_tokens=texts(output["ids"][rows]),
+        output_probs=output["probs"][rows],
+        tracked_ids=tracked_ids,
+        tracked_tokens=texts(tracked_ids),
+        tracked_names=np.array(names, dtype=object),
+        tracked_probability=arrays["probability"][..., tracked],
+        tracked_rank=arrays["rank"][..., tracked],
+        tracked_coefficient=arrays["coefficient"][..., tracked],
+    )

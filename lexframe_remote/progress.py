@@ -1,0 +1,77 @@
+"""Notices, progress bars and the status line. All of them go to standard error."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+# Where no bar can be drawn, as in a log file, a line says how far a task is.
+SECONDS_BETWEEN_LINES = 30
+
+
+class Reporter:
+    def __init__(self, enabled: bool = True) -> None:
+        self.console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
+        self._display: Progress | None = None
+
+    def say(self, message: str) -> None:
+        self.console.print(message, style="dim", soft_wrap=True, emoji=False)
+
+    @contextmanager
+    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+        """Yields a function that takes how much is done."""
+        began = last_line = time.monotonic()
+        if not self._is_live():
+            self.say(title)
+        with self._task(title, total, done) as update:
+
+            def reach(count: int) -> None:
+                nonlocal last_line
+                update(completed=count)
+                now = time.monotonic()
+                if not self._is_live() and now - last_line > SECONDS_BETWEEN_LINES and count > done:
+                    left = (now - began) * (total - count) / (count - done)
+                    self.say(f"{title}: {count} of {total}, about {left / 60:.1f} min left")
+                    last_line = now
+
+            yield reach
+
+    @contextmanager
+    def status(self) -> Iterator[Callable[[str], None]]:
+        """Yields a function that sets the text of one live line."""
+        with self._task("", None, 0) as update:
+            yield lambda text: update(description=text)
+
+    def _is_live(self) -> bool:
+        return not self.console.quiet and (self.console.is_terminal or self.console.is_jupyter)
+
+    @contextmanager
+    def _task(self, title: str, total: int | None, done: int) -> Iterator[Callable[..., None]]:
+        """Nested tasks share one display, since a terminal can hold only one."""
+        if not self._is_live():
+            yield lambda **_: None
+            return
+        outer = self._display
+        display = self._display = outer or Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            speed_estimate_period=600,
+        )
+        task = display.add_task(title, total=total, completed=done)
+        try:
+            display.start()
+            yield lambda **changes: display.update(task, **changes)
+        finally:
+            display.remove_task(task)
+            if outer is None:
+                display.stop()
+                self._display = None

@@ -1,0 +1,119 @@
+"""Turn a server's refusals and errors, which are text, into a cause and a fix."""
+
+from __future__ import annotations
+
+import builtins
+import platform
+import re
+from importlib import metadata
+from typing import Any
+
+from ..engine.check import MISMATCH
+from ..errors import RemoteError
+
+KEY_PAGE = "https://login.ndif.us"
+COMPARED_PACKAGES = ("nnsight", "transformers", "torch")
+VERSION_SIGNS = re.compile(
+    r"minimum supported|UnpicklingError|ModuleNotFoundError|ImportError|Can't get attribute"
+    r"|unknown opcode|incompatible"
+)
+MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.I)
+DEPLOYMENT_SIGNS = re.compile(r"could not (deploy|provision)|not (hosted|dedicated)|hotswap", re.I)
+
+
+def own_versions() -> dict[str, str]:
+    packages = {name: metadata.version(name) for name in COMPARED_PACKAGES}
+    return {"python": platform.python_version(), **packages}
+
+
+def versions_text(versions: dict[str, str]) -> str:
+    return (
+        ", ".join(f"{name} {version}" for name, version in versions.items()) or "unknown versions"
+    )
+
+
+def refusal(server: Any, status: int, detail: str) -> RemoteError:
+    """For an HTTP status of 400 or more."""
+    host = server.host
+    if status == 401 and not server.has_key():
+        return RemoteError(f"{host} needs an API key. Get one at {KEY_PAGE} and set NDIF_API_KEY.")
+    if status in (401, 403) or "API key" in detail:
+        return RemoteError(
+            f"{host} refuses the API key. Check NDIF_API_KEY, or get a new key at {KEY_PAGE}."
+        )
+    if VERSION_SIGNS.search(detail):
+        return _misfit(server, detail)
+    if status == 413 or "parsing the body" in detail:
+        return RemoteError(
+            f"{host} refused the upload ({detail or status}). Lower --rank or --upload-budget, "
+            "or ask its operator to accept larger requests."
+        )
+    if status >= 500 or status == 429:
+        return RemoteError(f"{host} is not taking jobs ({status}: {detail}). Try again later.")
+    return RemoteError(f"{host} refused the request ({status}: {detail}). Check NDIF_HOST.")
+
+
+def failure(server: Any, text: str, model: str, function_files: list[str]) -> Exception:
+    """For a job that ended in an error. ``function_files`` hold the user's edit functions."""
+    host, last = server.host, _last_error(text)
+    if limit := re.search(r"execution timeout of ([0-9]+\.?[0-9]*)", text):
+        return RemoteError(
+            f"The job passed the time limit of {host}, {float(limit[1]):g} s. "
+            "Ask for fewer prompts, layers or positions at once.",
+            time_limit=float(limit[1]),
+        )
+    if MEMORY_SIGNS.search(text):
+        return RemoteError(
+            f"{host} ran out of memory. Lower --memory-budget (memory_budget=), or use a shorter "
+            "prompt."
+        )
+    if own := _users_error(text, last, host, function_files):
+        return own
+    if MISMATCH in text:
+        return RemoteError(f"On {host}: {mismatch_message(last)}")
+    if DEPLOYMENT_SIGNS.search(text):
+        return RemoteError(f"{model} is not hosted on {host} ({last}). {server.suggest(model)}")
+    if VERSION_SIGNS.search(text):
+        return _misfit(server, last)
+    return RemoteError(f"The job failed on {host}: {last}. Run `lexframe doctor` to find out why.")
+
+
+def mismatch_message(text: str) -> str:
+    return (
+        f"{text[text.find(MISMATCH) :].splitlines()[0]}. Its readings would be wrong. "
+        "Use the model as transformers builds it, without hooks or quantisation, in float32."
+    )
+
+
+def _misfit(server: Any, detail: str) -> RemoteError:
+    return RemoteError(
+        f"Versions do not fit ({detail}): {server.host} has {versions_text(server.versions())}; "
+        f"this machine has {versions_text(own_versions())}. Install the server's nnsight."
+    )
+
+
+def _last_error(text: str) -> str:
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or ["no reason given"]
+    errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    return (errors or lines)[-1][:300].rstrip(".")
+
+
+def _users_error(text: str, last: str, host: str, function_files: list[str]) -> Exception | None:
+    """The same built-in exception, where the traceback passes through a user's function."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', text)
+    own = [f"{file}, line {line}" for file, line in frames if file in function_files]
+    if not own:
+        return None
+    name, _, message = last.partition(": ")
+    kind = getattr(builtins, name, None)
+    where = f"(in your edit function at {own[-1]}, on {host})"
+    if (
+        isinstance(kind, type)
+        and issubclass(kind, Exception)
+        and not issubclass(kind, UnicodeError)
+    ):
+        error = kind(f"{message} {where}")
+    else:
+        error = RuntimeError(f"{last} {where}")
+    error.add_note(text)
+    return error

@@ -1,0 +1,207 @@
+"""What the layers of one prompt hold about the next token."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..errors import InputError
+from ..selection import whole_number
+from ..storage import PathLike, atomically
+from ..tokens import Token
+from .base import Info, Plottable, Tokenized, jsonable
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reading(Plottable):
+    """One method's reading. Where a lens lacks a layer, numbers are NaN, ids -1 and tokens ""."""
+
+    info: Info
+    prompt: Tokenized
+    layers: np.ndarray
+    positions: np.ndarray
+    # [layer, position, k]
+    ids: np.ndarray
+    tokens: np.ndarray
+    probs: np.ndarray
+    # [layer, position]
+    kl: np.ndarray
+    entropy: np.ndarray
+    next_probability: np.ndarray
+    next_rank: np.ndarray
+    # The model's own prediction, [position, k]
+    output_ids: np.ndarray
+    output_tokens: np.ndarray
+    output_probs: np.ndarray
+    # [tracked]; a name is the token as the caller spelt it
+    tracked_ids: np.ndarray
+    tracked_tokens: np.ndarray
+    tracked_names: np.ndarray
+    # [layer, position, tracked]
+    tracked_probability: np.ndarray
+    tracked_rank: np.ndarray
+    tracked_coefficient: np.ndarray
+
+    def probability(self, token: Token) -> np.ndarray:
+        """Of a tracked token, [layer, position]."""
+        return self.tracked_probability[..., self._column(token)]
+
+    def rank(self, token: Token) -> np.ndarray:
+        """Of a tracked token, [layer, position]. The top token has rank 1."""
+        return self.tracked_rank[..., self._column(token)]
+
+    def coefficient(self, token: Token) -> np.ndarray:
+        """A tracked token's logit minus the mean logit, before any soft cap: [layer, position]."""
+        return self.tracked_coefficient[..., self._column(token)]
+
+    def first_layer(self, token: Token, *, top: int = 1, settled: bool = False) -> np.ndarray:
+        """The first layer read at which a tracked token is among the ``top``: [position].
+
+        NaN if there is none. With ``settled``, it must stay there in every later layer read.
+        """
+        ranks = self.rank(token)
+        order = [i for i in np.argsort(self.layers) if not np.isnan(ranks[i]).all()]
+        if not order:
+            return np.full(len(self.positions), np.nan)
+        reached = ranks[order] <= whole_number(top, "top")
+        if settled:
+            reached = np.logical_and.accumulate(reached[::-1])[::-1]
+        return np.where(reached.any(0), self.layers[order][reached.argmax(0)], np.nan)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """A row for each top token and each tracked token of each state."""
+        for i, j in np.ndindex(self.kl.shape):
+            state = {
+                "prompt": self.prompt.text,
+                "method": self.info.method,
+                "layer": int(self.layers[i]),
+                "position": int(self.positions[j]),
+                "input_token": self.prompt.tokens[self.positions[j]],
+                "kl": float(self.kl[i, j]),
+                "entropy": float(self.entropy[i, j]),
+            }
+            top = (self.ids[i, j], self.tokens[i, j], self.probs[i, j])
+            ranks = np.where(top[0] >= 0, np.arange(1, len(top[0]) + 1), np.nan)
+            tracked = (self.tracked_ids, self.tracked_tokens, self.tracked_probability[i, j])
+            for kind, own in (
+                ("top", (*top, ranks)),
+                ("tracked", (*tracked, self.tracked_rank[i, j])),
+            ):
+                for token_id, token, probability, rank in zip(*own, strict=True):
+                    row = state | {"kind": kind, "token_id": int(token_id), "token": token}
+                    row |= {"probability": float(probability), "rank": _whole(rank)}
+                    yield _with_columns(row, self.prompt)
+
+    def to_json(self) -> dict[str, Any]:
+        return self.as_comparison().to_json()
+
+    def save_html(self, path: PathLike) -> None:
+        """One page that works offline."""
+        self.as_comparison().save_html(path)
+
+    def as_comparison(self) -> Comparison:
+        return Comparison({str(self.info.method): self})
+
+    def __repr__(self) -> str:
+        shape = f"{len(self.layers)} layers, {len(self.positions)} positions"
+        return f"<Reading {self.info.method} of {self.prompt.text[:40]!r}: {shape}>"
+
+    def _column(self, token: Token) -> int:
+        by_text = isinstance(token, str)
+        for known in (self.tracked_names, self.tracked_tokens) if by_text else (self.tracked_ids,):
+            if token in known.tolist():
+                return int(known.tolist().index(token))
+        raise InputError(f"{token!r} was not tracked. Read again with track=[{token!r}].")
+
+
+class Comparison(dict[str, Reading], Plottable):
+    """``{method: Reading}`` for one prompt, from one run."""
+
+    @property
+    def first(self) -> Reading:
+        """All readings share its prompt, layers, positions and output."""
+        return next(iter(self.values()))
+
+    @property
+    def info(self) -> Info:  # type: ignore[override]
+        infos = [reading.info for reading in self.values()]
+        calibrated = next((info for info in infos if info.calibration_fingerprint), infos[0])
+        return replace(calibrated, method=",".join(self), lens_fingerprint=None)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for reading in self.values():
+            yield from reading.rows()
+
+    def to_json(self) -> dict[str, Any]:
+        first = self.first
+        output = {
+            "ids": first.output_ids,
+            "tokens": first.output_tokens,
+            "probs": first.output_probs,
+        }
+        shared = {"prompt": first.prompt, "layers": first.layers, "positions": first.positions}
+        readings = {method: _reading_json(reading) for method, reading in self.items()}
+        return self.info.to_json() | jsonable(shared | {"output": output}) | {"readings": readings}
+
+    def save_html(self, path: PathLike) -> None:
+        """One page that works offline."""
+        from ..views.page import page_of
+
+        with atomically(path) as unfinished:
+            unfinished.write_text(page_of([self]), encoding="utf-8")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Comparison, (dict(self),)
+
+    def _refuse_change(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("A Comparison cannot be changed. Copy it with dict().")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse_change
+    clear = pop = popitem = setdefault = update = _refuse_change
+
+
+def _whole(rank: float) -> int | float:
+    return float(rank) if np.isnan(rank) else int(rank)
+
+
+def _with_columns(row: dict[str, Any], prompt: Tokenized) -> dict[str, Any]:
+    """The caller's columns come first. One that shares a name with ours gets a prefix."""
+    own = {}
+    for name, value in prompt.columns.items():
+        while name in row or name in own:
+            name = f"input_{name}"
+        own[name] = value
+    return own | row
+
+
+def _reading_json(reading: Reading) -> dict[str, Any]:
+    def ranks(array: np.ndarray) -> list[list[int | float]]:
+        return [[_whole(rank) for rank in row] for row in array]
+
+    tracked = [
+        {
+            "id": token_id,
+            "token": reading.tracked_tokens[column],
+            "probability": reading.tracked_probability[..., column],
+            "rank": ranks(reading.tracked_rank[..., column]),
+            "coefficient": reading.tracked_coefficient[..., column],
+        }
+        for column, token_id in enumerate(reading.tracked_ids)
+    ]
+    defined = reading.ids >= 0
+    return jsonable(
+        {
+            "ids": np.where(defined, reading.ids.astype(object), None),  # type: ignore[call-overload]
+            "tokens": np.where(defined, reading.tokens, None),  # type: ignore[call-overload]
+            "probs": reading.probs,
+            "kl": reading.kl,
+            "entropy": reading.entropy,
+            "next_probability": reading.next_probability,
+            "next_rank": ranks(reading.next_rank),
+            "tracked": tracked,
+            "lens": reading.info.lens_fingerprint,
+        }
+    )

@@ -1,0 +1,39 @@
+"""The result of a study."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .base import Info, Plottable, jsonable
+
+
+@dataclass(frozen=True, eq=False)
+class Study(Plottable):
+    """``methods[method][statistic]`` has a "mean" and its 95% interval from "low" to "high".
+
+    Most also have "by_layer", with the same three as lists along ``layers``. ``details`` holds
+    what is no mean over layers, such as a fit.
+    """
+
+    info: Info
+    name: str
+    settings: dict[str, Any]
+    layers: list[int]
+    methods: dict[str, dict[str, dict[str, Any]]]
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The means have no layer."""
+        for method, statistics in self.methods.items():
+            for statistic, own in statistics.items():
+                shared = {"study": self.name, "method": method, "statistic": statistic}
+                yield shared | {"layer": None} | {key: own[key] for key in ("mean", "low", "high")}
+                for index, layer in enumerate(self.layers if "by_layer" in own else []):
+                    by_layer = {key: values[index] for key, values in own["by_layer"].items()}
+                    yield shared | {"layer": layer} | by_layer
+
+    def to_json(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("settings", "layers", "methods", "details")}
+        return self.info.to_json() | {"study": self.name} | jsonable(own)

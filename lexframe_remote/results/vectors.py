@@ -1,0 +1,94 @@
+"""Results that hold, or describe, vectors of the residual stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .base import Frozen, Info, Result, Tokenized, jsonable
+
+
+@dataclass(frozen=True, eq=False)
+class Directions(Result):
+    """Tokens' readouts, or their basis vectors together with the ``solver`` that made them."""
+
+    info: Info
+    prompt: Tokenized
+    position: int
+    kind: str
+    solver: str | None
+    layers: np.ndarray
+    ids: np.ndarray
+    tokens: np.ndarray
+    vectors: np.ndarray  # [layer, token, d]
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for i, j in np.ndindex(self.vectors.shape[:2]):
+            yield {
+                "layer": int(self.layers[i]),
+                "token_id": int(self.ids[j]),
+                "token": self.tokens[j],
+                "norm": float(np.linalg.norm(self.vectors[i, j])),
+            }
+
+
+@dataclass(frozen=True, eq=False)
+class TokenChanges(Frozen):
+    """Tokens and the change in their coefficients, each [vector, k], the largest first."""
+
+    ids: np.ndarray
+    tokens: np.ndarray
+    change: np.ndarray
+
+    def to_json(self) -> dict[str, Any]:
+        return jsonable({"ids": self.ids, "tokens": self.tokens, "change": self.change})
+
+
+@dataclass(frozen=True, eq=False)
+class VectorReading(Result):
+    """What each vector does to a state's reading. ``kl`` runs from the unmoved reading."""
+
+    info: Info
+    prompt: Tokenized
+    position: int
+    layer: int
+    mode: str
+    scale: float | None
+    promoted: TokenChanges
+    suppressed: TokenChanges
+    kl: np.ndarray  # [vector]
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for kind, own in (("promoted", self.promoted), ("suppressed", self.suppressed)):
+            for vector, k in np.ndindex(own.ids.shape):
+                yield {
+                    "vector": vector,
+                    "kind": kind,
+                    "rank": k + 1,
+                    "token_id": int(own.ids[vector, k]),
+                    "token": own.tokens[vector, k],
+                    "change": float(own.change[vector, k]),
+                }
+
+
+class States(np.ndarray):
+    """A float32 array [prompt, layer, d] that also has ``info``."""
+
+    info: Info | None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.info = getattr(source, "info", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from states is a plain array."""
+        return array[()] if array.ndim == 0 else array.view(np.ndarray)
+
+
+def states_with_info(array: np.ndarray, info: Info | None) -> States:
+    states = np.array(array, dtype=np.float32).view(States)
+    states.info = info
+    states.flags.writeable = False
+    return states

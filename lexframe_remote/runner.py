@@ -1,0 +1,88 @@
+"""Carry out plans: supply their maps, run them, and assemble their results."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from .errors import InputError, RemoteError
+from .fitted import Fitted
+from .jobs import Job, record_job
+from .operations.assembly import ASSEMBLERS
+from .operations.plan import Outcome, Plan
+from .operations.reading import WINDOW_TOKENS
+from .subjects.base import Programs
+from .subjects.hosted import RemoteSubject
+
+# Past this width, sending the Gram matrix's inverse costs more than the server's making it.
+WIDEST_TRAVELLING_GRAM = 1024
+
+
+class Runner:
+    def __init__(self, fitted: Fitted) -> None:
+        self.fitted, self.subject = fitted, fitted.subject
+        self._gram_inverses: dict[str, Any] = {}
+
+    def run(self, plan: Plan) -> Any:
+        if not plan.programs:
+            return []
+        maps, notes = self.fitted.supply(plan)
+        requests = self._requests(self._with_gram(plan.programs))
+        results: list[dict[str, Any]] = []
+        for programs in requests:
+            try:
+                reply = self.subject.run(programs, maps)
+            except RemoteError as error:
+                raise (
+                    self._recoverable(error, plan, notes) if len(requests) == 1 else error
+                ) from None
+            results += reply["results"]
+        if "gram_inverse" in results[0]:
+            self._gram_inverses = {self.subject.identity().key(): results[0].pop("gram_inverse")}
+        info = self.subject.info(reply["dtype"])
+        outcome = Outcome(results, plan.context, self.subject.vocabulary, info, notes)
+        return ASSEMBLERS[plan.kind](outcome)
+
+    def _requests(self, programs: Programs) -> list[Programs]:
+        """All in one locally. A server has a time limit, so long lists go in several."""
+        requests: list[Programs] = [[]]
+        tokens = 0
+        for program in programs:
+            if self.subject.is_remote and tokens >= 2 * WINDOW_TOKENS["remote"]:
+                requests.append([])
+                tokens = 0
+            requests[-1].append(program)
+            tokens += sum(map(len, program[1].get("sequences", [])))
+        return requests
+
+    def _with_gram(self, programs: Programs) -> Programs:
+        name, arguments = programs[0]
+        if "solver" not in arguments:
+            return programs
+        is_kept = not self.subject.is_remote or self.subject.width <= WIDEST_TRAVELLING_GRAM
+        known = arguments["solver"] and self._gram_inverses.get(self.subject.identity().key())
+        return [(name, arguments | {"gram": {"inverse": known, "return": is_kept}})]
+
+    def _recoverable(self, error: RemoteError, plan: Plan, notes: dict[str, Any]) -> RemoteError:
+        if error.job_id is None or not isinstance(self.subject, RemoteSubject):
+            return error
+        try:
+            record_job(self.subject, plan, notes, lambda: str(error.job_id))
+        except InputError:  # it holds a function, which no file can
+            return error
+        hint = f"`lexframe jobs fetch {error.job_id}` gets the result once the server has it."
+        return RemoteError(f"{error} {hint}", job_id=error.job_id)
+
+
+class Submitter(Runner):
+    """Returns a job in place of the result."""
+
+    def run(self, plan: Plan) -> Job:
+        subject = self.subject
+        if not isinstance(subject, RemoteSubject):
+            raise InputError("Only a server takes jobs. Make the frame with remote=True.")
+        if not plan.programs:
+            raise InputError("There is no prompt to submit. Give at least one.")
+        maps, notes = self.fitted.supply(plan)
+        plan = replace(plan, programs=self._with_gram(plan.programs))
+        return record_job(subject, plan, notes, lambda: subject.submit(plan.programs, maps))

@@ -1,0 +1,1 @@
+"""The model under study, and where it runs."""

@@ -1,0 +1,109 @@
+"""What local and remote models share. Weights are loaded when they are first needed."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from .. import budget
+from ..errors import InputError
+from ..models import hub
+from ..models.families import describe
+from ..models.identity import Identity, configuration_digest
+from ..progress import Reporter
+from ..prompts import tokenize
+from ..results.base import Info, Tokenized
+from ..tokens import Vocabulary
+
+Programs = list[tuple[str, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the caller chose for a frame. None leaves the choice to us."""
+
+    tokenizer: Any = None
+    revision: str | None = None
+    dtype: str | None = None
+    device: Any = None
+    memory_budget: int | None = None
+    force: bool = False
+
+
+class Subject:
+    """``source`` is None for a model handed over loaded."""
+
+    is_remote = False
+
+    def __init__(
+        self, source: hub.Source | None, config: Any, options: Options, reporter: Reporter
+    ) -> None:
+        self.source, self.config, self.options, self.reporter = source, config, options, reporter
+        self.architecture = describe(config)
+        self.depth: int = self.architecture["depth"]
+        self.width: int = self.architecture["width"]
+        self.name: str = source.name if source else config.name_or_path
+        self.revision = source.commit if source else getattr(config, "_commit_hash", None)
+        self.memory_budget = options.memory_budget or budget.DEFAULT_MEMORY
+        self._score_cap: list[float | None] = []  # filled once the engine has checked itself
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        tokenizer = copy.deepcopy(self.options.tokenizer)
+        if tokenizer is None and self.source:
+            tokenizer = self.source.tokenizer()
+        if not hasattr(tokenizer, "convert_ids_to_tokens"):
+            raise InputError("A loaded model needs its tokenizer. Pass it as tokenizer=.")
+        return Vocabulary(tokenizer, self.architecture["vocabulary"])
+
+    @cached_property
+    def model(self) -> Any:
+        raise NotImplementedError
+
+    def identity(self) -> Identity:
+        files = self.source.files_digest() if self.source else None
+        configuration = configuration_digest(self.architecture)
+        return Identity(self.name, self.revision, configuration, None, files)
+
+    def run(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
+        """The engine's reply. ``maps`` holds the request's "typical" and "lenses"."""
+        raise NotImplementedError
+
+    def tokenize(self, prompt: Any) -> Tokenized:
+        return tokenize(prompt, self.vocabulary, self.architecture["max_length"])
+
+    def info(self, dtype: str) -> Info:
+        name = self.name or f"{self.architecture['family']} in memory"
+        return Info(name, self.revision, dtype, remote=self.is_remote)
+
+    def stop_ids(self) -> list[int]:
+        ends = self.generation_config().eos_token_id
+        return [] if ends is None else list(ends) if isinstance(ends, list) else [ends]
+
+    def generation_config(self) -> Any:
+        return self.model._module.generation_config
+
+    def request(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
+        architecture = self.architecture | {"score_cap": cap for cap in self._score_cap}
+        tokens = max(_tokens_kept(name, arguments) for name, arguments in programs)
+        return {
+            "architecture": architecture,
+            "limits": budget.plan_limits(architecture, self.memory_budget, tokens),
+            "check": not self._score_cap,
+            "programs": programs,
+            **maps,
+        }
+
+    def note_checked(self, reply: dict[str, Any]) -> None:
+        self._score_cap = [reply["score_cap"]]
+
+
+def _tokens_kept(name: str, arguments: dict[str, Any]) -> int:
+    """How many positions' states a program keeps for every layer. Writes count as two more."""
+    if name == "calibrate":
+        return 0
+    sequences = arguments.get("sequences") or [arguments["ids"]]
+    copies = {"attribute": 4, "patch": 8}.get(name, 1)
+    return copies * len(sequences) * max(map(len, sequences))
