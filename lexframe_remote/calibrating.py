@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from . import budget
-from .calibration import Calibration, Maps
+from .calibration import Calibration, Maps, passages_of
 from .errors import InputError, LexFrameError, RemoteError, warn
 from .progress import Reporter
 from .selection import whole_number
@@ -50,6 +50,7 @@ def calibrate(subject: Subject, sequences: list[list[int]], rank: int, cache: bo
         )
     dtype = subject.dtype if isinstance(subject, LocalSubject) else "hosted"
     empty = Calibration(subject.identity(), dtype, digest(sequences), len(sequences), tokens, rank)
+    empty = replace(empty, passages=passages_of(sequences))
     if not cache:
         return _fit(subject, sequences, empty, None)
     path = cache_folder("calibrations") / f"{empty.fingerprint}-v{FORMAT_VERSION}.safetensors"
@@ -93,7 +94,7 @@ def _cached(path: Path, wanted: Calibration) -> Calibration | None:
             wanted.text,
             wanted.rank,
         ):
-            return replace(found, model=wanted.model)
+            return replace(found, model=wanted.model, passages=wanted.passages)
     warn(f"The cached calibration {path} is damaged, so it is made again.")
     return None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -14,10 +16,15 @@ from .storage import PathLike, digest, read_file, write_file
 
 Maps = dict[int, dict[str, np.ndarray]]
 
+PASSAGE_TOKENS = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """``rank`` is the model's width for a full calibration. ``text`` digests the token ids."""
+    """``rank`` is the model's width for a full calibration.
+
+    ``text`` digests the token ids, and ``passages`` holds a hash of each stretch of them.
+    """
 
     model: Identity
     dtype: str
@@ -26,6 +33,7 @@ class Calibration:
     tokens: int
     rank: int
     variant: str = "regression"
+    passages: Sequence[int] = field(default=(), repr=False)
     maps: Maps = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -34,6 +42,11 @@ class Calibration:
     @property
     def fingerprint(self) -> str:
         return digest([self.model.key(), self.dtype, self.text, self.rank, self.variant])
+
+    def overlaps(self, ids: list[int]) -> bool:
+        """Whether a sequence shares a passage with the text that this was fitted on."""
+        starts = range(max(1, len(ids) - PASSAGE_TOKENS + 1))
+        return not {_passage_hash(ids, start) for start in starts}.isdisjoint(self.passages)
 
     def control(self, variant: str) -> Calibration:
         """A control without the regression: each attention gives its "mean", or "zero"."""
@@ -50,6 +63,20 @@ class Calibration:
     @classmethod
     def load(cls, path: PathLike) -> Calibration:
         return cls(**read_maps(path, "calibration"))
+
+
+def passages_of(sequences: list[list[int]]) -> tuple[int, ...]:
+    hashes = {
+        _passage_hash(ids, start)
+        for ids in sequences
+        for start in range(0, max(1, len(ids) - PASSAGE_TOKENS + 1), PASSAGE_TOKENS)
+    }
+    return tuple(sorted(hashes))
+
+
+def _passage_hash(ids: list[int], start: int) -> int:
+    text = repr(ids[start : start + PASSAGE_TOKENS]).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=6).digest())
 
 
 def header_of(fitted: Any) -> dict[str, Any]:

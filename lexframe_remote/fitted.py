@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from typing import Any
 
@@ -31,6 +32,11 @@ class Fitted:
         self.lenses: dict[str, Lens] = {}
         self._default_for: Identity | None = None
         self._accepted: dict[str, tuple[Any, Identity, dict[int, Any]]] = {}
+
+    def twin(self) -> Fitted:
+        twin = copy.copy(self)
+        twin.lenses, twin._accepted = dict(self.lenses), dict(self._accepted)
+        return twin
 
     def calibrate(
         self, texts: Any, rank: int | str, sequences: int | None, cache: bool

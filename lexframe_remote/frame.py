@@ -10,6 +10,7 @@ from typing import Any
 
 from . import budget
 from .calibration import Calibration
+from .corpus import sequences_of
 from .edits import Contrast, Edit
 from .errors import InputError
 from .fitted import Fitted
@@ -19,7 +20,7 @@ from .lenses.lens import Lens
 from .models.aliases import DEFAULT_MODEL
 from .models.loading import dtype_name
 from .operations import directions, effects, generation, reading
-from .operations.batching import listed_prompts
+from .operations.batching import listed_prompts, prepare
 from .progress import Reporter
 from .prompts import find
 from .remote.server import Server
@@ -30,6 +31,7 @@ from .results.vectors import Directions, States, VectorReading
 from .runner import Runner, Submitter
 from .selection import (
     DEFAULT_METHODS,
+    LENS_METHODS,
     Indices,
     one_of,
     resolve_method,
@@ -44,7 +46,16 @@ from .tokens import Token
 
 Order = int | str | None
 SUBMITTABLE = (
-    *("read", "compare", "read_many", "compare_many", "states", "attribute", "patch"),
+    *(
+        "read",
+        "compare",
+        "read_many",
+        "compare_many",
+        "states",
+        "states_by_position",
+        "attribute",
+        "patch",
+    ),
     *("readout", "basis", "read_vectors", "steer", "generate"),
 )
 
@@ -135,6 +146,17 @@ class LexFrame:
         """The one in use. If there is none yet, it is made from the bundled text."""
         return self._fitted.current_calibration()
 
+    @property
+    def fingerprint(self) -> str:
+        """Of the model's configuration, and of its weights or the revision that names them."""
+        return self._subject.identity().key()
+
+    def sequences(
+        self, texts: Any = None, *, most: int | None = None, length: int | None = None
+    ) -> list[list[int]]:
+        """Token ids, cut as ``calibrate`` cuts its text: into 128 tokens unless told otherwise."""
+        return sequences_of(texts, self._subject, most=most, length=length)
+
     def tokenize(self, prompt: Any) -> Tokenized:
         """The ``ids`` and ``tokens`` that the model would see."""
         return self._subject.tokenize(prompt)
@@ -161,6 +183,19 @@ class LexFrame:
     def use_calibration(self, calibration: Calibration | PathLike) -> None:
         own = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
         self._fitted.use_calibration(own)
+
+    def with_calibration(self, calibration: Calibration | PathLike | None = None) -> LexFrame:
+        """A second frame on the same model, whose calibration can differ from this one's."""
+        twin = copy.copy(self)
+        twin._fitted = self._fitted.twin()
+        twin._runner = Runner(twin._fitted)
+        if calibration is not None:
+            twin.use_calibration(calibration)
+        return twin
+
+    def lens(self, kind: str) -> Lens:
+        """The "jacobian" or "tuned" lens in use, or else the one fitted for this model."""
+        return self._fitted.lens(one_of(kind, LENS_METHODS, "lens"))
 
     def fit_lens(
         self,
@@ -255,8 +290,17 @@ class LexFrame:
         edits: Sequence[Edit] = (),
     ) -> States:
         """The residual stream, [prompt, layer, d]. The last layer's is before the final norm."""
-        listed = list(listed_prompts(prompts))
-        return self._runner.run(reading.plan_states(self._subject, listed, layers, position, edits))
+        items = [prepare(own, position, edits, self._subject) for own in listed_prompts(prompts)]
+        if not items or any(len(item.positions) != 1 for item in items):
+            raise InputError("states takes one position in each of one or more prompts.")
+        return self._runner.run(reading.plan_states(self._subject, items, layers))
+
+    def states_by_position(
+        self, prompt: Any, *, layers: Indices | None = None, edits: Sequence[Edit] = ()
+    ) -> States:
+        """The residual stream at every position of one prompt, [position, layer, d]."""
+        item = prepare(prompt, "all", edits, self._subject)
+        return self._runner.run(reading.plan_states(self._subject, [item], layers))
 
     def attribute(
         self,

@@ -14,9 +14,10 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class Reporter:
+    _display: Progress | None = None
+
     def __init__(self, enabled: bool = True) -> None:
         self.console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
-        self._display: Progress | None = None
 
     def say(self, message: str) -> None:
         self.console.print(message, style="dim", soft_wrap=True, emoji=False)
@@ -55,8 +56,8 @@ class Reporter:
         if not self._is_live():
             yield lambda **_: None
             return
-        outer = self._display
-        display = self._display = outer or Progress(
+        outer = Reporter._display
+        display = Reporter._display = outer or Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(20),
             TaskProgressColumn(),
@@ -74,4 +75,4 @@ class Reporter:
             display.remove_task(task)
             if outer is None:
                 display.stop()
-                self._display = None
+                Reporter._display = None

@@ -147,12 +147,7 @@ def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
     ]
 
 
-def plan_states(
-    subject: Subject, prompts: list[Any], layers: Any, position: Any, edits: Any
-) -> Plan:
-    items = [prepare(prompt, position, edits, subject) for prompt in prompts]
-    if not items or any(len(item.positions) != 1 for item in items):
-        raise InputError("states takes one or more prompts, and one position in each.")
+def plan_states(subject: Subject, items: list[Item], layers: Any) -> Plan:
     chosen = resolve_layers(layers, subject.depth)
     batches = batches_of(items, subject)
     programs = [("states", batch_arguments(own, items) | {"layers": chosen}) for own in batches]
@@ -162,7 +157,7 @@ def plan_states(
 
 def assemble_states(outcome: Outcome) -> States:
     states = torch.cat([result["states"] for result in outcome.results], dim=1).transpose(0, 1)
-    rows = [own[0] for own in rows_by_item(outcome.context["owners"])]
+    rows = [row for own in rows_by_item(outcome.context["owners"]) for row in own]
     info = outcome.info(edits=outcome.context["edits"])
     return states_with_info(outcome.numbers(states[rows]), info)
 

@@ -61,7 +61,7 @@ def mean_jacobians(
 def tuned_gradients(
     network: Network, sequences: list[list[int]], maps: dict[int, dict[str, torch.Tensor]]
 ) -> Generator[Any, Truth, dict[str, Any]]:
-    """For each layer, the mean KL from the output to the head on x + A x + b, and its gradient."""
+    """For each layer, the mean KL from the output to the head on M x + b, and its gradient."""
     truth = yield wanted_pass(sequences, maps)
     rows = whole_rows([len(ids) for ids in sequences])
     losses: dict[int, Any] = dict.fromkeys(maps, 0.0)
@@ -72,7 +72,7 @@ def tuned_gradients(
         log_true = truth.output(network, rows, at)
         for layer, own in maps.items():
             x = rows.take(truth.states[layer])[at].float()
-            moved = x + x @ own["matrix"].to(x).T + own["bias"].to(x)
+            moved = x @ own["matrix"].to(x).T + own["bias"].to(x)
             with torch.enable_grad():
                 log_probs = network.log_probabilities(network.logits(moved.requires_grad_()))
                 loss = divergence(log_true, log_probs).sum() / rows.count

@@ -1,0 +1,56 @@
+"""How well each attribution predicts the true effect of removing a write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..frame import LexFrame
+from ..results.study import Study
+from ..selection import WRITE_PARTS
+from . import statistics
+from .protocol import Defaults, Measured, Protocol, Run
+
+DEFAULTS = Defaults(8, ("logit", "order0", "order1"), every_layer=True)
+
+
+def attribution(frame: LexFrame, text: Any = None, *, states: int = 2, **options: Any) -> Study:
+    """Pearson's correlation over states in each layer, for the model's top token."""
+    run = Run("attribution", frame, text, Protocol(**options), DEFAULTS)
+    positions = [run.positions(index, states) for index in range(run.count)]
+    if run.layers[0] == 0:
+        raise InputError("Layer 0 is the embedding, which no part writes. Leave it out.")
+    if run.count * states < 3:
+        raise InputError("A correlation needs three states or more. Ask for more sequences.")
+    arms = {name: (*own, False) for name, own in run.arms().items()}
+    arms |= {"native-linear": (frame, "native", True), "true": (frame, "native", False)}
+    rows = np.array(run.layers) - 1
+
+    def work(indices: list[int]) -> Iterator[Measured]:
+        for index in indices:
+            ids, measured = run.sequences[index], {}
+            for name, (own, how, linear) in arms.items():
+                each = [
+                    own.attribute(ids, method=how, position=at, linear=linear)
+                    for at in positions[index]
+                ]
+                measured[name] = np.stack([one.effects[rows] for one in each], axis=-1)
+            yield measured
+
+    measured = run.measure(work, states=states)
+
+    def correlation(name: str, part: int) -> dict[str, Any]:
+        ours, true = ([own[key][:, part] for own in measured] for key in (name, "true"))
+        return run.by_layer(
+            lambda drawn: statistics.pearson(
+                *(np.hstack([own[i] for i in drawn]) for own in (ours, true))
+            )
+        )
+
+    names = [name for name in arms if name != "true"]
+    return run.finish(
+        {name: {part: correlation(name, i) for i, part in enumerate(WRITE_PARTS)} for name in names}
+    )

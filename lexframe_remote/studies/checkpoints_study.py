@@ -1,0 +1,83 @@
+"""The readings and directions of several revisions of one model."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..frame import LexFrame
+from ..results.files import load, save_result
+from ..results.study import Study
+from ..storage import cache_folder, digest
+from .directions_study import directions
+from .readings_study import readings
+
+METHODS = ("logit", "order0", "order1")
+SEQUENCES = 4
+
+
+def checkpoints(
+    model: str,
+    revisions: Sequence[str],
+    text: Any = None,
+    *,
+    calibration_text: Any = None,
+    calibration_sequences: int | None = None,
+    tokens: int = 64,
+    frame_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Study:
+    """Each of ``revisions`` is a revision of ``model`` or a folder, and is calibrated anew."""
+    revisions = [str(own) for own in revisions]
+    if len(set(revisions)) < max(2, len(revisions)):
+        raise InputError("This study compares checkpoints. Give two or more different ones.")
+    frames = {own: _open(model, own, frame_options or {}) for own in revisions}
+    if len({(frame.depth, frame.width) for frame in frames.values()}) > 1:
+        raise InputError("These checkpoints differ in depth or width. Give revisions of one model.")
+    options = options | {"methods": options.get("methods") or METHODS}
+    options["sequences"] = SEQUENCES if options.get("sequences") is None else options["sequences"]
+    studies, stored = {}, []
+    for revision in revisions:
+        frame = frames.pop(revision)
+        calibration = frame.calibrate(calibration_text, sequences=calibration_sequences)
+        ids = None if text is None else frame.sequences(text, most=options["sequences"])
+        name = digest([calibration.fingerprint, ids, tokens, repr(options)])
+        stored.append(cache_folder("studies") / f"{name}.result")
+        with suppress(InputError):
+            studies[revision] = load(stored[-1])
+        if revision not in studies:
+            turned = directions(frame, text, tokens=tokens, probe_sequences=0, **options)
+            studies[revision] = [
+                readings(frame, text, **options | {"layers": turned.layers}),
+                turned,
+            ]
+            save_result(studies[revision], stored[-1])
+        del frame
+        gc.collect()  # nnsight's cycles would keep this checkpoint's weights
+    for path in stored:
+        path.unlink(missing_ok=True)
+    return _merged(studies)
+
+
+def _open(model: str, revision: str, options: Mapping[str, Any]) -> LexFrame:
+    if (Path(revision) / "config.json").is_file():
+        return LexFrame(revision, **options)
+    return LexFrame(model, revision=revision, **options)
+
+
+def _merged(studies: dict[str, list[Study]]) -> Study:
+    methods, details = {}, {}
+    for revision, (read, turned) in studies.items():
+        for method, own in read.methods.items():
+            kept = {"kl": own["kl"], "top1": own["top1"]}
+            methods[f"{revision}:{method}"] = kept | {"cosine": turned.methods[method]["cosine"]}
+        details[revision] = {"readings": read.to_json(), "directions": turned.to_json()}
+    settings = turned.settings | {"revisions": list(studies)}
+    del settings["calibrations"]  # each revision has its own, in the details
+    info = replace(read.info, revision=None, calibration_fingerprint=None, method=",".join(methods))
+    return Study(info, "checkpoints", settings, read.layers, methods, {"revisions": details})

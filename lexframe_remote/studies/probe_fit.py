@@ -1,0 +1,39 @@
+"""The ridge probe: a fixed direction for each token, regressed from states to coefficients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..corpus import SEQUENCE_LENGTH, require_sequences
+from ..engine.regression import Moments, solve
+from ..frame import LexFrame
+from ..selection import Indices, resolve_layers
+from ..tokens import Token
+
+
+def probe(
+    frame: LexFrame, tokens: Sequence[Token], text: Any, *, layers: Indices | None = None
+) -> np.ndarray:
+    """[layer, token, d], with the ridge cross-validated as a calibration's is.
+
+    Position 0 is left out, since its states are often far larger than all others.
+    """
+    chosen = resolve_layers(layers, frame.depth)
+    sequences = [ids for ids in frame.sequences(text) if len(ids) > 1]
+    require_sequences(sequences, 2, "A probe", SEQUENCE_LENGTH)
+    outputs = frame.read_many(
+        sequences, method="logit", layers=-1, positions="1:", top_k=1, track=tokens
+    )
+    targets = [np.stack([own.coefficient(token)[0] for token in tokens], axis=1) for own in outputs]
+    states = [frame.states_by_position(ids, layers=chosen)[1:] for ids in sequences]
+    directions = []
+    for layer in range(len(chosen)):
+        folds = (Moments(), Moments())
+        for index, (own, target) in enumerate(zip(states, targets, strict=True)):
+            folds[index % 2].update(torch.tensor(own[:, layer]), torch.tensor(target))
+        directions.append(solve(*folds)[0].float().numpy())
+    return np.stack(directions)

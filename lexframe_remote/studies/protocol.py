@@ -1,0 +1,234 @@
+"""What the studies share: their sequences, their resumable work, and their intervals."""
+
+from __future__ import annotations
+
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..calibrating import locked
+from ..calibration import Calibration
+from ..corpus import SEQUENCE_LENGTH, require_sequences
+from ..errors import InputError, warn
+from ..frame import LexFrame
+from ..progress import Reporter
+from ..results.study import Study
+from ..selection import (
+    LENS_METHODS,
+    Indices,
+    needs_calibration,
+    resolve_layers,
+    resolve_methods,
+    whole_number,
+)
+from ..storage import cache_folder, digest, read_file, write_file
+from .statistics import bootstrap
+
+Measured = dict[str, np.ndarray]
+SPREAD_LAYERS = 5
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Options of every study. None takes the study's own default.
+
+    ``controls`` adds order 1 with mean and with zero typical attention, and ``calibrations``
+    adds it with each of those, by name.
+    """
+
+    sequences: int | None = None
+    length: int | None = None
+    layers: Indices | None = None
+    methods: Sequence[str] | None = None
+    controls: bool = False
+    calibrations: Mapping[str, Calibration] = field(default_factory=dict)
+    seed: int = 0
+    resamples: int = 1000
+    progress: bool = True
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """``with_lenses`` adds the fitted lenses that exist for the model."""
+
+    sequences: int
+    methods: tuple[str, ...]
+    every_layer: bool = False
+    with_lenses: bool = False
+
+
+class Run:
+    """One study in progress. ``spare`` further sequences are kept apart from the test ones."""
+
+    def __init__(
+        self,
+        name: str,
+        frame: LexFrame,
+        text: Any,
+        protocol: Protocol,
+        defaults: Defaults,
+        spare: int = 0,
+    ) -> None:
+        self.name, self.frame, self.protocol = name, frame, protocol
+        self.reporter = Reporter(protocol.progress)
+        self.seed = whole_number(protocol.seed, "seed", 0)
+        self.resamples = whole_number(protocol.resamples, "resamples", 300)
+        asked = defaults.sequences if protocol.sequences is None else protocol.sequences
+        self.count = whole_number(asked, "The number of sequences")
+        self.layers = _layers(protocol.layers, frame.depth, defaults.every_layer)
+        self.inner = np.array([0 < layer < frame.depth for layer in self.layers])
+        if not self.inner.any():
+            raise InputError(f"Means are over layers 1 to {frame.depth - 1}. Choose some of them.")
+        source = _held_out_text() if text is None else text
+        ids = frame.sequences(source, most=self.count + spare, length=protocol.length)
+        ids = [own for own in ids if len(own) > 1]
+        require_sequences(ids, self.count + spare, "This study", protocol.length or SEQUENCE_LENGTH)
+        self.sequences, self.spare = ids[: self.count], ids[self.count :]
+        self.methods = self._methods(defaults)
+        self.settings: dict[str, Any] = {
+            "text": "bundled" if text is None else text.name if isinstance(text, Path) else "given",
+            "text_fingerprint": digest(ids),
+            "sequences": self.count,
+            "length": max(map(len, ids)),
+            "layers": self.layers,
+            "methods": self.methods,
+            "lenses": {kind: lens.fingerprint for kind, lens in self.lenses.items()},
+            "seed": self.seed,
+            "resamples": self.resamples,
+        }
+
+    def arms(self) -> dict[str, tuple[LexFrame, str]]:
+        """Each row of the table, with the frame and the method that measure it."""
+        others = dict(self.protocol.calibrations)
+        if self.protocol.controls:
+            others |= {kind: self.frame.calibration.control(kind) for kind in ("mean", "zero")}
+        arms = {method: (self.frame, method) for method in self.methods}
+        for name, calibration in others.items():
+            arms[f"order1:{name}"] = (self.frame.with_calibration(calibration), "order1")
+        used = {
+            name: own.calibration for name, (own, how) in arms.items() if needs_calibration(how)
+        }
+        self.settings["calibrations"] = {
+            name: {key: getattr(own, key) for key in ("fingerprint", "rank", "sequences", "tokens")}
+            for name, own in used.items()
+        }
+        shared = sum(any(own.overlaps(ids) for own in used.values()) for ids in self.sequences)
+        if shared:
+            warn(
+                f"{shared} of {self.count} test sequences overlap the calibration text, which "
+                "flatters the readings. Test on other text."
+            )
+        return arms
+
+    def random(self, index: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, index])
+
+    def positions(self, index: int, count: int = 1) -> list[int]:
+        """Seeded, and past the first eighth of the sequence, so that each has a prefix."""
+        length = len(self.sequences[index])
+        allowed = np.arange(max(1, length // 8), length)
+        count = whole_number(count, "The number of states in a sequence", 1, len(allowed))
+        return list(self.random(index).choice(allowed, count, replace=False).tolist())
+
+    def spread_tokens(self, count: int) -> list[int]:
+        """At even steps through the test text's tokens, ranked by frequency."""
+        ranked = [own for own, _ in Counter(i for ids in self.sequences for i in ids).most_common()]
+        if len(ranked) < whole_number(count, "The number of tokens"):
+            raise InputError(
+                f"The study needs {count} different tokens, and the test text has {len(ranked)}. "
+                "Give more text, or ask for fewer tokens."
+            )
+        return [ranked[round(at)] for at in np.linspace(0, len(ranked) - 1, count)]
+
+    def measure(
+        self, work: Callable[[list[int]], Iterator[Measured]], **own: Any
+    ) -> list[Measured]:
+        """``work`` yields for each sequence index. What it yields is stored until all is done."""
+        self.settings |= own
+        self._info = self.frame.read(self.sequences[0][:1], method="logit", layers=0).info
+        name = digest([self.name, self.settings, self.frame.fingerprint, self._info.to_json()])
+        folder = cache_folder("studies") / name
+        with locked(folder, self.reporter):
+            folder.mkdir(exist_ok=True)
+            done = {}
+            for index in range(self.count):
+                with suppress(InputError):
+                    done[index] = read_file(folder / str(index), "unfinished study")[1]
+            if done:
+                self.reporter.say(f"Resuming: {len(done)} of {self.count} sequences are done.")
+            left = [index for index in range(self.count) if index not in done]
+            with self.reporter.bar(f"Measuring {self.name}", self.count, len(done)) as reach:
+                for index, measured in zip(left, work(left), strict=True):
+                    write_file(folder / str(index), "unfinished study", {}, measured)
+                    done[index] = measured
+                    reach(len(done))
+            shutil.rmtree(folder)
+        return [done[index] for index in range(self.count)]
+
+    def interval(self, statistic: Callable[[np.ndarray], Any], count: int | None = None) -> Any:
+        return bootstrap(
+            statistic, self.count if count is None else count, self.resamples, self.seed
+        )
+
+    def by_layer(self, statistic: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
+        """``statistic(indices)`` gives a value for each layer; their mean is unweighted."""
+
+        def with_mean(drawn: np.ndarray) -> np.ndarray:
+            values = statistic(drawn)
+            return np.append(values, np.nanmean(values[self.inner]))
+
+        found = self.interval(with_mean)
+        means = {key: values[-1] for key, values in found.items()}
+        return means | {"by_layer": {key: values[:-1] for key, values in found.items()}}
+
+    def mean_by_layer(self, measured: list[Measured], name: str) -> dict[str, Any]:
+        """Of each sequence's array [layer, state], over the states that are defined."""
+        sums = np.stack([np.nansum(own[name], axis=1, dtype=float) for own in measured])
+        counts = np.stack([(~np.isnan(own[name])).sum(1) for own in measured])
+        return self.by_layer(lambda drawn: sums[drawn].sum(0) / counts[drawn].sum(0))
+
+    def finish(self, methods: dict[str, Any], **details: Any) -> Study:
+        own = self.settings.get("calibrations", {})
+        first = next((own[method] for method in self.methods if method in own), {})
+        info = replace(
+            self._info,
+            method=",".join(methods),
+            calibration_rank=first.get("rank"),
+            calibration_fingerprint=first.get("fingerprint"),
+        )
+        return Study(info, self.name, self.settings, self.layers, methods, details)
+
+    def _methods(self, defaults: Defaults) -> list[str]:
+        chosen = resolve_methods(self.protocol.methods or defaults.methods)
+        for kind in LENS_METHODS if defaults.with_lenses and not self.protocol.methods else ():
+            try:
+                self.frame.lens(kind)
+                chosen.append(kind)
+            except InputError as error:
+                self.reporter.say(f"The {kind} lens is left out. {error}")
+        self.lenses = {kind: self.frame.lens(kind) for kind in chosen if kind in LENS_METHODS}
+        for kind, lens in self.lenses.items():
+            if not set(np.array(self.layers)[self.inner].tolist()) <= set(lens.layers):
+                warn(
+                    f"The {kind} lens lacks some of these layers, so its means cover fewer than "
+                    f"the others'. For a fair table, choose layers from {lens.layers}."
+                )
+        return chosen
+
+
+def _layers(chosen: Indices | None, depth: int, every_layer: bool) -> list[int]:
+    if chosen is not None:
+        return sorted(set(resolve_layers(chosen, depth)))
+    spread = np.linspace(0, depth, SPREAD_LAYERS + 2).round().astype(int).tolist()
+    return [layer for layer in range(1, depth) if every_layer or layer in spread]
+
+
+def _held_out_text() -> str:
+    return resources.files("lexframe_remote.data").joinpath("held_out/prose.txt").read_text("utf-8")
