@@ -15,7 +15,7 @@ from . import budget
 from .calibration import Calibration, Maps, passages_of
 from .errors import InputError, LexFrameError, RemoteError, warn
 from .progress import Reporter
-from .selection import whole_number
+from .selection import parse_rank, whole_number
 from .storage import FORMAT_VERSION, cache_folder, digest
 from .subjects.base import Subject
 from .subjects.hosted import RemoteSubject
@@ -33,9 +33,14 @@ def resolve_rank(rank: int | str, subject: Subject, upload_budget: int) -> int:
         return budget.remote_rank(subject.width, subject.depth, upload_budget)
     if rank in ("auto", "full"):
         return subject.width
-    if isinstance(rank, str) and not (rank.isascii() and rank.isdigit()):
-        raise InputError(f"Unknown rank {rank!r}. Give a number, full or auto.")
-    return whole_number(int(rank) if isinstance(rank, str) else rank, "The rank", 1, subject.width)
+    return whole_number(parse_rank(rank), "The rank", 1, subject.width)
+
+
+def cache_path(calibration: Calibration) -> Path:
+    """A server's dtype is known only once it has run, so it is no part of the name."""
+    dtype = calibration.dtype if calibration.model.weights else "hosted"
+    name = replace(calibration, dtype=dtype).fingerprint
+    return cache_folder("calibrations") / f"{name}-v{FORMAT_VERSION}.safetensors"
 
 
 def calibrate(subject: Subject, sequences: list[list[int]], rank: int, cache: bool) -> Calibration:
@@ -53,7 +58,7 @@ def calibrate(subject: Subject, sequences: list[list[int]], rank: int, cache: bo
     empty = replace(empty, passages=passages_of(sequences))
     if not cache:
         return _fit(subject, sequences, empty, None)
-    path = cache_folder("calibrations") / f"{empty.fingerprint}-v{FORMAT_VERSION}.safetensors"
+    path = cache_path(empty)
     with locked(path, subject.reporter):
         found = _cached(path, empty)
         if found is None:

@@ -32,6 +32,7 @@ from .runner import Runner, Submitter
 from .selection import (
     DEFAULT_METHODS,
     LENS_METHODS,
+    SOLVERS,
     Indices,
     one_of,
     resolve_method,
@@ -368,7 +369,7 @@ class LexFrame:
         solver: str = "exact",
     ) -> Directions:
         """The move that raises a token's coefficient by one, and the others' least."""
-        chosen, solver = resolve_method(method, order), one_of(solver, directions.SOLVERS, "solver")
+        chosen, solver = resolve_method(method, order), one_of(solver, SOLVERS, "solver")
         return self._runner.run(
             directions.plan_directions(
                 self._fitted, prompt, tokens, chosen, layers, position, solver

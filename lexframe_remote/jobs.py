@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +56,14 @@ class Job:
         return sorted(jobs, key=lambda job: job.submitted)
 
     def status(self, *, timeout: float | None = None) -> str:
-        """One of "queued", "running", "completed", "failed", "unknown" and "fetched"."""
-        return "fetched" if self.is_fetched() else Server(self.host, timeout).poll(self.id)[0]
+        """One of "queued", "running", "completed" and "failed"."""
+        if self.is_fetched():
+            return "completed"
+        server = Server(self.host, timeout)
+        state = server.poll(self.id)[0]
+        if state == "unknown" and not self._is_new(server):
+            raise server.expired(self.id)
+        return "queued" if state == "unknown" else state
 
     def is_fetched(self) -> bool:
         return _path(self.id, "result").exists()
@@ -68,7 +75,7 @@ class Job:
         header, arrays = read_file(_path(self.id, "job"), "job")
         own = decode(header["state"], arrays)
         server = Server(self.host, timeout)
-        is_new = time.time() - own["time"] < server.patience
+        is_new = self._is_new(server)
         with Reporter(progress).status() as show:
             reply = collect(server, self.id, self.model, own["function_files"], show, is_new)
         info = replace(own["info"], dtype=reply["dtype"])
@@ -80,6 +87,10 @@ class Job:
         result = ASSEMBLERS[self.kind](outcome)
         save_result(result, _path(self.id, "result"))
         return result
+
+    def _is_new(self, server: Server) -> bool:
+        """A server may take a moment to first write of a job."""
+        return time.time() - datetime.fromisoformat(self.submitted).timestamp() < server.patience
 
 
 def record_job(
@@ -93,11 +104,10 @@ def record_job(
         "info": subject.info(subject.options.dtype or ""),
         "vocabulary": subject.vocabulary.size,
         "function_files": function_files(plan.programs),
-        "time": time.time(),
     }
     encoded = encode(state, arrays)
     cache_folder("jobs")
-    submitted = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
+    submitted = datetime.now(UTC).isoformat(timespec="seconds")
     job = Job(submit(), subject.server.host, subject.name, plan.kind, submitted)
     write_file(_path(job.id, "job"), "job", {"job": vars(job), "state": encoded}, arrays)
     return job

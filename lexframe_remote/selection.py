@@ -14,6 +14,9 @@ Indices: TypeAlias = int | str | slice | Iterable[int]
 
 LENS_METHODS = ("jacobian", "tuned")
 DEFAULT_METHODS = ("logit", "order0", "order1")
+DTYPES = ("float32", "bfloat16", "float16")
+SOLVERS = ("exact", "lsmr")
+PLOT_KINDS = ("grid", "tracked", "kl")
 WRITE_PARTS = ("layer", "attention", "mlp")
 
 
@@ -137,6 +140,15 @@ def resolve_methods(methods: str | Iterable[str]) -> list[str]:
 
 def needs_calibration(method: str) -> bool:
     return method.startswith("order")
+
+
+def parse_rank(rank: int | str) -> int | str:
+    """A number, "full" or "auto"."""
+    if not isinstance(rank, str) or (rank.isascii() and rank.isdigit()):
+        return whole_number(int(rank) if isinstance(rank, str) else rank, "The rank")
+    if rank not in ("full", "auto"):
+        raise InputError(f"Unknown rank {rank!r}. Give a number, full or auto.")
+    return rank
 
 
 def resolve_size(size: int | float | str, name: str) -> int:

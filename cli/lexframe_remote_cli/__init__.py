@@ -1,0 +1,1 @@
+"""The `lexframe` command. Heavy imports wait until the arguments have been checked."""

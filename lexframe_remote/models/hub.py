@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,14 @@ def locate(model: str, revision: str | None) -> Source:
     except Exception as error:
         raise explain_hub_error(error, name, revision) from None
     return Source(name, folder, revision, folder.name)
+
+
+def cached_family(name: str) -> str | None:
+    """A model's family, if this machine has its configuration."""
+    with suppress(OSError, TypeError, ValueError):
+        path = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        return json.loads(Path(str(path)).read_text(encoding="utf-8")).get("model_type")
+    return None
 
 
 def explain_hub_error(error: Exception, name: str, revision: str | None) -> LexFrameError:

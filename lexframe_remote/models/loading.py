@@ -15,11 +15,10 @@ import transformers
 
 from ..errors import InputError, LexFrameError, first_line
 from ..progress import Reporter
-from ..selection import one_of, size_text
+from ..selection import DTYPES, one_of, size_text
 from .families import count_parameters
 from .hub import Source, explain_hub_error
 
-DTYPES = ("float32", "bfloat16", "float16")
 TASK = "text-generation"
 
 

@@ -12,11 +12,10 @@ from ..errors import InputError, warn
 from ..fitted import Fitted
 from ..results.interventions import Steering
 from ..results.vectors import Directions, TokenChanges, VectorReading
-from ..selection import finite_number, one_of, resolve_index, resolve_layers, whole_number
+from ..selection import SOLVERS, finite_number, one_of, resolve_index, resolve_layers, whole_number
 from .plan import Outcome, Plan, ids_of, unedited
 from .reading import listed_tokens
 
-SOLVERS = ("exact", "lsmr")
 # From 0.01 to 1 times |x|, twelve to a decade.
 STEERING_STEPS = np.geomspace(0.01, 1, 25).tolist()
 

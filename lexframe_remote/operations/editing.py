@@ -11,7 +11,7 @@ import torch
 
 from ..edits import Ablate, Add, Edit, Patch, describe_edit
 from ..errors import InputError
-from ..selection import resolve_index, resolve_indices, whole_number
+from ..selection import parse_indices, resolve_index, resolve_indices, whole_number
 from ..subjects.base import Subject
 from .plan import ids_of, unedited
 
@@ -57,7 +57,8 @@ def source_positions(
 ) -> list[int]:
     """One for each of ``count`` positions. Unless chosen, the same selection in the source."""
     if chosen is None:
-        if prompt_length != source_length and (isinstance(position, str | slice)):
+        parsed = parse_indices(position, "position") if isinstance(position, str) else [position]
+        if prompt_length != source_length and any(map(_depends_on_length, parsed)):
             raise InputError(
                 f"The prompt has {prompt_length} tokens and the source {source_length}, so their "
                 "positions do not pair up. Give the positions in both as numbers."
@@ -77,6 +78,13 @@ def write_layer(layer: Any, depth: int) -> int:
             f"Layer 0 is the embedding, which no part writes. Choose from 1 to {depth}."
         )
     return found
+
+
+def _depends_on_length(item: Any) -> bool:
+    """A range with one end counted from the start and the other from the end."""
+    if not isinstance(item, slice):
+        return False
+    return ((item.start or 0) < 0) != (item.stop is None or item.stop < 0)
 
 
 def _steps(edit: Ablate | Patch | Add, extent: Extent, subject: Subject) -> list[dict[str, Any]]:

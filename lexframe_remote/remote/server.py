@@ -134,7 +134,7 @@ class Server:
             if state in ("completed", "failed"):
                 return answer
             if state == "unknown" and (not is_new or waited > self.patience):
-                raise self._expired(job_id)
+                raise self.expired(job_id)
             state = "queued" if state == "unknown" else state
             if waited > self.timeout:
                 raise RemoteError(
@@ -150,7 +150,7 @@ class Server:
         """The engine's reply. Only tensors and built-in containers are unpickled."""
         response = self._get(str(answer.get("data")), retry=True, job_id=job_id)
         if response.status_code >= 400:
-            raise self._expired(job_id)
+            raise self.expired(job_id)
         try:
             raw = zstandard.ZstdDecompressor().decompressobj().decompress(response.content)
             return dict(torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)["reply"])
@@ -216,7 +216,7 @@ class Server:
         fix = "Check NDIF_HOST and the network, or try again later."
         return RemoteError(f"{cause}. {fix}", job_id=job_id)
 
-    def _expired(self, job_id: str) -> RemoteError:
+    def expired(self, job_id: str) -> RemoteError:
         return RemoteError(
             f"The job {job_id} is unknown to {self.host}, or its result has expired "
             "(usually after an hour). Submit it again."

@@ -112,9 +112,9 @@ class Result(Frozen):
         return result
 
     def __rich__(self) -> Any:
-        from ..views.tables import table_of
+        from ..views.terminal import Tables
 
-        return table_of(self)
+        return Tables(self)
 
     def _repr_html_(self) -> str:
         from ..views.notebook import html_of

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..selection import whole_number
-from ..storage import PathLike, atomically
+from ..storage import PathLike
 from ..tokens import Token
 from .base import Info, Plottable, Tokenized, jsonable
 
@@ -77,6 +77,7 @@ class Reading(Plottable):
             state = {
                 "prompt": self.prompt.text,
                 "method": self.info.method,
+                "edits": "; ".join(self.info.edits),
                 "layer": int(self.layers[i]),
                 "position": int(self.positions[j]),
                 "input_token": self.prompt.tokens[self.positions[j]],
@@ -148,10 +149,12 @@ class Comparison(dict[str, Reading], Plottable):
 
     def save_html(self, path: PathLike) -> None:
         """One page that works offline."""
-        from ..views.page import page_of
+        from ..views.page import write_page
 
-        with atomically(path) as unfinished:
-            unfinished.write_text(page_of([self]), encoding="utf-8")
+        write_page([self], path)
+
+    def as_comparison(self) -> Comparison:
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Comparison, (dict(self),)

@@ -9,11 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..corpus import CALIBRATION_SEQUENCES
 from ..errors import InputError
 from ..frame import LexFrame
 from ..results.files import load, save_result
 from ..results.study import Study
 from ..storage import cache_folder, digest
+from ..version import VERSION
 from .directions_study import directions
 from .readings_study import readings
 
@@ -26,8 +28,6 @@ def checkpoints(
     revisions: Sequence[str],
     text: Any = None,
     *,
-    calibration_text: Any = None,
-    calibration_sequences: int | None = None,
     tokens: int = 64,
     frame_options: Mapping[str, Any] | None = None,
     **options: Any,
@@ -44,9 +44,12 @@ def checkpoints(
     studies, stored = {}, []
     for revision in revisions:
         frame = frames.pop(revision)
-        calibration = frame.calibrate(calibration_text, sequences=calibration_sequences)
-        ids = None if text is None else frame.sequences(text, most=options["sequences"])
-        name = digest([calibration.fingerprint, ids, tokens, repr(options)])
+        texts = [text, *options.get("calibration_texts", ())]
+        most = max(
+            options["sequences"], options.get("calibration_sequences") or CALIBRATION_SEQUENCES
+        )
+        ids = [frame.sequences(own, most=most) for own in texts]
+        name = digest([frame.fingerprint, ids, tokens, repr(options), repr(frame_options), VERSION])
         stored.append(cache_folder("studies") / f"{name}.result")
         with suppress(InputError):
             studies[revision] = load(stored[-1])

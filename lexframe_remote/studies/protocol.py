@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 
 from ..calibrating import locked
 from ..calibration import Calibration
-from ..corpus import SEQUENCE_LENGTH, require_sequences
+from ..corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences
 from ..errors import InputError, warn
 from ..frame import LexFrame
 from ..progress import Reporter
@@ -39,8 +39,9 @@ SPREAD_LAYERS = 5
 class Protocol:
     """Options of every study. None takes the study's own default.
 
-    ``controls`` adds order 1 with mean and with zero typical attention, and ``calibrations``
-    adds it with each of those, by name.
+    ``calibration_texts`` serve this study alone, each cut into ``calibration_splits`` disjoint
+    parts. The first part serves every method; each later one adds a row for order 1, as
+    ``controls`` does for mean and for zero typical attention.
     """
 
     sequences: int | None = None
@@ -48,7 +49,9 @@ class Protocol:
     layers: Indices | None = None
     methods: Sequence[str] | None = None
     controls: bool = False
-    calibrations: Mapping[str, Calibration] = field(default_factory=dict)
+    calibration_texts: Sequence[Any] = ()
+    calibration_sequences: int | None = None
+    calibration_splits: int = 1
     seed: int = 0
     resamples: int = 1000
     progress: bool = True
@@ -106,7 +109,7 @@ class Run:
 
     def arms(self) -> dict[str, tuple[LexFrame, str]]:
         """Each row of the table, with the frame and the method that measure it."""
-        others = dict(self.protocol.calibrations)
+        others = self._calibrate()
         if self.protocol.controls:
             others |= {kind: self.frame.calibration.control(kind) for kind in ("mean", "zero")}
         arms = {method: (self.frame, method) for method in self.methods}
@@ -204,6 +207,28 @@ class Run:
             calibration_fingerprint=first.get("fingerprint"),
         )
         return Study(info, self.name, self.settings, self.layers, methods, details)
+
+    def _calibrate(self) -> dict[str, Calibration]:
+        """Puts the first calibration to use, and returns the others by name."""
+        texts, size = self.protocol.calibration_texts, self.protocol.calibration_sequences
+        splits = whole_number(self.protocol.calibration_splits, "The number of splits")
+        texts = [texts] if isinstance(texts, str | Path) else list(texts)
+        if not texts and size is None and splits == 1:
+            return {}
+        parts = []
+        for text in texts or [None]:
+            most = splits * (CALIBRATION_SEQUENCES if size is None else size)
+            ids = self.frame.sequences(text, most=most)
+            require_sequences(ids, splits * (size or 2), "The calibration", SEQUENCE_LENGTH)
+            each = len(ids) // splits
+            parts += [ids[start * each : (start + 1) * each] for start in range(splits)]
+        if len(parts) == 1 and not (
+            self.protocol.controls or any(map(needs_calibration, self.methods))
+        ):
+            return {}
+        first, *others = (self.frame.with_calibration().calibrate(part) for part in parts)
+        self.frame = self.frame.with_calibration(first)
+        return {f"text{number}": own for number, own in enumerate(others, start=2)}
 
     def _methods(self, defaults: Defaults) -> list[str]:
         chosen = resolve_methods(self.protocol.methods or defaults.methods)

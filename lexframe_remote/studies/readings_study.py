@@ -27,7 +27,7 @@ def readings(frame: LexFrame, text: Any = None, **options: Any) -> Study:
         prompts = [run.sequences[index] for index in indices]
         shared: dict[str, Any] = {"layers": run.layers, "positions": "all", "top_k": 1}
         others = {name: own for name, own in arms.items() if name not in run.methods}
-        streams = [frame.iter_compare(prompts, methods=run.methods, **shared)]
+        streams = [run.frame.iter_compare(prompts, methods=run.methods, **shared)]
         streams += [
             own.iter_compare(prompts, methods=[how], **shared) for own, how in others.values()
         ]

@@ -1,0 +1,74 @@
+"""What makes a function a command: shared groups of options, and one way to fail."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import typer
+
+from lexframe_remote.errors import InputError, LexFrameError, LexFrameWarning
+
+BAD_INPUT, FAILURE, INTERRUPTED = 2, 1, 130
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """A parameter whose type is a dataclass stands for that class's fields, as options."""
+    hints = get_type_hints(function, include_extras=True)
+    groups: dict[str, Any] = {
+        n: kind for n, kind in hints.items() if dataclasses.is_dataclass(kind)
+    }
+    parameters = [own for own in _parameters(function) if own.name not in groups]
+    parameters += [own for kind in groups.values() for own in _parameters(kind)]
+
+    @functools.wraps(function)
+    def run(**values: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = _warning_printer(warnings.showwarning)
+                for name, kind in groups.items():
+                    values[name] = kind(
+                        **{f.name: values.pop(f.name) for f in dataclasses.fields(kind)}
+                    )
+                function(**values)
+        except LexFrameError as error:
+            complain("Error", error)
+            raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILURE) from None
+        except KeyboardInterrupt:
+            typer.echo("Interrupted.", err=True)
+            raise typer.Exit(INTERRUPTED) from None
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {own.name: own.annotation for own in parameters}
+    return run
+
+
+def complain(kind: str, message: object) -> None:
+    """Messages quote paths and a server's words, which must not steer the terminal."""
+    shown = (own if own.isprintable() else ascii(own)[1:-1] for own in str(message))
+    typer.echo(f"{kind}: {''.join(shown)}", err=True)
+
+
+def _parameters(owner: Any) -> list[inspect.Parameter]:
+    hints = get_type_hints(owner, include_extras=True)
+    return [
+        own.replace(kind=own.KEYWORD_ONLY, annotation=hints[name])
+        for name, own in inspect.signature(owner).parameters.items()
+    ]
+
+
+def _warning_printer(usual: Callable[..., None]) -> Any:
+    said: set[str] = set()
+
+    def show(message: Any, category: type, *others: Any) -> None:
+        if not issubclass(category, LexFrameWarning):
+            usual(message, category, *others)
+        elif str(message) not in said:
+            said.add(str(message))
+            complain("Warning", message)
+
+    return show

@@ -1,0 +1,107 @@
+"""lexframe eval"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import lexframe_remote as lfr
+from lexframe_remote.errors import InputError
+from lexframe_remote.selection import one_of, resolve_methods
+
+from ..options import Layers, ModelOptions, Text, check_indices, require_file
+from ..output import Output
+from .calibrate import Column, read_text
+
+# Each study, with the options that only some studies take.
+STUDIES = {
+    "readings": (),
+    "directions": ("tokens", "probe_sequences"),
+    "substitution": ("pairs",),
+    "selectivity": ("tokens", "solver"),
+    "steering": ("states", "solver"),
+    "attribution": ("states",),
+    "checkpoints": ("tokens", "revisions"),
+}
+
+
+@dataclass
+class ProtocolOptions:
+    methods: Annotated[str | None, Option(help="Such as logit,order1,tuned.")] = None
+    sequences: Annotated[int | None, Option(min=1, help="Test sequences. The paper has 64.")] = None
+    length: Annotated[int | None, Option(min=2, help="Tokens in each (128).")] = None
+    layers: Layers = None
+    calibration_sequences: Annotated[int | None, Option(min=2, help="Up to 256 by default.")] = None
+    calibration_splits: Annotated[
+        int, Option(min=1, help="Disjoint calibrations from each text.")
+    ] = 1
+    controls: Annotated[bool, Option("--controls", help="Add mean and zero attention.")] = False
+    seed: Annotated[int, Option(min=0, help="For positions and resamples.")] = 0
+    resamples: Annotated[int, Option(min=300, help="For the intervals.")] = 1000
+
+    def __post_init__(self) -> None:
+        check_indices(self.layers, "layer")
+        if self.methods is not None:
+            resolve_methods(self.methods)
+
+
+@dataclass
+class OwnOptions:
+    tokens: Annotated[int | None, Option(min=1, help="directions, selectivity: how many (64).")] = (
+        None
+    )
+    probe_sequences: Annotated[int | None, Option(min=0, help="directions: for the probe (8).")] = (
+        None
+    )
+    pairs: Annotated[int | None, Option(min=3, help="substitution: for each state (32).")] = None
+    states: Annotated[int | None, Option(min=1, help="steering, attribution: a sequence.")] = None
+    solver: Annotated[str | None, Option(help="selectivity, steering: exact or lsmr.")] = None
+    revisions: Annotated[str | None, Option(help="checkpoints: revisions or folders, a,b,c.")] = (
+        None
+    )
+
+
+def evaluate(
+    study: Annotated[
+        str,
+        typer.Argument(help=f"One of {', '.join(STUDIES)}.", autocompletion=lambda: list(STUDIES)),
+    ],
+    protocol: ProtocolOptions,
+    own: OwnOptions,
+    output: Output,
+    where: ModelOptions,
+    text: Text = None,
+    column: Column = None,
+    calibration_text: Annotated[list[Path] | None, Option(help="Repeatable, to compare.")] = None,
+) -> None:
+    """Run one of the paper's studies on a model and a text. An interrupted study resumes."""
+    one_of(study, STUDIES, "study")
+    options = {name: value for name, value in vars(own).items() if value is not None}
+    for name in options.keys() - STUDIES[study]:
+        raise InputError(f"The {study} study takes no --{name.replace('_', '-')}. Leave it out.")
+    for path in filter(None, [text, *(calibration_text or [])]):
+        require_file(path)
+    if where.calibration and (calibration_text or protocol.calibration_sequences):
+        raise InputError("Both a calibration and a text for one are given. Give one.")
+    output.protect(text, where.calibration, *(calibration_text or []))
+    options |= vars(protocol) | {
+        "calibration_texts": calibration_text or [],
+        "progress": not where.quiet,
+    }
+    corpus = read_text(text, column) if column else text
+    if study != "checkpoints":
+        output.show(getattr(lfr.studies, study)(where.open(), corpus, **options))
+        return
+    revisions = options.pop("revisions", "").split(",")
+    if len(revisions) < 2 or where.revision or where.calibration:
+        raise InputError(
+            "This study needs --revisions a,b,.. and takes no --revision or --calibration."
+        )
+    shared = {name: value for name, value in where.frame_options().items() if name != "revision"}
+    output.show(
+        lfr.studies.checkpoints(where.model, revisions, corpus, frame_options=shared, **options)
+    )

@@ -1,0 +1,81 @@
+"""lexframe jobs"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+import lexframe_remote as lfr
+
+from ..command import command
+from ..options import AsJson, ChatOptions, ModelOptions, Timeout
+from ..output import ReadingOutput, print_json, print_records
+from ..reading_options import InputOptions, ReadingOptions
+
+app = typer.Typer(help="Submit to a server without waiting, and fetch the result later.")
+JobId = Annotated[str, typer.Argument(help="As `submit` printed it.", show_default=False)]
+
+
+@app.callback(invoke_without_command=True)
+def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        list_jobs(as_json=as_json)
+
+
+@app.command()
+@command
+def submit(
+    what: ReadingOptions,
+    source: InputOptions,
+    chatting: ChatOptions,
+    where: ModelOptions,
+    prompt: Annotated[str | None, typer.Argument(help="The prompt, in quotes.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a reading, with the options of `read`, and print the job's id."""
+    prompts = source.prompts(prompt, chatting, what.track or [])
+    frame = replace(where, remote=True).open()
+    call = ("compare_many", prompts) if source.input else ("compare", prompts[0])
+    job = frame.submit(*call, edits=what.edits, **what.keywords())
+    if as_json:
+        print_json({"schema": 1} | vars(job))
+    else:
+        typer.echo(job.id)
+
+
+@app.command("list")
+@command
+def list_jobs(as_json: AsJson = False) -> None:
+    """List the jobs submitted from this machine. No server is asked."""
+    records = [vars(job) | {"fetched": job.is_fetched()} for job in lfr.Job.all()]
+    if as_json or not records:
+        print_records("No jobs", records, as_json)
+        return
+    for own in records:  # not a table, which would fold the ids
+        fetched = ", fetched" * own["fetched"]
+        typer.echo(f"{own['id']}  {own['submitted']}  {own['kind']} of {own['model']}{fetched}")
+
+
+@app.command()
+@command
+def status(job_id: JobId, timeout: Timeout = None, as_json: AsJson = False) -> None:
+    """Ask the server: queued, running, completed or failed."""
+    job = lfr.Job.load(job_id)
+    state = job.status(timeout=timeout)
+    if as_json:
+        print_json({"schema": 1} | vars(job) | {"status": state})
+    else:
+        typer.echo(state)
+
+
+@app.command()
+@command
+def fetch(job_id: JobId, output: ReadingOutput, timeout: Timeout = None) -> None:
+    """Wait for a job, and show its result."""
+    result = lfr.Job.load(job_id).result(timeout=timeout)
+    results = result if isinstance(result, list) else [result]
+    if not hasattr(results[0], "rows"):
+        raise lfr.InputError("This job gave an array. Fetch it with lfr.Job.load(id).result().")
+    output.stream((([own], {}) for own in results), several=len(results) > 1)

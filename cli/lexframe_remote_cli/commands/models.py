@@ -1,0 +1,45 @@
+"""lexframe models"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from lexframe_remote.models.aliases import ALIASES
+from lexframe_remote.models.families import FAMILIES
+
+from ..options import AsJson, Timeout
+from ..output import print_records
+
+
+def models(
+    remote: Annotated[bool, typer.Option("--remote", help="List what the server hosts.")] = False,
+    timeout: Timeout = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the aliases and the supported families, or a server's models."""
+    if not remote:
+        print_records("Aliases", [{"alias": a, "model": m} for a, m in ALIASES.items()], as_json)
+        if not as_json:
+            typer.echo(f"\nAny Hub id or folder of these families works: {', '.join(FAMILIES)}.")
+        return
+    from lexframe_remote.models.hub import cached_family
+    from lexframe_remote.remote.server import Server
+
+    server, records = Server(timeout=timeout), []
+    for own in sorted(server.deployments(), key=lambda own: (not own.running, own.name)):
+        family = own.family or cached_family(own.name)
+        supported = None if family is None else family in FAMILIES
+        record = {"model": own.name, "running": own.running, "supported": supported}
+        if not as_json:
+            words = {True: "yes", False: "no", None: "unknown"}
+            record |= {"running": words[own.running], "supported": words[supported]}
+            record["model"] = own.name + f"@{own.revision}" * bool(own.revision)
+        extra = {"revision": own.revision} if as_json else {}
+        records.append(record | {"family": family, "dtype": own.dtype} | extra)
+    print_records(
+        f"Models on {server.host}" if records else f"{server.host} lists no models",
+        records,
+        as_json,
+    )

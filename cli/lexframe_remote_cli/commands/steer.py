@@ -1,0 +1,47 @@
+"""lexframe steer"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from lexframe_remote.selection import SOLVERS, one_of
+
+from ..options import AsJson, ChatOptions, MethodOptions, ModelOptions, PromptArgument
+from ..output import Output
+
+
+def steer(
+    prompt: PromptArgument,
+    how: MethodOptions,
+    chatting: ChatOptions,
+    where: ModelOptions,
+    toward: Annotated[str | None, Option(help="One token. The default is the runner-up.")] = None,
+    layer: Annotated[int | None, Option(help="The default is the middle one.")] = None,
+    direction: Annotated[str, Option(help="basis or readout.")] = "basis",
+    solver: Annotated[str, Option(help="For the basis: exact or lsmr.")] = "exact",
+    max_new_tokens: Annotated[int, Option(min=1, help="The length of the continuations.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """Make another token the top one, and show the continuation before and after."""
+    one_of(direction, ("basis", "readout"), "direction")
+    one_of(solver, SOLVERS, "solver")
+    text = chatting.wrap(prompt)
+    frame = where.open()
+    from lexframe_remote.views.text import prompt_line
+
+    layer = frame.depth // 2 if layer is None else layer
+    result = frame.steer(
+        text, toward=toward, layer=layer, direction=direction, method=how.name, solver=solver
+    )
+    continuations = {
+        name: frame.generate(text, edits=edits, max_new_tokens=max_new_tokens).text
+        for name, edits in (("before", []), ("after", [result.edit]))
+    }
+    Output(as_json).show(result, continuations=continuations)
+    if not as_json:
+        typer.echo()
+        for name, continuation in continuations.items():
+            typer.echo(f"{name:>6}: {prompt_line(continuation, 10_000)}")

@@ -1,0 +1,77 @@
+"""The commands, put together."""
+
+from __future__ import annotations
+
+import gc
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from lexframe_remote.version import VERSION
+
+from .command import command
+from .commands import (
+    attribute,
+    cache,
+    calibrate,
+    doctor,
+    evaluate,
+    fit,
+    jobs,
+    models,
+    patch,
+    read,
+    steer,
+)
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # they can print local variables, and with them a key
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+COMMANDS = {
+    "read": read.read,
+    "attribute": attribute.attribute,
+    "patch": patch.patch,
+    "steer": steer.steer,
+    "calibrate": calibrate.calibrate,
+    "fit": fit.fit,
+    "eval": evaluate.evaluate,
+    "models": models.models,
+    "doctor": doctor.doctor,
+}
+for name, function in COMMANDS.items():
+    app.command(name)(command(function))
+app.add_typer(jobs.app, name="jobs")
+app.add_typer(cache.app, name="cache")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"lexframe-remote {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Read, attribute and steer a language model's hidden states, here or on NDIF."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Importing torch makes millions of objects that never die. Searching them costs seconds.
+    gc.set_threshold(200_000, 20, 100)
+    try:
+        app(prog_name="lexframe")
+    finally:
+        gc.freeze()

@@ -1,0 +1,129 @@
+"""Groups of options that several commands share. Each checks itself when it is made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import lexframe_remote as lfr
+from lexframe_remote import selection
+from lexframe_remote.errors import InputError
+from lexframe_remote.models.aliases import ALIASES, DEFAULT_MODEL
+
+PromptArgument = Annotated[str, Argument(help="The prompt, in quotes.", show_default=False)]
+Layers = Annotated[str | None, Option(help="Such as 0,8,16:24. Layer 0 is the embedding.")]
+Position = Annotated[int, Option(help="Negative positions count from the end.")]
+Timeout = Annotated[float | None, Option(help="Seconds to wait for a remote job (7200).")]
+AsJson = Annotated[bool, Option("--json", help="Print one line of JSON for each result.")]
+Text = Annotated[Path | None, Option(help="A text file. The default is a bundled text.")]
+OutputFile = Annotated[Path | None, Option(help="Also save it to this file.")]
+
+
+def _aliases(incomplete: str) -> list[str]:
+    return [alias for alias in ALIASES if alias.startswith(incomplete)]
+
+
+@dataclass
+class ModelOptions:
+    model: Annotated[
+        str,
+        Option("--model", "-m", help="An alias, a Hub id or a folder.", autocompletion=_aliases),
+    ] = DEFAULT_MODEL
+    remote: Annotated[bool, Option("--remote", help="Run on the NDIF server at NDIF_HOST.")] = False
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
+    device: Annotated[str | None, Option(help="cpu, cuda, mps, or auto for all GPUs.")] = None
+    calibration: Annotated[Path | None, Option(help="A file from `lexframe calibrate`.")] = None
+    rank: Annotated[str, Option(help="Of the calibration: a number, full or auto.")] = "auto"
+    lens: Annotated[list[Path] | None, Option(help="A Jacobian or tuned lens. Repeatable.")] = None
+    memory_budget: Annotated[str | None, Option(help="Beside the model, such as 2GB.")] = None
+    upload_budget: Annotated[str, Option(help="For a remote calibration.")] = "80MB"
+    timeout: Timeout = None
+    force: Annotated[bool, Option("--force", help="Load a model that seems too large.")] = False
+    quiet: Annotated[bool, Option("--quiet", "-q", help="No progress or notices.")] = False
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            selection.one_of(self.dtype, selection.DTYPES, "dtype")
+        selection.parse_rank(self.rank)
+        selection.resolve_size(self.upload_budget, "The upload budget")
+        if self.memory_budget is not None:
+            selection.resolve_size(self.memory_budget, "The memory budget")
+        for path in filter(None, [self.calibration, *(self.lens or [])]):
+            require_file(path)
+
+    def frame_options(self) -> dict[str, Any]:
+        renamed = ("model", "lens", "quiet")
+        same = {name: value for name, value in vars(self).items() if name not in renamed}
+        return same | {"lenses": self.lens or [], "progress": not self.quiet}
+
+    def open(self) -> lfr.LexFrame:
+        return lfr.LexFrame(self.model, **self.frame_options())
+
+
+@dataclass
+class MethodOptions:
+    order: Annotated[str | None, Option(help="0, 1, 2, .. or inf. The default is 1.")] = None
+    method: Annotated[str | None, Option(help="In place of an order: logit, tuned, ..")] = None
+
+    def __post_init__(self) -> None:
+        self.name = selection.resolve_method(self.method, parse_order(self.order))
+
+
+@dataclass
+class ChatOptions:
+    chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
+    system: Annotated[str | None, Option(help="A system prompt, with --chat.")] = None
+    prefill: Annotated[str | None, Option(help="The start of the answer, with --chat.")] = None
+
+    def __post_init__(self) -> None:
+        if not self.chat and (self.system is not None or self.prefill is not None):
+            raise InputError("--system and --prefill belong to a chat. Add --chat.")
+
+    def wrap(self, prompt: Any) -> Any:
+        """A file's own system message, or its own start of an answer, is kept."""
+        if prompt == "":
+            raise InputError("The prompt is empty. Give at least one token.")
+        if not self.chat or not (isinstance(prompt, str) or isinstance(prompt[0], dict)):
+            return prompt
+        messages = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        )
+        if self.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system})
+        if self.prefill and messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": self.prefill})
+        return messages
+
+
+@dataclass
+class TargetOptions:
+    target: Annotated[str | None, Option(help="One token. The default is the top one.")] = None
+    against: Annotated[str | None, Option(help="A second token, for a contrast.")] = None
+    heads: Annotated[bool, Option("--heads", help="Each attention head too.")] = False
+
+    def __post_init__(self) -> None:
+        if self.against is not None and self.target is None:
+            raise InputError("--against needs a token to contrast with. Give --target too.")
+
+    def keywords(self) -> dict[str, Any]:
+        contrast = self.target is not None and self.against is not None
+        target = lfr.Contrast(str(self.target), str(self.against)) if contrast else self.target
+        return {"target": target, "heads": self.heads}
+
+
+def parse_order(order: str | None) -> int | str | None:
+    return int(order) if order and order.isascii() and order.isdigit() else order
+
+
+def check_indices(text: str | None, name: str) -> None:
+    if text is not None:
+        selection.parse_indices(text, name)
+
+
+def require_file(path: Path) -> None:
+    if str(path) != "-" and not path.expanduser().exists():
+        raise InputError(f"There is no file at {path}. Check the path.")

@@ -1,0 +1,174 @@
+"""The one place where results leave the command: the terminal, JSON and files."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+import lexframe_remote as lfr
+from lexframe_remote.errors import InputError, LexFrameError, import_extra
+from lexframe_remote.selection import PLOT_KINDS, one_of
+
+from .options import AsJson
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def print_json(value: Any) -> None:
+    typer.echo(json.dumps(value, allow_nan=False))
+
+
+def print_tables(result: Any, top_k: int = 1) -> None:
+    from rich.console import Console
+
+    from lexframe_remote.views.terminal import Tables
+
+    Console().print(Tables(result, top_k))
+
+
+def print_records(title: str, records: list[dict[str, Any]], as_json: bool) -> None:
+    """A plain listing, with a line of JSON or a row for each record."""
+    from lexframe_remote.views.sheet import Cell, Sheet
+    from lexframe_remote.views.text import inert
+
+    if as_json:
+        for record in records:
+            print_json({"schema": 1} | record)
+        return
+    header = list(records[0]) if records else []
+    rows = [[Cell("" if own is None else inert(str(own))) for own in r.values()] for r in records]
+    print_tables(Sheet([inert(title)], header, rows, left=tuple(range(len(header)))))
+
+
+@dataclass
+class Output:
+    as_json: AsJson = False
+    csv: Annotated[Path | None, Option(help="Write a tidy table.")] = None
+    plot: Annotated[Path | None, Option(help="Draw a picture: .png, .svg or .pdf.")] = None
+    save: Annotated[Path | None, Option(help="Save the result, for lfr.load.")] = None
+
+    def __post_init__(self) -> None:
+        if self.plot:
+            one_of(self.plot.suffix.lower(), PLOT_SUFFIXES, "picture format")
+            if importlib.util.find_spec("matplotlib") is None:
+                import_extra("matplotlib", "plot")
+        self.protect()
+
+    def files(self) -> list[Path]:
+        return [path for path in vars(self).values() if isinstance(path, Path)]
+
+    def protect(self, *inputs: Path | None) -> None:
+        """Each file must be writable, and be neither an input nor another output."""
+        taken = [path.expanduser().resolve() for path in inputs if path]
+        for path in self.files():
+            from lexframe_remote.storage import require_writable
+
+            if require_writable(path).resolve() in taken:
+                raise InputError(
+                    f"{path} is named twice, and would be overwritten. Choose another."
+                )
+            taken.append(path.expanduser().resolve())
+
+    def show(self, result: Any, **more_json: Any) -> None:
+        self.stream([([result], more_json)], several=False)
+
+    def stream(
+        self, groups: Iterable[tuple[list[Any], Any]], several: bool, top_k: int = 1
+    ) -> None:
+        """Each group is written as it comes. JSON and plots hold the last result of a group."""
+        kept: list[Any] = []
+        try:
+            with self._spreadsheet() as write_rows:
+                for number, (results, more_json) in enumerate(groups, start=1):
+                    kept += results if self._keeps_results() else []
+                    for index, result in enumerate(results):
+                        write_rows(result.rows())
+                        if not self.as_json:
+                            typer.echo("\n" * (number + index > 1), nl=False)
+                            print_tables(result, top_k)
+                    if self.as_json:
+                        print_json(results[-1].to_json() | more_json)
+                    if self.plot:
+                        self._draw(results[-1], self.plot, f"-{number}" * several)
+        finally:
+            if kept:
+                self._write_whole(kept, several)
+
+    def _keeps_results(self) -> bool:
+        return self.save is not None
+
+    def _write_whole(self, results: list[Any], several: bool) -> None:
+        from lexframe_remote.results.files import save_result
+
+        if self.save:
+            save_result(results if several or len(results) > 1 else results[0], self.save)
+
+    def _figure(self, result: Any) -> Any:
+        if not hasattr(result, "plot"):
+            raise InputError(f"A {type(result).__name__} has no picture. Leave --plot out.")
+        return result.plot()
+
+    def _draw(self, result: Any, path: Path, number: str) -> None:
+        from lexframe_remote.storage import atomically
+
+        with atomically(path.with_stem(path.stem + number)) as unfinished:
+            self._figure(result).savefig(unfinished, format=path.suffix[1:].lower())
+
+    @contextmanager
+    def _spreadsheet(self) -> Iterator[Any]:
+        """An existing file is replaced only once there is a row to put in it."""
+        from lexframe_remote.views.spreadsheet import Spreadsheet
+
+        sheets: list[Spreadsheet] = []
+
+        def write(rows: Any) -> None:
+            try:
+                if self.csv and not sheets:
+                    # The byte-order mark makes Excel read UTF-8.
+                    file = self.csv.expanduser().open(
+                        "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
+                    )
+                    sheets.append(Spreadsheet(stack.enter_context(file)))
+                for sheet in sheets:
+                    sheet.write(rows)
+            except OSError as error:
+                raise LexFrameError(f"Cannot write {self.csv}: {error.strerror}.") from None
+
+        with ExitStack() as stack:
+            yield write
+
+
+@dataclass
+class ReadingOutput(Output):
+    plot_kind: Annotated[str | None, Option(help="grid, tracked or kl.")] = None
+    html: Annotated[Path | None, Option(help="Write a page to explore, which works offline.")] = (
+        None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.plot_kind is not None:
+            one_of(self.plot_kind, PLOT_KINDS, "plot")
+
+    def _keeps_results(self) -> bool:
+        return bool(self.save or self.html)
+
+    def _write_whole(self, results: list[Any], several: bool) -> None:
+        from lexframe_remote.views.page import write_page
+
+        super()._write_whole(results, several)
+        if self.html:
+            if not all(isinstance(own, lfr.Reading | lfr.Comparison) for own in results):
+                raise InputError("Only readings have a page. Leave --html out.")
+            write_page([own.as_comparison() for own in results], self.html)
+
+    def _figure(self, result: Any) -> Any:
+        return result.plot(self.plot_kind) if self.plot_kind else super()._figure(result)

@@ -1,0 +1,66 @@
+"""What the cache folder holds. Only files with our own names are listed or deleted."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .errors import InputError
+from .storage import home, read_header
+
+REMAKEABLE = ("calibrations", "lenses", "studies")
+KINDS = (*REMAKEABLE, "jobs")
+OWN_NAME = re.compile(
+    r"\.?(?P<stem>(\w+-)?[0-9a-f]{16}(-v\d+)?)(\.(safetensors|partial|result))?(\.\w+\.tmp)?"
+    r"|[\w-]+\.(job|result)"
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    path: Path
+    size: int
+    model: str | None
+    about: str
+
+
+def entries(kinds: Iterable[str]) -> list[Entry]:
+    paths = [(kind, path) for kind in kinds for path in sorted((home() / kind).glob("*"))]
+    return [_entry(kind, path) for kind, path in paths if OWN_NAME.fullmatch(path.name)]
+
+
+def clear(kinds: Iterable[str]) -> list[Entry]:
+    """Returns what was removed. An entry that another process has locked stays."""
+    removed = []
+    for entry in entries(kinds):
+        name = OWN_NAME.fullmatch(entry.path.name)
+        lock = entry.path.with_name(f"{name and name['stem'] or 'clear'}.lock")
+        with suppress(Timeout), FileLock(lock, timeout=0):
+            if entry.path.is_dir():
+                shutil.rmtree(entry.path)
+            else:
+                entry.path.unlink(missing_ok=True)
+            removed.append(entry)
+    return removed
+
+
+def _entry(kind: str, path: Path) -> Entry:
+    size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+    if kind == "jobs":
+        return Entry(kind, path, size, None, path.name)
+    if path.suffix != ".safetensors":
+        return Entry(kind, path, size, None, "unfinished")
+    try:
+        header = read_header(path, "lens" if kind == "lenses" else "calibration")
+    except InputError:
+        return Entry(kind, path, size, None, "damaged")
+    what = header["kind"] if kind == "lenses" else f"rank {header['rank']}"
+    tokens = header.get("settings", header)["tokens"]
+    return Entry(kind, path, size, header["model"]["name"], f"{what}, {tokens:,} tokens")

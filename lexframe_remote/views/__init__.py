@@ -1,0 +1,1 @@
+"""Results as tables, plots and pages. A token or a prompt is always shown as plain text."""

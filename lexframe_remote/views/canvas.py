@@ -1,0 +1,79 @@
+"""What the plots share: the figure, safe colours, and fonts for the user's text."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from functools import cache
+from typing import Any
+
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from ..errors import warn
+from .text import escape
+
+# Okabe and Ito's colours, each with its own dash, so that no reader needs the colour alone.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", "-.", ":")
+BASE_FONT = "DejaVu Sans"
+
+
+class Picture(Figure):
+    """A figure that a notebook shows without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def new_figure(width: float, height: float) -> Picture:
+    return Picture(figsize=(width, height), dpi=150, layout="constrained")
+
+
+def line_styles() -> Any:
+    pairs = zip(itertools.cycle(COLOURS), itertools.cycle(DASHES))
+    return (
+        {"color": colour, "linestyle": dash, "marker": ".", "markersize": 4}
+        for colour, dash in pairs
+    )
+
+
+def finish(figure: Picture) -> Picture:
+    """Keep all text literal, and find a font for each character or else spell out its code."""
+    missing: set[str] = set()
+    for text in figure.findobj(Text):
+        text.set(parse_math=False, usetex=False)
+        fonts = {own: _font_for(own) for own in text.get_text() if not own.isascii()}
+        absent = {own for own, font in fonts.items() if font is None}
+        if fonts:
+            text.set_fontfamily(list(dict.fromkeys([BASE_FONT, *filter(None, fonts.values())])))
+        if absent:
+            text.set_text("".join(escape(own) if own in absent else own for own in text.get_text()))
+            text.set_fontsize(0.7 * float(text.get_fontsize()))
+        missing |= absent
+    if missing:
+        warn(
+            f"No font here has {min(missing)!r}, so the plot shows such characters by code. "
+            "Install one, such as Noto Sans CJK, and clear matplotlib's font cache."
+        )
+    return figure
+
+
+@cache
+def _font_for(character: str) -> str | None:
+    names = {own.name for own in font_manager.fontManager.ttflist if own.style == "normal"}
+    # The "Last Resort" font has a placeholder for everything; colour fonts cannot be drawn.
+    usable = [name for name in names if "Last Resort" not in name and "Color" not in name]
+    for name in sorted(usable, key=lambda name: (name != BASE_FONT, "Sans" not in name, name)):
+        if ord(character) in _characters_of(name):
+            return name
+    return None
+
+
+@cache
+def _characters_of(name: str) -> frozenset[int]:
+    path = font_manager.findfont(font_manager.FontProperties(family=[name]))
+    return frozenset(font_manager.get_font(path).get_charmap())

@@ -1,0 +1,100 @@
+"""Pictures of attribution, patching and studies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..results.interventions import Attribution, Patching
+from ..results.study import Study
+from .canvas import COLOURS, Picture, line_styles, new_figure
+from .text import inert, method_title, shorten, target_title, visible
+
+SIGNED_SHADES = "RdBu"
+MOST_LABELS = 64
+
+
+def attribution(result: Attribution) -> Picture:
+    has_heads = result.head_effects is not None
+    figure = new_figure(7 + 3 * has_heads, max(2.6, 1.2 + 0.11 * len(result.layers)))
+    axes = figure.subplots(1, 3 + has_heads, sharey=True)
+    limit = 1.05 * _largest(result.effects)
+    for own, title, effects in zip(
+        axes, ("whole layer", "attention", "MLP"), result.effects.T, strict=False
+    ):
+        own.barh(result.layers, effects, color=[COLOURS[int(effect < 0)] for effect in effects])
+        own.axvline(0, color="black", linewidth=0.6)
+        own.set(title=title, xlabel="effect (logits)", xlim=(-limit, limit))
+        own.spines[["top", "right"]].set_visible(False)
+    if result.head_effects is not None:
+        extent = (-0.5, result.head_effects.shape[1] - 0.5, 0.5, len(result.layers) + 0.5)
+        _signed_image(axes[3], result.head_effects, "effect (logits)", extent=extent)
+        axes[3].set(title="heads", xlabel="head")
+        axes[3].xaxis.get_major_locator().set_params(integer=True)
+    axes[0].set_ylabel("layer")
+    axes[0].yaxis.get_major_locator().set_params(integer=True)
+    figure.suptitle(f"Effect on {target_title(result.target)}, {method_title(result.info.method)}")
+    return figure
+
+
+def patching(result: Patching) -> Picture:
+    count, has_heads = len(result.positions), result.head_effects is not None
+    width = max(4.5, 2 + 0.2 * min(count, MOST_LABELS))
+    figure = new_figure(width + 3 * has_heads, max(3, 1.8 + 0.12 * len(result.layers)))
+    ratios = [width, 3][: 1 + has_heads]
+    axes = figure.subplots(1, len(ratios), sharey=True, squeeze=False, width_ratios=ratios)[0]
+    _signed_image(axes[0], result.effects, "change in the target (logits)")
+    ticks = range(count - 1, -1, -max(1, -(-count // MOST_LABELS)))
+    tokens = result.prompt.tokens[result.positions]
+    labels = [f"{shorten(visible(tokens[j]), 12)} {result.positions[j]}" for j in ticks]
+    axes[0].set_xticks(ticks, labels, rotation=90, fontsize=7)
+    axes[0].set_yticks(range(len(result.layers)), result.layers, fontsize=7)
+    axes[0].set_ylabel("layer")
+    if result.head_effects is not None:
+        _signed_image(axes[1], result.head_effects[:, -1], "change in the target (logits)")
+        axes[1].set_xlabel(f"head, at position {result.positions[-1]}")
+        axes[1].xaxis.get_major_locator().set_params(integer=True)
+    figure.suptitle(f"Patching the {result.part}: {target_title(result.target)}", fontsize=10)
+    return figure
+
+
+def study(result: Study) -> Picture:
+    """A panel for each statistic that varies by layer, with its 95% band."""
+    panels: dict[str, dict[str, Any]] = {}
+    for method, statistics in result.methods.items():
+        for name, own in statistics.items():
+            if "by_layer" in own:
+                panels.setdefault(name, {})[method] = own["by_layer"]
+    figure = new_figure(2 + 3 * len(panels), 3.3)
+    styles, lines = dict(zip(result.methods, line_styles(), strict=False)), {}
+    every_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, (name, curves) in zip(every_axes, panels.items(), strict=True):
+        for method, curve in curves.items():
+            table = np.array([result.layers, curve["mean"], curve["low"], curve["high"]], float)
+            layers, mean, low, high = table[:, ~np.isnan(table[1])]
+            lines[inert(method)] = axes.plot(layers, mean, **styles[method])[0]
+            axes.fill_between(
+                layers, low, high, color=styles[method]["color"], alpha=0.15, linewidth=0
+            )
+        if name == "kl":
+            axes.set_yscale("symlog", linthresh=0.01)
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.set_ylim(bottom=0)
+        axes.set(xlabel="layer", ylabel=name)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=8)
+    figure.suptitle(f"{result.name}: {inert(result.info.model)}", fontsize=10)
+    return figure
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(np.abs(np.nan_to_num(values)).max()) or 1.0
+
+
+def _signed_image(axes: Any, values: np.ndarray, label: str, **options: Any) -> None:
+    limit = _largest(values)
+    options |= {"vmin": -limit, "vmax": limit, "aspect": "auto", "origin": "lower"}
+    axes.set_facecolor("#bbbbbb")  # shows through undefined cells
+    axes.figure.colorbar(axes.imshow(values, cmap=SIGNED_SHADES, **options), ax=axes, label=label)

@@ -1,0 +1,61 @@
+"""Readings as one HTML file that needs no network."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from ..results.base import jsonable
+from ..results.readings import Comparison, Reading
+from ..storage import PathLike, atomically
+from .text import ORDERS_NOTE, method_title, prompt_line, provenance, visible
+
+
+def template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("lexframe_remote", "views")
+    return jinja2.Environment(loader=loader, autoescape=True).get_template(name)
+
+
+def write_page(comparisons: list[Comparison], path: PathLike) -> None:
+    readings = [reading for comparison in comparisons for reading in comparison.values()]
+    tokens = {}
+    for own in readings:
+        for ids, texts in ((own.ids, own.tokens), (own.tracked_ids, own.tracked_tokens)):
+            tokens.update(zip(ids.ravel().tolist(), texts.ravel(), strict=True))
+    data = {
+        "tokens": {token: visible(text) for token, text in tokens.items()},
+        "prompts": [_prompt(comparison) for comparison in comparisons],
+    }
+    title = prompt_line(readings[0].prompt.text, 60)
+    page = template("page.html").render(data=jsonable(data), title=title, note=ORDERS_NOTE)
+    with atomically(path) as unfinished:
+        unfinished.write_text(page, encoding="utf-8")
+
+
+def _prompt(comparison: Comparison) -> dict[str, Any]:
+    first = comparison.first
+    return {
+        "text": prompt_line(first.prompt.text, 600),
+        "about": "; ".join([provenance(comparison.info), *first.info.edits]),
+        "layers": first.layers,
+        "positions": first.positions,
+        "inputs": [visible(token) for token in first.prompt.tokens[first.positions]],
+        "answers": first.output_ids[:, 0],
+        "tracked": first.tracked_ids,
+        "methods": [_method(reading) for reading in comparison.values()],
+    }
+
+
+def _method(reading: Reading) -> dict[str, Any]:
+    def rounded(array: np.ndarray) -> np.ndarray:
+        return array.astype(float).round(4)
+
+    return {
+        "name": method_title(reading.info.method),
+        "ids": reading.ids,
+        "probs": rounded(reading.probs),
+        "kl": rounded(reading.kl),
+        "tracked": rounded(reading.tracked_probability),
+    }

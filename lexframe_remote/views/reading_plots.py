@@ -1,0 +1,114 @@
+"""Pictures of readings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, warn
+from ..results.readings import Comparison, Reading
+from .canvas import Picture, line_styles, new_figure
+from .text import method_title, prompt_line, shorten, visible
+
+# More columns than this cannot be read at the width of a page.
+MOST_POSITIONS = 24
+CELL_WIDTH, CELL_HEIGHT = 0.62, 0.17
+SHADES = "Blues"
+
+
+def grid(comparison: Comparison) -> Picture:
+    """Layers by positions for each method; for a single position, layers by methods."""
+    first = comparison.first
+    if len(first.positions) > MOST_POSITIONS:
+        warn(
+            f"The grid shows the last {MOST_POSITIONS} of {len(first.positions)} positions. Read "
+            "fewer to choose them, or use the HTML page, which has all."
+        )
+    shown = range(len(first.positions))[-MOST_POSITIONS:]
+    if len(shown) == 1:
+        panels = {"": [(own, 0, method_title(method)) for method, own in comparison.items()]}
+    else:
+        inputs = first.prompt.tokens[first.positions]
+        panels = {
+            method_title(method): [
+                (own, j, f"{shorten(visible(inputs[j]), 9)}\n{first.positions[j]}") for j in shown
+            ]
+            for method, own in comparison.items()
+        }
+    columns = len(next(iter(panels.values())))
+    width = max(5.0, 1.5 + CELL_WIDTH * columns * (1.8 if len(shown) == 1 else 1))
+    figure = new_figure(width, 0.5 + len(panels) * (0.8 + CELL_HEIGHT * len(first.layers)))
+    axes = figure.subplots(len(panels), squeeze=False)[:, 0]
+    for own, (title, content) in zip(axes, panels.items(), strict=True):
+        image = _draw_grid(own, content, 16 if len(shown) == 1 else 9)
+        own.set_title(title, fontsize=9)
+    label = "probability (bold: the model's answer)"
+    figure.colorbar(
+        image, ax=axes, label=label, shrink=min(1, 1.5 / len(panels)), aspect=40, pad=0.01
+    )
+    return _titled(figure, first)
+
+
+def tracked(comparison: Comparison) -> Picture:
+    """At the last position that was read."""
+    first = comparison.first
+    if not len(first.tracked_ids):
+        raise InputError("No token was tracked. Read again with --track (track=).")
+    figure = new_figure(max(5, 1.2 + 2.4 * len(comparison)), 3)
+    axes = figure.subplots(1, len(comparison), sharey=True, squeeze=False)[0]
+    for own, (method, reading) in zip(axes, comparison.items(), strict=True):
+        lines = [
+            _over_depth(own, reading, probability, style)
+            for probability, style in zip(
+                reading.tracked_probability[:, -1].T, line_styles(), strict=False
+            )
+        ]
+        own.set(title=method_title(method), ylim=(-0.02, 1.02))
+    axes[0].set_ylabel(f"probability at position {first.positions[-1]}")
+    figure.legend(
+        lines, list(map(visible, first.tracked_tokens)), loc="outside right center", frameon=False
+    )
+    return _titled(figure, first)
+
+
+def kl(comparison: Comparison) -> Picture:
+    figure = new_figure(5, 3.2)
+    axes = figure.subplots()
+    for (method, reading), style in zip(comparison.items(), line_styles(), strict=False):
+        _over_depth(axes, reading, reading.kl.mean(1), style).set_label(method_title(method))
+    axes.set_yscale("symlog", linthresh=0.01)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set(ylabel="mean KL from the output (nats)", ylim=(0, None))
+    axes.legend(frameon=False, fontsize=8)
+    return _titled(figure, comparison.first)
+
+
+def _draw_grid(axes: Any, columns: list[tuple[Reading, int, str]], room: int) -> Any:
+    probs = np.stack([own.probs[:, j, 0] for own, j, _ in columns], axis=1)
+    image = axes.imshow(probs, cmap=SHADES, vmin=0, vmax=1, aspect="auto", origin="lower")
+    for i, x in np.ndindex(probs.shape):
+        own, j, _ = columns[x]
+        style = {
+            "color": "white" if probs[i, x] > 0.6 else "black",
+            "weight": "bold" if own.ids[i, j, 0] == own.output_ids[j, 0] else "normal",
+        }
+        token = shorten(visible(own.tokens[i, j, 0]), room)
+        axes.text(x, i, token, ha="center", va="center", fontsize=6.5, in_layout=False, **style)
+    axes.set_xticks(range(len(columns)), [label for _, _, label in columns], fontsize=7)
+    axes.set_yticks(range(len(probs)), columns[0][0].layers, fontsize=7)
+    axes.set_ylabel("layer")
+    return image
+
+
+def _over_depth(axes: Any, reading: Reading, values: np.ndarray, style: dict[str, Any]) -> Any:
+    order = [i for i in np.argsort(reading.layers) if not np.isnan(values[i])]
+    axes.set_xlabel("layer")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes.plot(reading.layers[order], values[order], **style)[0]
+
+
+def _titled(figure: Picture, reading: Reading) -> Picture:
+    figure.suptitle(prompt_line(reading.prompt.text, int(12 * figure.get_figwidth())), fontsize=9)
+    return figure

@@ -1,0 +1,42 @@
+"""A table before it is drawn, so that a terminal and a notebook show the same one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+POSITIVE, NEGATIVE = (0, 94, 170), (190, 80, 0)  # blue and orange, safe for colour-blind readers
+PALEST = (240, 244, 248)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """``shade`` runs from -1 to 1."""
+
+    text: str
+    shade: float | None = None
+    strong: bool = False
+
+    def colours(self) -> tuple[str, str] | None:
+        """Of the text and its background."""
+        if self.shade is None or math.isnan(self.shade):
+            return None
+        depth, full = min(abs(self.shade), 1), POSITIVE if self.shade >= 0 else NEGATIVE
+        mixed = (round(pale + depth * (own - pale)) for pale, own in zip(PALEST, full, strict=True))
+        return "#ffffff" if depth > 0.7 else "#000000", "#" + bytes(mixed).hex()
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Columns whose index is in ``left`` are aligned left, and the others right."""
+
+    above: list[str]
+    header: list[str] = field(default_factory=list)
+    rows: list[list[Cell]] = field(default_factory=list)
+    below: list[str] = field(default_factory=list)
+    left: tuple[int, ...] = ()
+
+
+def pages(count: int, per_page: int) -> list[range]:
+    step = max(1, per_page)
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]

@@ -1,0 +1,68 @@
+"""The user's text, made visible and inert."""
+
+from __future__ import annotations
+
+import math
+import unicodedata
+
+from rich.cells import cell_len, set_cell_size
+
+from ..results.base import Info
+from ..results.interventions import Target
+
+GLYPHS = {" ": "␣", "\n": "↵", "\t": "⇥"}
+# Controls, invisible formatting, unassigned code points and unusual spaces.
+ESCAPED_CATEGORIES = ("C", "Z")
+TITLES = {"logit": "logit lens", "jacobian": "Jacobian lens", "tuned": "tuned lens"}
+ORDERS_NOTE = "Order 0 is what the state holds; order 1 is what it can draw from its prefix."
+
+
+def escape(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def inert(text: str) -> str:
+    """On one line, with nothing that a terminal would obey. Plain spaces stay."""
+    return "".join(
+        GLYPHS.get(own, escape(own))
+        if own != " " and unicodedata.category(own).startswith(ESCAPED_CATEGORIES)
+        else own
+        for own in text
+    )
+
+
+def visible(token: str) -> str:
+    """A token, with its spaces shown. A lone accent gets a dotted circle to sit on."""
+    base = "◌" if token and unicodedata.category(token[0]) in ("Mn", "Me") else ""
+    return base + inert(token).replace(" ", GLYPHS[" "])
+
+
+def prompt_line(text: str, width: int = 160) -> str:
+    """Spaces at either end are shown. A long prompt keeps its end, which the reading is of."""
+    body = text.strip(" ")
+    start = len(text) - len(text.lstrip(" ")) if body else 0
+    line = visible(text[:start]) + inert(body) + visible(text[start + len(body) :])
+    return line if cell_len(line) <= width else shorten(line[::-1], width)[::-1]
+
+
+def shorten(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, width - 1).rstrip(" ") + "…"
+
+
+def number(value: float | None, form: str = ".2f") -> str:
+    return "-" if value is None or math.isnan(value) else format(value, form)
+
+
+def method_title(method: str | None) -> str:
+    return TITLES.get(str(method), str(method).replace("order", "order "))
+
+
+def target_title(target: Target) -> str:
+    return " over ".join(map(visible, target.tokens))
+
+
+def provenance(info: Info) -> str:
+    parts = [info.model, info.dtype, "remote" if info.remote else ""]
+    parts.append("" if info.calibration_rank is None else f"rank {info.calibration_rank}")
+    parts.append(f"derivatives by {info.derivatives}" if info.derivatives else "")
+    return inert(", ".join(filter(None, parts)))
