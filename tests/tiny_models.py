@@ -36,7 +36,8 @@ SETTINGS = {
     "qwen2": GROUPED | ALTERNATING | {"use_sliding_window": True},
     "qwen3": GROUPED | ALTERNATING | {"use_sliding_window": True, "head_dim": 16},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
-    "gemma3_text": GEMMA | {"rope_parameters": by_layer_type({"rope_type": "linear", "factor": 2.0})},
+    "gemma3_text": GEMMA
+    | {"rope_parameters": by_layer_type({"rope_type": "linear", "factor": 2.0})},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"intermediate_size": 48},
     "gptj": {"rotary_dim": 4},
@@ -44,12 +45,14 @@ SETTINGS = {
 FAMILIES = list(SETTINGS)
 
 
-def tiny_model(family, seed=0, attention="eager", **changes):
+def tiny_model(family, seed=0, **changes):
     sizes = {"hidden_size": WIDTH, "num_hidden_layers": DEPTH, "num_attention_heads": HEADS}
     sizes |= {"vocab_size": VOCABULARY, "max_position_embeddings": MAX_LENGTH}
     special = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **sizes | special | SETTINGS[family] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    config = transformers.AutoConfig.for_model(
+        family, **sizes | special | SETTINGS[family] | changes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     random = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters()):
@@ -71,7 +74,9 @@ def tiny_tokenizer(adds_bos=False):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     if adds_bos:
-        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+        backend.post_processor = processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", 0)]
+        )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     )

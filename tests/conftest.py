@@ -1,0 +1,79 @@
+import os
+
+# Before nnsight is imported: its default host is the public service.
+if "NDIF_CPU_USER_KEY" not in os.environ:
+    os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
+    os.environ["NDIF_API_KEY"] = ""
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import functools
+import shlex
+
+import pytest
+import torch
+from hypothesis import settings
+from lexframe_remote_cli.main import app
+from tiny_models import FAMILIES, random_sequences, save_tiny, tiny_model, tiny_tokenizer
+from typer.testing import CliRunner
+
+import lexframe_remote as lfr
+
+assert os.environ["NDIF_HOST"].startswith("http://127.0.0.1:")
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    os.environ["LEXFRAME_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty cache."""
+    monkeypatch.setenv("LEXFRAME_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@functools.cache
+def calibrated(family):
+    """A frame, and an untouched twin of its model for transformers to run."""
+    frame = lfr.LexFrame(tiny_model(family), tokenizer=tiny_tokenizer(), progress=False)
+    frame.calibrate(random_sequences(), cache=False)
+    return frame, tiny_model(family).requires_grad_(False)
+
+
+@pytest.fixture(params=FAMILIES)
+def each_family(request):
+    return calibrated(request.param)
+
+
+@pytest.fixture
+def frame():
+    return calibrated("llama")[0].with_calibration()
+
+
+@pytest.fixture
+def model():
+    return calibrated("llama")[1]
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("olmo3"), "olmo3")
+
+
+@pytest.fixture
+def lexframe(tmp_path, monkeypatch):
+    """Runs a command line in an empty folder, and checks its exit status."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(line, *more, status=0, stdin=None):
+        arguments = [*shlex.split(line), *map(str, more)]
+        result = CliRunner().invoke(app, arguments, input=stdin, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run

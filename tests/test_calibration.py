@@ -1,0 +1,166 @@
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import reference
+import torch
+from numpy.testing import assert_allclose
+from tiny_models import DEPTH, WIDTH, random_ids, random_sequences, tiny_model, tiny_tokenizer
+
+import lexframe_remote as lfr
+from lexframe_remote import budget, calibrating
+from lexframe_remote.engine.regression import Moments
+
+
+def fresh_frame(family="llama", adds_bos=False, **changes):
+    return lfr.LexFrame(
+        tiny_model(family, **changes), tokenizer=tiny_tokenizer(adds_bos), progress=False
+    )
+
+
+def test_it_is_the_cross_validated_ridge_regression(each_family):
+    frame, model = each_family
+    sequences = [random_ids(length, length) for length in range(14, 30, 2)]
+    found = frame.with_calibration().calibrate(sequences)
+    for layer in (1, DEPTH):
+        matrix, bias = reference.typical_attention(model, sequences, layer)
+        assert_allclose(found.maps[layer]["matrix"], matrix, atol=1e-4)
+        assert_allclose(found.maps[layer]["bias"], bias, atol=1e-4)
+
+
+def test_streamed_moments_equal_the_batch_despite_huge_coordinates():
+    y = torch.randn(600, 5, generator=torch.Generator().manual_seed(0)) + torch.tensor(
+        [3e4, 0, 0, 0, 0]
+    )
+    moments = Moments()
+    for rows in y.split(77):
+        moments.update(rows, rows)
+    assert_allclose(moments.yy / 599, np.cov(y.double().T), atol=2e-3)
+
+
+def test_a_compact_calibration_keeps_the_leading_directions(frame, model):
+    full, sequences = frame.calibration.maps[2], random_sequences()
+    compact = frame.calibrate(sequences, rank=6).maps[2]
+    y = reference.seen(model, sequences, reference.attention(model, 2))[0].flatten(0, 1).numpy()
+    fitted = y @ full["matrix"].T + full["bias"]
+    leading = np.linalg.svd(fitted - fitted.mean(0), full_matrices=False)[2][:6]
+    expected = fitted.mean(0) + (fitted - fitted.mean(0)) @ leading.T @ leading
+    found = (y @ compact["down"].T * compact["scale"]) @ compact["up"] + compact["bias"]
+    assert compact["up"].dtype == compact["down"].dtype == np.int8
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected - expected.mean(0))
+    assert frame.read("abc").info.calibration_rank == 6
+
+
+def test_the_default_is_cached_and_a_users_own_never_becomes_it(home, monkeypatch):
+    default = fresh_frame().read("abc").info
+    own = fresh_frame().calibrate(random_sequences())
+    monkeypatch.setattr(calibrating, "_fit", None)
+    assert fresh_frame().read("abc").info == default
+    assert default.calibration_rank == WIDTH and default.calibration_fingerprint != own.fingerprint
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [
+        ({"seed": 1}, "other weights"),
+        (
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}},
+            "another configuration",
+        ),
+    ],
+)
+def test_another_models_calibration_is_refused(frame, changes, cause):
+    other = fresh_frame(**changes)
+    with pytest.raises(lfr.InputError, match=cause):
+        other.use_calibration(frame.calibration)
+        other.read("abc")
+
+
+def test_weights_that_change_under_a_frame_are_noticed():
+    frame = fresh_frame()
+    frame.calibrate(random_sequences())
+    frame.read("abc")
+    frame.model._module.model.layers[1].self_attn.v_proj.weight.data.mul_(2)
+    with pytest.raises(lfr.InputError, match="other weights"):
+        frame.read("abc")
+
+
+def test_revisions_are_told_apart_without_weights(frame):
+    one, other = (type(frame.calibration.model)("a/b", own, "same", None, own) for own in "12")
+    with pytest.raises(lfr.InputError, match="another revision"):
+        one.require_same(other, "calibration")
+    with pytest.warns(lfr.LexFrameWarning, match="cannot be compared"):
+        one.require_same(type(one)("", None, "same", "digest", None), "calibration")
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-1] + b"\x55", lambda b: b""])
+def test_a_damaged_file_is_refused_and_a_damaged_cache_is_mended(damage, home):
+    fresh_frame().calibrate(random_sequences())
+    (path,) = home.glob("calibrations/*.safetensors")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(lfr.InputError, match="damaged"):
+        lfr.Calibration.load(path)
+    with pytest.warns(lfr.LexFrameWarning, match="made again"):
+        fresh_frame().calibrate(random_sequences())
+    assert lfr.Calibration.load(path).rank == WIDTH
+
+
+def test_two_at_once_calibrate_once(home, monkeypatch):
+    made, calls, frames = (
+        fresh_frame().calibrate(random_sequences(), cache=False),
+        [],
+        [fresh_frame(), fresh_frame()],
+    )
+    assert frames[0].fingerprint == frames[1].fingerprint
+    monkeypatch.setattr(calibrating, "_fit", lambda *_: calls.append(time.sleep(0.7)) or made)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda own: own.calibrate(random_sequences()), frames))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("how, status", [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_an_interruption_leaves_no_broken_cache(how, status, folder, home, lexframe):
+    command = [sys.executable, "-m", "lexframe_remote_cli", "read", "--model", folder, "abc"]
+
+    def hear_interrupts():  # a background job inherits that they are ignored
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=hear_interrupts
+    ) as process:
+        assert any("Calibrating" in line for line in process.stderr)
+        process.send_signal(how)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == status
+    assert not list(home.glob("calibrations/*.safetensors"))
+    assert "Warning" not in lexframe("read abc --model", folder).stderr
+
+
+def test_text_is_cut_into_sequences(tmp_path):
+    frame = fresh_frame(adds_bos=True)
+    (tmp_path / "text.csv").write_text("ab,\n" * 100)
+    stream = frame.sequences(tmp_path / "text.csv")
+    assert [(len(ids), ids.count(0)) for ids in stream] == [(128, 1)] * 3
+    assert frame.tokenizer.decode([i for ids in stream for i in ids[1:]]) == ("ab,\n" * 100)[:381]
+    assert list(map(len, frame.sequences(["abc", "x" * 130]))) == [4, 128, 4]
+    assert frame.sequences(np.array([[5, 6], [7, 8]])) == [[5, 6], [7, 8]]
+    with pytest.raises(lfr.InputError, match="needs 4 sequences of 128 tokens"):
+        frame.calibrate(tmp_path / "text.csv", sequences=4)
+
+
+@pytest.mark.parametrize(
+    "width, depth, rank", [(576, 30, 72), (4096, 32, 305), (8192, 80, 128), (16384, 126, 116)]
+)
+def test_the_remote_rank(width, depth, rank):
+    assert budget.remote_rank(width, depth, budget.DEFAULT_UPLOAD) == rank
+
+
+def test_a_very_low_rank_warns():
+    frame = fresh_frame(hidden_size=128)
+    frame.calibrate(random_sequences(16), rank=1)
+    with pytest.warns(lfr.LexFrameWarning, match="below d/64"):
+        frame.read("abc")

@@ -1,0 +1,125 @@
+"""Attribution and patching against PyTorch hooks."""
+
+import numpy as np
+import pytest
+import reference
+import torch
+from numpy.testing import assert_allclose
+from reference import coefficients, on_output, on_state, write, writer
+from test_edits import shifted
+from tiny_models import DEPTH, HEADS, random_ids
+
+import lexframe_remote as lfr
+
+IDS, SOURCE = random_ids(7), random_ids(7, seed=1)
+LAYERS = range(1, DEPTH + 1)
+PARTS = [
+    ("layer", None),
+    ("attention", None),
+    ("mlp", None),
+    *(("attention", h) for h in range(HEADS)),
+]
+
+
+def writes(model, ids, position):
+    return torch.stack(
+        [torch.stack([write(model, ids, k, *own)[position] for own in PARTS]) for k in LAYERS]
+    )
+
+
+def all_effects(attribution):
+    return np.hstack([attribution.effects, attribution.head_effects])
+
+
+def test_native_attribution_is_the_true_effect(each_family):
+    frame, model = each_family
+    states, logits = reference.run(model, IDS)
+    top, removed = int(logits[0, 5].argmax()), writes(model, IDS, 5)
+
+    def value(hooks):
+        return coefficients(model, reference.run(model, IDS, hooks)[0][-1, 0, 5])[top]
+
+    expected = [
+        [value([]) - value([on_state(model, k, shifted(5, -q))]) for q in removed[k - 1]]
+        for k in LAYERS
+    ]
+    found = frame.attribute(IDS, order="inf", position=5, heads=True)
+    assert found.target.ids.tolist() == [top]
+    assert_allclose(all_effects(found), expected, atol=1e-4)
+    direct = coefficients(model, states[1:, 0, 5, None]) - coefficients(
+        model, states[1:, 0, 5, None] - removed
+    )
+    assert_allclose(
+        all_effects(frame.attribute(IDS, method="logit", position=5, heads=True)),
+        direct[..., top],
+        atol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_each_order_with_a_contrast_and_a_corrupt_prompt(frame, model, order):
+    states = reference.run(model, IDS)[0][:, 0]
+    removed = writes(model, IDS, -1) - writes(model, SOURCE, -1)
+
+    def value(layer, q):
+        moved = shifted(-1, -q)(states[layer][None])[0]
+        own = coefficients(
+            model, reference.transport(model, states, layer, order, frame.calibration, moved)[-1]
+        )
+        return own[5] - own[6]
+
+    expected = [[value(k, 0) - value(k, q) for q in removed[k - 1]] for k in LAYERS]
+    options = {"target": lfr.Contrast(5, 6), "order": order, "source": SOURCE, "heads": True}
+    assert_allclose(all_effects(frame.attribute(IDS, **options)), expected, atol=1e-4)
+    readouts = frame.readout(IDS, [5, 6], layers=LAYERS, order=order).vectors
+    linear = np.einsum("lpd,ld->lp", removed, readouts[:, 0] - readouts[:, 1])
+    assert_allclose(all_effects(frame.attribute(IDS, linear=True, **options)), linear, atol=1e-4)
+
+
+@pytest.mark.parametrize("part", ["state", "layer", "attention", "mlp"])
+def test_patching_equals_hooks(each_family, part):
+    frame, model = each_family
+    (states, logits), (others, _) = reference.run(model, IDS), reference.run(model, SOURCE)
+    base = coefficients(model, states[-1, 0, -1])[5]
+    found = frame.patch(IDS, source=SOURCE, target=5, part=part, heads=part == "attention")
+    assert_allclose(
+        [found.base, found.source], [base, coefficients(model, others[-1, 0, -1])[5]], atol=1e-4
+    )
+    assert np.isnan(found.effects[0]).all() == (part != "state")
+
+    def measured(layer, position, head=None):
+        if part == "state":
+            change = others[layer, 0] - states[layer, 0]
+        else:
+            change = write(model, SOURCE, layer, part, head) - write(model, IDS, layer, part, head)
+        shift = shifted(position, change[position])
+        hook = (
+            on_output(writer(model, layer, part), shift)
+            if part in ("attention", "mlp")
+            else on_state(model, layer, shift)
+        )
+        patched, new = reference.run(model, IDS, [hook])
+        true = logits[0, -1].softmax(-1)
+        return coefficients(model, patched[-1, 0, -1])[5] - base, (
+            true * (true / new[0, -1].softmax(-1)).log()
+        ).sum()
+
+    for layer, position in [
+        (0 if part == "state" else 1, 0),
+        (1, 4),
+        (2, 3),
+        (3, 6),
+        (DEPTH, 5),
+        (DEPTH, 6),
+    ]:
+        cell = layer, position
+        assert_allclose([found.effects[cell], found.kl[cell]], measured(*cell), atol=1e-4)
+        if part == "attention":
+            assert_allclose(found.head_effects[cell][2], measured(*cell, 2)[0], atol=1e-4)
+
+
+def test_different_lengths_need_explicit_positions(frame):
+    with pytest.raises(lfr.InputError, match="7 tokens and the source 4"):
+        frame.patch(IDS, source=SOURCE[:4])
+    found = frame.patch(IDS, source=SOURCE[:4], positions=[-1], layers=[-1])
+    assert found.effects[0, 0] == pytest.approx(found.source - found.base, abs=1e-4)
