@@ -41,7 +41,7 @@ def clear(kinds: Iterable[str]) -> list[Entry]:
     removed = []
     for entry in entries(kinds):
         name = OWN_NAME.fullmatch(entry.path.name)
-        lock = entry.path.with_name(f"{name and name['stem'] or 'clear'}.lock")
+        lock = entry.path.with_name(f"{(name and name['stem']) or 'clear'}.lock")
         with suppress(Timeout), FileLock(lock, timeout=0):
             if entry.path.is_dir():
                 shutil.rmtree(entry.path)

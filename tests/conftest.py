@@ -12,11 +12,11 @@ import shlex
 import pytest
 import torch
 from hypothesis import settings
-from lexframe_remote_cli.main import app
 from tiny_models import FAMILIES, random_sequences, save_tiny, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
 import lexframe_remote as lfr
+from lexframe_remote_cli.main import app
 
 assert os.environ["NDIF_HOST"].startswith("http://127.0.0.1:")
 torch.set_num_threads(1)

@@ -1,5 +1,6 @@
 """Tiny random models of every family, in which attention matters and windows bite."""
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -53,10 +54,10 @@ def tiny_model(family, seed=0, **changes):
         family, **sizes | special | SETTINGS[family] | changes
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    random = torch.Generator().manual_seed(seed)
+    random = np.random.RandomState(seed)  # the same on every machine, as the stored files need
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters()):
-            noise = torch.randn(parameter.shape, generator=random)
+            noise = torch.tensor(random.randn(*parameter.shape)).float()
             if parameter.dim() == 1:
                 parameter.add_(0.2 * noise)
             else:

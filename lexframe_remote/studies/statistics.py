@@ -13,13 +13,13 @@ from scipy import optimize, stats
 CALIBRATION_BINS = 15
 EXIT_AGREEMENT = 0.95
 THRESHOLDS_TRIED = 400
+RATES = (-0.5, 0.9)
 
 
 @contextmanager
 def undefined_is_quiet() -> Iterator[None]:
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)
-        warnings.simplefilter("ignore", optimize.OptimizeWarning)
         yield
 
 
@@ -68,7 +68,8 @@ def exit_threshold(
     confidence: np.ndarray, agrees: np.ndarray, layers: np.ndarray, depth: int
 ) -> float:
     """The lowest threshold tried at which exits keep the agreement asked for."""
-    for threshold in np.quantile(confidence, np.linspace(0, 1, THRESHOLDS_TRIED), method="lower"):
+    seen = np.quantile(confidence, np.linspace(0, 1, THRESHOLDS_TRIED), method="lower")
+    for threshold in [0, *seen]:
         if early_exits(confidence, agrees, layers, depth, threshold)[1].mean() >= EXIT_AGREEMENT:
             return float(threshold)
     return np.inf
@@ -107,18 +108,17 @@ def coherence_bound(kappa: np.ndarray, states: int) -> np.ndarray:
 def fit_exponential(steps: np.ndarray, angles: np.ndarray, saturates: bool) -> np.ndarray:
     """A, r and R^2 of ``A (1 - (1 - r)^steps)``, or of ``A (1 - r)^steps``."""
 
-    def curve(x: np.ndarray, height: float, rate: float) -> np.ndarray:
-        return height * (1 - (1 - rate) ** x if saturates else (1 - rate) ** x)
+    def best_for(rate: float) -> tuple[float, float]:
+        shape = 1 - (1 - rate) ** steps if saturates else (1 - rate) ** steps
+        height = shape @ angles / (shape @ shape)
+        return height, np.square(angles - height * shape).mean()
 
     if len(steps) < 3 or not np.isfinite(angles).all():
         return np.full(3, np.nan)
-    try:
-        start, bounds = (angles.max() + 1e-9, 0.1), ([0, -1], [np.inf, 1])
-        found = optimize.curve_fit(curve, steps, angles, start, bounds=bounds)[0]
-    except RuntimeError:
-        return np.full(3, np.nan)
-    residual = np.square(angles - curve(steps, *found)).mean()
-    return np.array([*found, 1 - residual / angles.var()])
+    search = {"bounds": RATES, "options": {"xatol": 1e-7}}
+    rate = optimize.minimize_scalar(lambda own: best_for(own)[1], **search).x
+    height, residual = best_for(rate)
+    return np.array([height, rate, 1 - residual / angles.var()])
 
 
 def principal_directions(states: np.ndarray, count: int) -> np.ndarray:

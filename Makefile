@@ -1,0 +1,64 @@
+PYTHON ?= python3
+VENV ?= .venv
+NDIF_ENV ?= .ndif
+BIN := $(VENV)/bin
+SERVER := $(BIN)/python tests/ndif/ndif-cpu --env $(NDIF_ENV) --sandbox
+NDIF_TESTS := $(BIN)/python -m pytest -o addopts= tests/ndif
+
+.PHONY: demo test lint test-ndif test-ndif-families bench bench-ndif parity server peer
+
+demo: $(VENV)/installed
+	$(BIN)/lexframe read "The Eiffel Tower is located in the city of"
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The real NDIF server, with an ordinary key. The second one has bfloat16 and a short time limit.
+test-ndif: server
+	$(SERVER) -- $(NDIF_TESTS)/test_sandbox.py
+	$(SERVER) --dtype bfloat16 --timeout 8 -- $(NDIF_TESTS)/test_limits.py
+
+# A server for each few families, since it keeps every model that it has started.
+test-ndif-families: server
+	for some in "olmo or smollm3 or llama" "mistral or mixtral or qwen" "gemma or gpt"; do \
+	    $(SERVER) -- $(NDIF_TESTS)/test_families.py -k "$$some" || exit 1; done
+
+bench: peer
+	$(BIN)/python benchmarks/speed.py
+
+parity: peer
+	$(BIN)/python benchmarks/parity.py
+
+bench-ndif: server
+	$(SERVER) -- $(BIN)/python benchmarks/remote.py
+	$(SERVER) --dtype bfloat16 -- $(BIN)/python benchmarks/remote.py
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+peer: $(VENV)/installed
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python lexframe==1.2.0
+
+# The server sees no network, so its model is fetched first.
+server: $(VENV)/installed $(NDIF_ENV)/installed
+	@command -v ip >/dev/null || { echo "The test server needs 'ip'. Install iproute2."; exit 1; }
+	@unshare --net --mount --map-root-user true || { echo "The test server needs Linux network \
+	namespaces. Install util-linux, and run as root or allow user namespaces."; exit 1; }
+	$(BIN)/python -c "import lexframe_remote as lfr; lfr.LexFrame('smollm2').model"
+
+$(NDIF_ENV)/installed:
+	@command -v micromamba >/dev/null || { echo "The test server needs micromamba. Install it: \
+	https://mamba.readthedocs.io"; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath $(NDIF_ENV)) --channel conda-forge \
+	    python=3.12 pytorch-cpu=2.13 pip redis-server
+	$(NDIF_ENV)/bin/pip install --quiet 'ndif[api,ray]==0.1.2' nnsight==0.8.0 transformers==5.22.2 \
+	    ray==2.61.0 'moto[s3]' flask flask-cors
+	touch $@

@@ -1,0 +1,133 @@
+"""Time and peak memory over the loaded model, each case in a fresh process. Needs Linux.
+
+lengths   SmolLM2-135M, order 1, all layers and positions, from 128 to 1,280 tokens
+long      the same at 4,096 tokens
+stream    iter_compare over more and more prompts
+olmo      a random OLMo 3 of four layers and true width, under a server's budget
+smollm3   one reading on SmolLM3-3B
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import re
+import sys
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from operations import Operations
+from shared import MODEL, load, open_frame, print_header, print_row, seconds
+from speed import matrix_rate
+
+import lexframe_remote as lfr
+from lexframe_remote import budget
+from lexframe_remote.models.families import describe
+
+OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 100278}
+
+
+class Opaque(torch.nn.Linear):
+    """The engine takes no weight from an unknown class, so it probes as it must in the sandbox."""
+
+
+def measure(name: str, work: Callable[[], Any]) -> Any:
+    def resident(field: str) -> int:
+        return 1024 * int(
+            re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+        )
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    taken, result = seconds(work)
+    print_row(name, f"{taken:.1f}", f"{(resident('VmHWM') - before) / 1e9:.2f}")
+    return taken, result
+
+
+def warm_frame() -> tuple[lfr.LexFrame, list[int]]:
+    frame = open_frame(*load())
+    frame.read("Warm up")
+    return frame, [token for ids in frame.sequences() for token in ids]
+
+
+def reading(length: int) -> None:
+    frame, ids = warm_frame()
+    measure(f"{length:,} tokens", lambda: frame.read(ids[:length], positions="all"))
+
+
+def stream(count: int) -> None:
+    frame, ids = warm_frame()
+    prompts = (ids[8 * i : 8 * i + 8] for i in range(count))
+    measure(
+        f"{count:,} prompts", lambda: deque(frame.iter_compare(prompts, layers="26:"), maxlen=0)
+    )
+
+
+def olmo(task: str) -> None:
+    torch.manual_seed(0)
+    spare = budget.server_budget(describe(transformers.Olmo3Config(**OLMO_3_7B)))
+    model = transformers.Olmo3ForCausalLM(
+        transformers.Olmo3Config(**OLMO_3_7B, num_hidden_layers=4)
+    )
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = Opaque
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    rank = budget.remote_rank(4096, 32, budget.DEFAULT_UPLOAD)
+    frame = lfr.LexFrame(model, tokenizer=tokenizer, memory_budget=spare, rank=rank, progress=False)
+    ids = [token for own in frame.sequences(most=8) for token in own]
+    frame.read(ids[:2], method="logit")
+    if task == "calibration":
+        measure("Calibration, 32 sequences", lambda: frame.calibrate(sequences=32))
+        return
+    frame.calibrate(sequences=32)
+    if task == "reading":
+        measure("Reading, all positions of 512", lambda: frame.read(ids[:512], positions="all"))
+    else:
+        measure("Basis at layer 2, 32 tokens", lambda: frame.basis(ids[:32], [5, 6], layers=[2]))
+
+
+def smollm3(_: Any) -> None:
+    """Any calibration takes the same time to apply, so this one is of zeros."""
+    model, tokenizer = load("HuggingFaceTB/SmolLM3-3B")
+    frame = lfr.LexFrame(model, tokenizer=tokenizer)
+    zeros = {"matrix": (frame.width, frame.width), "bias": (frame.width,)}
+    maps = {
+        layer: {name: np.full(shape, 0, np.float32) for name, shape in zeros.items()}
+        for layer in range(1, frame.depth + 1)
+    }
+    empty = lfr.Calibration(frame._subject.identity(), "float32", "none", 0, 0, frame.width)
+    frame.use_calibration(replace(empty, maps=maps))
+    ids = frame.sequences(most=1)[0][:16]
+    frame.read(ids[:2], layers=-3)
+    taken, _ = measure("SmolLM3-3B, the last of 16 tokens", lambda: frame.read(ids))
+    needed = Operations(model.config).reading(16, 1, every_position=False)
+    print(
+        f"{needed / 1e9:.0f} GFLOP, {needed / taken / matrix_rate(torch.float32, 'cpu'):.0%} of the rate"
+    )
+
+
+PARTS: dict[str, tuple[Callable[[Any], None], list[Any]]] = {
+    "lengths": (reading, [128, 256, 512, 1024, 1280]),
+    "long": (reading, [4096]),
+    "stream": (stream, [128, 1024]),
+    "olmo": (olmo, ["calibration", "reading", "basis"]),
+    "smollm3": (smollm3, [None]),
+}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        print_header(part, "Seconds", "Peak over the model (GB)")
+        for argument in PARTS[part][1]:
+            process = multiprocessing.get_context("spawn").Process(
+                target=PARTS[part][0], args=(argument,)
+            )
+            process.start()
+            process.join()
+            if process.exitcode:
+                raise SystemExit(process.exitcode)

@@ -1,0 +1,189 @@
+"""Our time beside the authors' package, on the same weights, text, threads and inputs.
+
+Exits with status 1 if the answers disagree or a floor is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from operations import Operations
+from shared import (
+    CALIBRATION_SEQUENCES,
+    calibration_text,
+    load,
+    median_seconds,
+    open_frame,
+    open_peer,
+    print_header,
+    print_row,
+    prompt_of,
+    seconds,
+)
+
+TOLERANCE = 0.08
+BASIS_LAYER = 15
+
+
+@dataclass
+class Case:
+    """``difference`` takes our answer and the peer's, and is relative to the peer's size."""
+
+    name: str
+    ours: Callable[[], Any]
+    peers: Callable[[], Any]
+    difference: Callable[[Any, Any], float] | None
+    operations: float
+    floor: float | None = None
+
+
+def matrix_rate(dtype: torch.dtype, device: str) -> float:
+    """The best rate of any product tried, in operations a second."""
+    rates = []
+    for rows, inputs, outputs in ((512, 576, 1536), (2048, 576, 1536), (1024, 1024, 1024)):
+        x, weight = (torch.randn(n, inputs, dtype=dtype, device=device) for n in (rows, outputs))
+        products = [lambda x=x, weight=weight: x @ weight.T]
+        if device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            fused = torch.ops.mkldnn._linear_pointwise
+            products.append(lambda x=x, weight=weight, f=fused: f(x, weight, None, "none", [], ""))
+        best = min(seconds(product)[0] for product in products for _ in range(12))
+        rates.append(2 * rows * inputs * outputs / best)
+    return max(rates)
+
+
+def relative(ours: Any, peers: Any) -> float:
+    return float(np.abs(ours - peers).mean() / np.abs(peers).mean())
+
+
+def reading(frame: Any, peer: Any, length: int, order: int, every: bool, floor: Any = None) -> Case:
+    text = prompt_of(frame.tokenizer, length)
+    return Case(
+        f"Read {'all positions' if every else 'the last position'} of {length} tokens, order {order}",
+        lambda: frame.read(text, order=order, positions="all" if every else -1).kl,
+        lambda: peer.view(text, k=5, positions=None if every else [length - 1]).kl,
+        relative,
+        Operations(frame.model._module.config).reading(length, order, every),
+        floor,
+    )
+
+
+def main_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
+    tokenizer, count = frame.tokenizer, Operations(model.config)
+    short, tokens = prompt_of(tokenizer, 32), [" Paris", " sea"]
+
+    def basis_difference(_: Any, peers: torch.Tensor) -> float:
+        ours = frame.basis(short, tokens, layers=[BASIS_LAYER], solver="lsmr").vectors[0]
+        return relative(ours, peers.float().cpu().numpy().reshape(-1, *ours.shape)[-1])
+
+    def calibrate() -> Any:
+        text = calibration_text(tokenizer)
+        return frame.calibrate(text, sequences=CALIBRATION_SEQUENCES, cache=False)
+
+    return [
+        reading(frame, peer, 128, 1, every=False, floor=5),
+        reading(frame, peer, 128, 1, every=True, floor=2),
+        Case(
+            "Attribute all three parts, 32 tokens",
+            lambda: frame.attribute(short).effects,
+            lambda: np.stack([peer.attr(short, part)[:, -1] for part in (None, "attn", "mlp")], 1),
+            relative,
+            count.attribution(32),
+            10,
+        ),
+        Case(
+            "Basis of 2 tokens at one layer, 32 tokens",
+            lambda: frame.basis(short, tokens, layers=[BASIS_LAYER]),
+            lambda: peer.view(short, layers=BASIS_LAYER).basis(tokens),
+            basis_difference,
+            count.basis(32, BASIS_LAYER),
+            8,
+        ),
+        Case(
+            "Calibrate on 32 sequences of 128 tokens",
+            calibrate,
+            lambda: open_peer(model, tokenizer, 1, cache=False),
+            None,  # the readings compare the two calibrations
+            count.calibration(CALIBRATION_SEQUENCES),
+            1,
+        ),
+    ]
+
+
+def race(case: Case, rate: float, repeats: int) -> bool:
+    """The two take turns, so that a busy moment of the machine falls on both."""
+    turns = [(seconds(case.ours), seconds(case.peers)) for _ in range(repeats)]
+    ours, peers = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
+    difference = case.difference(turns[-1][0][1], turns[-1][1][1]) if case.difference else None
+    holds = peers / ours >= (case.floor or 0) and (difference is None or difference < TOLERANCE)
+    print_row(
+        case.name + ("" if holds else " (MISSED)"),
+        ours,
+        peers,
+        peers / ours,
+        case.floor or "",
+        "" if difference is None else f"{100 * difference:.2g}%",
+        round(case.operations / 1e9),
+        f"{case.operations / ours / rate:.0%}",
+    )
+    return holds
+
+
+def batch_against_loop(frame: Any) -> None:
+    ids, random = frame.tokenize(prompt_of(frame.tokenizer, 2000)).ids, np.random.default_rng(0)
+    prompts = [ids[20 * i : 20 * i + random.integers(3, 17)] for i in range(100)]
+    batch = median_seconds(lambda: frame.read_many(prompts), 1)
+    loop = median_seconds(lambda: [frame.read(prompt) for prompt in prompts], 1)
+    print(f"\n100 prompts of 3 to 16 tokens: read_many {batch:.1f} s, a loop {loop:.1f} s")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["floors", "more", "batch", "bfloat16"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    model, tokenizer = load(device=options.device)
+    frame = open_frame(model, tokenizer)
+    twin = load(device=options.device)[0]  # free of nnsight's wrappers, which would slow the peer
+    peer, rate = open_peer(twin, tokenizer, 1), matrix_rate(torch.float32, options.device)
+    frame.read("Warm up"), peer.view("Warm up")
+    print(f"{torch.get_num_threads()} threads; float32 products reach {rate / 1e9:.0f} GFLOP/s")
+    header = (
+        "Work",
+        "Ours (s)",
+        "Peer (s)",
+        "Ratio",
+        "Floor",
+        "Difference",
+        "GFLOP",
+        "Of the rate",
+    )
+    print_header(*header)
+    cases = main_cases(frame, peer, twin) if "floors" in options.parts else []
+    if "more" in options.parts:
+        cases += [reading(frame, peer, 16, 1, every) for every in (False, True)]
+        cases.append(reading(frame, open_peer(twin, tokenizer, 2), 128, 2, every=False))
+    held = [race(case, rate, options.repeats) for case in cases]
+    if "batch" in options.parts:
+        batch_against_loop(frame)
+    if "bfloat16" in options.parts:
+        rate = matrix_rate(torch.bfloat16, options.device)
+        print(f"\nbfloat16 products reach {rate / 1e9:.0f} GFLOP/s")
+        half = type(frame)(model.bfloat16(), tokenizer=tokenizer, calibration=frame.calibration)
+        half.read("Warm up")
+        twin.bfloat16()  # both keep their float32 calibrations
+        print_header(*header)
+        case = reading(half, peer, 16, 1, every=False)
+        case.difference = None  # rounding differs between the two
+        race(case, rate, options.repeats)
+    return 0 if all(held) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

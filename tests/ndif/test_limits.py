@@ -1,0 +1,58 @@
+"""The real server in bfloat16, with a time limit of 8 seconds. Run by `make test-ndif`."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from reference import whole_distribution
+from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences
+
+import lexframe_remote as lfr
+from lexframe_remote.studies.statistics import cosine
+
+IDS = random_ids(30)
+
+
+def test_bfloat16_agrees_within_its_rounding(folder):
+    frames = lfr.LexFrame(folder, remote=True), lfr.LexFrame(folder, rank=WIDTH // 8)
+    found = []
+    for frame in frames:
+        frame.calibrate(random_sequences())
+        found.append(
+            frame.compare(IDS, methods="order0,order1,order2", positions="all", top_k=VOCABULARY)
+        )
+    assert found[0].info.dtype == "bfloat16"
+    for remote, local in zip(found[0].values(), found[1].values(), strict=True):
+        assert np.abs(whole_distribution(remote) - whole_distribution(local)).max() < 0.02
+    assert cosine(*(frame.readout(IDS, [5, 6]).vectors for frame in frames)).min() > 0.99
+    with pytest.raises(lfr.InputError, match="in bfloat16, not float32"):
+        lfr.LexFrame(folder, remote=True, dtype="float32").read(IDS, method="logit")
+
+
+def test_the_time_limit(folder):
+    with pytest.raises(lfr.RemoteError, match=r"time limit of http://127.0.0.1:8001, 8 s"):
+        lfr.LexFrame(folder, remote=True).read(
+            IDS, method="logit", edits=[lambda _: time.sleep(12)]
+        )
+
+
+def test_a_frozen_server_has_a_deadline_and_keeps_the_job(folder):
+    frame, api = lfr.LexFrame(folder, remote=True), int(os.environ["NDIF_CPU_API_PID"])
+    job = frame.submit("read", IDS, order="inf")
+    os.kill(api, signal.SIGSTOP)
+    try:
+        with pytest.raises(lfr.RemoteError, match="did not answer within 2 s"):
+            job.result(timeout=2)
+    finally:
+        os.kill(api, signal.SIGCONT)
+    assert job.result().kl.max() < 1e-3
+
+
+def test_a_server_that_goes_away(folder, lexframe):
+    """The last test: it ends the server."""
+    job = lfr.LexFrame(folder, remote=True).submit("read", IDS, order="inf")
+    os.kill(int(os.environ["NDIF_CPU_API_PID"]), signal.SIGKILL)
+    assert "was lost" in lexframe("jobs fetch --timeout 2", job.id, status=1).stderr
+    assert "Cannot connect" in lexframe("read abc --remote --model", folder, status=1).stderr

@@ -1,0 +1,192 @@
+"""The real server in float32, with an ordinary key. Run by `make test-ndif`."""
+
+import json
+import os
+import subprocess
+import sys
+import uuid
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from reference import whole_distribution
+from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences
+
+import lexframe_remote as lfr
+from lexframe_remote import calibrating
+from lexframe_remote.studies.statistics import cosine
+
+IDS, SOURCE = random_ids(30), random_ids(30, seed=1)
+ORDERS = ["order0", "order1", "order2"]
+PROMPT = "The Eiffel Tower is located in the city of"
+
+
+@pytest.fixture(scope="module")
+def pair(folder):
+    assert os.environ["NDIF_API_KEY"] == os.environ["NDIF_CPU_USER_KEY"]
+    frames = lfr.LexFrame(folder, remote=True), lfr.LexFrame(folder, rank=WIDTH // 8)
+    for frame in frames:
+        frame.calibrate(random_sequences())
+    return frames
+
+
+def requests_of(frame):
+    return frame._subject.server.requests
+
+
+def halve(model):
+    model.model.layers[2].mlp.output[:, -1] *= 0.5
+
+
+EDITS = [
+    halve,
+    lfr.Ablate(2, "attention", head=1),
+    lfr.Patch(1, SOURCE),
+    lfr.Add(3, np.ones(WIDTH)),
+]
+OPERATIONS = {
+    "edited readings": lambda f: [
+        whole_distribution(own)
+        for own in f.compare(
+            IDS, methods=ORDERS, positions="all", top_k=VOCABULARY, edits=EDITS
+        ).values()
+    ],
+    "attribution": lambda f: f.attribute(IDS, order="inf", heads=True, source=SOURCE).head_effects,
+    "patching": lambda f: f.patch(IDS, source=SOURCE, part="attention", heads=True).head_effects,
+    "states": lambda f: f.states([IDS, SOURCE[:5]]),
+    "vectors": lambda f: f.read_vectors(np.eye(WIDTH), layer=1, prompt=IDS).promoted.change,
+    "readouts": lambda f: f.readout(IDS, [5, 6]).vectors,
+    "steering by the basis": lambda f: f.steer(IDS, layer=1).edit.vector,
+    "generation": lambda f: (
+        f.generate(IDS, edits=EDITS, max_new_tokens=4, temperature=1, seed=0).ids
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_one_request_gives_the_local_answer(pair, name):
+    before = requests_of(pair[0])
+    assert_allclose(*map(OPERATIONS[name], pair), atol=1e-3)
+    assert requests_of(pair[0]) == before + 1
+
+
+def test_500_prompts_take_one_request(pair):
+    prompts, before = [random_ids(3 + i % 9, i) for i in range(500)], requests_of(pair[0])
+    found = [
+        [own["order1"].kl for own in frame.iter_compare(prompts, methods=["order1"])]
+        for frame in pair
+    ]
+    assert_allclose(*found, atol=1e-3)
+    assert requests_of(pair[0]) == before + 1
+
+
+def test_a_fitted_lens_and_a_study(pair):
+    pair[0].use_lens(pair[1].fit_lens("tuned", random_sequences(), steps=3))
+    options = {"sequences": 3, "methods": ["tuned", "order1"]}
+    found = [lfr.studies.readings(frame, random_sequences(3, seed=1), **options) for frame in pair]
+    assert_allclose(
+        *([own["kl"]["mean"] for own in study.methods.values()] for study in found), atol=1e-4
+    )
+
+
+def test_a_trusted_key_takes_the_direct_path(pair, monkeypatch):
+    probed = pair[0].readout(IDS, [5], layers=[1])
+    monkeypatch.setenv("NDIF_API_KEY", os.environ["NDIF_CPU_TRUSTED_KEY"])
+    direct = pair[0].readout(IDS, [5], layers=[1])
+    assert (probed.info.derivatives, direct.info.derivatives) == ("identity probes", "autograd")
+    assert_allclose(probed.vectors, direct.vectors, atol=1e-3)
+
+
+def test_an_error_in_a_function_is_the_users_own(pair):
+    def broken(model):
+        model.model.layers[1].mlp.output[:, 99] = 0
+
+    with pytest.raises(
+        IndexError, match=f"test_sandbox.py, line {broken.__code__.co_firstlineno + 1}"
+    ):
+        pair[0].read(IDS, edits=[broken])
+
+
+def test_a_calibration_in_several_jobs_resumes(pair, home, monkeypatch):
+    frame, usual = pair[0].with_calibration(), calibrating._as_arrays
+    before = requests_of(frame)
+
+    def interrupted(reply):
+        if requests_of(frame) == before + 3:
+            raise KeyboardInterrupt
+        return usual(reply)
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(calibrating, "LONGEST_JOB_SECONDS", 0)
+        patched.setattr(calibrating, "_as_arrays", interrupted)
+        frame.calibrate(random_sequences())
+    fitted = []
+    monkeypatch.setattr(
+        calibrating, "_as_arrays", lambda reply: fitted.extend(usual(reply)) or usual(reply)
+    )
+    resumed = frame.calibrate(random_sequences())
+    assert fitted == [3, 4]
+    for layer, own in pair[0].calibration.maps.items():
+        assert_allclose(resumed.maps[layer]["bias"], own["bias"], atol=1e-5)
+
+
+def test_a_job_is_fetched_by_another_process(pair, lexframe):
+    job = pair[0].submit("attribute", IDS, order=1)
+    assert job.id in lexframe("jobs").stdout
+    assert lexframe("jobs status", job.id).stdout.strip() in ("queued", "running", "completed")
+    fetched = subprocess.check_output(
+        [sys.executable, "-m", "lexframe_remote_cli", "jobs", "fetch", job.id, "--json"]
+    )
+    assert_allclose(json.loads(fetched)["effects"], pair[1].attribute(IDS).effects, atol=1e-3)
+
+
+def test_the_commands(pair, lexframe, folder):
+    remote = json.loads(lexframe("read abc --remote --json --model", folder).stdout)
+    local = json.loads(lexframe("read abc --rank 4 --json --model", folder).stdout)
+    assert remote["calibration"]["rank"] == 4
+    assert_allclose(*(own["readings"]["order1"]["probs"] for own in (remote, local)), atol=1e-3)
+    job = lexframe("jobs submit abc --model", folder).stdout.strip()
+    assert json.loads(lexframe("jobs fetch --json", job).stdout) == remote
+    listed = [json.loads(line) for line in lexframe("models --remote --json").stdout.splitlines()]
+    assert [own["supported"] for own in listed if own["running"] and own["model"] == folder] == [
+        True
+    ]
+    checks = [json.loads(line) for line in lexframe("doctor --json").stdout.splitlines()]
+    assert checks[-1]["check"] == "tiny job" and all(own["ok"] for own in checks)
+
+
+@pytest.mark.parametrize(
+    "key, cause",
+    [("", "needs an API key"), ("nonsense", "refuses"), (str(uuid.UUID(int=1)), "refuses")],
+)
+def test_no_key_and_bad_keys(lexframe, folder, key, cause, monkeypatch):
+    monkeypatch.setenv("NDIF_API_KEY", key)
+    message = lexframe("read abc --remote --methods logit --model", folder, status=1).stderr
+    assert cause in message and "login.ndif.us" in message and (not key or key not in message)
+
+
+def test_a_model_that_the_server_cannot_start(lexframe, folder, tmp_path):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        os.link(f"{folder}/{name}", tmp_path / name)
+    assert (
+        "not hosted"
+        in lexframe("read abc --remote --methods logit --model", tmp_path, status=1).stderr
+    )
+
+
+def test_smollm2():
+    frames = lfr.LexFrame("smollm2", remote=True), lfr.LexFrame("smollm2", rank=72)
+    assert all(own.is_meta for own in frames[0].model._module.parameters())
+    torch.set_num_threads(2)
+    assert [frame.calibrate(sequences=10).rank for frame in frames] == [72, 72]
+    edits = [halve, lfr.Ablate(12, "mlp")]
+    found = [
+        f.compare(PROMPT, methods=ORDERS, track=[" Paris", " the"], edits=edits) for f in frames
+    ]
+    for method in ORDERS:
+        assert_allclose(*(own[method].tracked_probability for own in found), atol=1e-3)
+    assert_allclose(*(f.attribute(PROMPT, order="inf").effects for f in frames), atol=0.01)
+    assert (
+        cosine(*(f.readout(PROMPT, [" Paris"], layers=[15]).vectors for f in frames)).min() > 0.99
+    )

@@ -1,0 +1,192 @@
+"""Each fault ends soon, with status 1, the host, the cause and the fix, and never the key."""
+
+import json
+import shutil
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from stand_in import StandIn
+
+import lexframe_remote as lfr
+from lexframe_remote import budget
+from lexframe_remote.subjects.hosted import RemoteSubject
+from lexframe_remote.subjects.local import LocalSubject
+
+KEY = "not-a-real-key-0123"
+JOB = "/response/job1"
+
+
+def failed(description):
+    return {JOB: [(200, {"status": "ERROR", "description": description})]}
+
+
+def hosted(name, **more):
+    entry = {"repo_id": name, "model_key": "its-own-key", "application_state": "RUNNING"}
+    return {"/status": [(200, {"deployments": {name: entry | more}})]}
+
+
+FAULTS = {
+    "bad key": (
+        {"/request": [(400, {"detail": f"Invalid API key format: '{KEY}'"})]},
+        "NDIF_API_KEY",
+    ),
+    "frozen": ({"/status": [("freeze", None)]}, "did not answer within 0.5 s"),
+    "frozen in a job": ({JOB: [("freeze", None)]}, "jobs fetch job1"),
+    "stuck in the queue": ({JOB: [(200, {"status": "QUEUED"})]}, "still queued"),
+    "not hosted": (failed("Could not deploy this model."), "not hosted"),
+    "time limit": (failed("Your job exceeded the execution timeout of 60s."), "time limit"),
+    "memory": (failed("torch.OutOfMemoryError: CUDA out of memory."), "--memory-budget"),
+    "versions": (
+        {"/request": [(400, {"detail": "0.8.1 is below the minimum supported"})]},
+        "nnsight 0.99.0; this machine has python",
+    ),
+    "upload": ({"/request": [(413, b"<html>too large</html>")]}, "--rank"),
+    "upload unparsed": (
+        {"/request": [(400, {"detail": "error parsing the body"})]},
+        "refused the upload",
+    ),
+    "expired": ({"/result": [(403, b"")]}, "expired"),
+    "forgotten": ({JOB: [(404, {})]}, "unknown"),
+    "quoted key": (failed(f"ValueError: {KEY}"), "[key]"),
+    "no NDIF": ({"/status": [(200, b"<html>")]}, "NDIF_HOST"),
+}
+
+
+@pytest.fixture
+def server(monkeypatch, home):
+    stand_in = StandIn()
+    monkeypatch.setenv("NDIF_HOST", stand_in.host)
+    monkeypatch.setenv("NDIF_API_KEY", KEY)
+    yield stand_in
+    stand_in.close()
+
+
+@pytest.fixture
+def read(lexframe, folder):
+    line = "read abc --remote --methods logit --timeout 0.5 --json --model"
+    return lambda *more, **options: lexframe(line, folder, *more, **options)
+
+
+@pytest.fixture
+def answered(server, folder):
+    return serve_reading(server, folder)
+
+
+def serve_reading(server, folder, **options):
+    """Gives the stand-in a real reply, and returns the reading that it holds."""
+    usual, replies = LocalSubject.run, []
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(
+            LocalSubject, "run", lambda *given: replies.append(usual(*given)) or replies[0]
+        )
+        found = lfr.LexFrame(folder).compare("abc", methods=["logit"], **options)
+    server.serve_reply(replies[0])
+    return found.to_json()["readings"]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault(server, read, name, home):
+    answers, fix = FAULTS[name]
+    server.answers |= answers
+    (message,) = read(status=1).stderr.splitlines()
+    assert server.host in message and fix in message and KEY not in message
+    assert len(server.posts()) <= 1
+    assert not any(KEY.encode() in own.read_bytes() for own in home.rglob("*") if own.is_file())
+
+
+def test_server_down(server, read):
+    server.close()
+    assert f"Cannot connect to {server.host}" in read(status=1).stderr
+
+
+def test_the_key_is_in_no_traceback_and_goes_to_the_server_alone(server, answered, read, folder):
+    read()
+    assert {path for path, key, _ in server.seen if key is None} == {"/result"}
+    assert KEY.encode() not in server.posts()[0]
+    server.answers |= FAULTS["bad key"][0]
+    with pytest.raises(lfr.RemoteError) as caught:
+        lfr.LexFrame(folder, remote=True).read("abc", method="logit")
+    assert KEY not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_short_outage_is_outlasted_without_a_second_job(server, answered, read):
+    server.answers[JOB][:0] = [(404, {}), (200, {"status": "RUNNING"}), ("drop", None)]
+    assert json.loads(read("--timeout", 20).stdout)["readings"] == answered
+    assert len(server.posts()) == 1
+
+
+def test_a_lost_job_is_fetched_later(server, answered, read, lexframe):
+    finished, server.answers[JOB] = server.answers[JOB], [("drop", None)]
+    assert "lexframe jobs fetch job1" in read(status=1).stderr
+    server.answers[JOB] = finished
+    assert json.loads(lexframe("jobs fetch job1 --json").stdout)["readings"] == answered
+    server.close()
+    assert json.loads(lexframe("jobs fetch job1 --json").stdout)["readings"] == answered
+    assert "unknown" in lexframe("jobs status nothing", status=1).stderr
+
+
+def test_a_stored_job_is_fetched(server, folder, home, tmp_path, monkeypatch):
+    """It read layer 1 of "abc" by the logit lens, on a model in the folder "tiny"."""
+    shutil.copytree(Path(__file__).parent / "stored" / "v1" / "jobs", home / "jobs")
+    monkeypatch.chdir(tmp_path)
+    Path("tiny").symlink_to(folder)
+    expected = serve_reading(server, folder, layers=[1], top_k=2)
+    (job,) = lfr.Job.all()
+    assert replace(job, host=server.host).result().to_json()["readings"] == expected
+
+
+@pytest.mark.parametrize("status, posts", [(503, 3), ("drop", 1), (500, 1)])
+def test_only_what_is_safe_is_sent_again(server, read, status, posts):
+    server.answers["/request"] = [(status, {})]
+    read(status=1)
+    assert len(server.posts()) == posts
+
+
+def test_the_deployments_own_key_and_dtype(server, answered, read, folder):
+    server.answers |= hosted(folder, dtype="torch.bfloat16")
+    assert "bfloat16, not float32" in read("--dtype", "float32", status=2).stderr
+    read()
+    assert [b"its-own-key" in own for own in server.posts()] == [True]
+
+
+def test_near_matches_are_named(server, lexframe):
+    server.answers |= hosted("allenai/Olmo-3-1025-7B", config='{"model_type": "olmo3"}')
+    assert (
+        "allenai/Olmo-3-1025-7B"
+        in lexframe("read a --remote --model allenai/Olmo-3-7B", status=1).stderr
+    )
+    found = json.loads(lexframe("models --remote --json").stdout)
+    assert found["running"] is found["supported"] is True
+
+
+def test_what_cannot_work_never_leaves_the_client(server, folder, monkeypatch):
+    frame = lfr.LexFrame(
+        folder, remote=True, calibration=lfr.LexFrame(folder).calibrate(sequences=2)
+    )
+    with pytest.raises(lfr.InputError, match="160 at most"):
+        frame.read("x" * 161)
+    monkeypatch.setattr(budget, "LARGEST_REQUEST", 1000)
+    with pytest.raises(lfr.RemoteError, match="512 MB"):
+        frame.read("abc")
+    assert not server.posts()
+
+
+def test_only_the_layers_that_a_call_needs_are_sent(server, folder, monkeypatch):
+    frame = lfr.LexFrame(
+        folder, remote=True, calibration=lfr.LexFrame(folder).calibrate(sequences=2)
+    )
+    sent = []
+    monkeypatch.setattr(
+        RemoteSubject, "submit", lambda _, __, maps: sent.append(list(maps["typical"])) or "job1"
+    )
+    frame.submit("read", "abc", layers=[2, 3])
+    frame.submit("read", "abc", order="inf")
+    assert sent == [[3, 4], []]
+
+
+def test_nothing_leaves_the_machine_unasked(server, lexframe, folder):
+    lexframe("read abc --methods logit --model", folder)
+    lexframe("models")
+    assert not server.seen
