@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import transformers
 from operations import Operations
-from shared import MODEL, load, open_frame, print_header, print_row, seconds
+from shared import MODEL, load, make_opaque, open_frame, print_header, print_row, seconds
 from speed import matrix_rate
 
 import lexframe_remote as lfr
@@ -30,10 +30,6 @@ from lexframe_remote import budget
 from lexframe_remote.models.families import describe
 
 OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 100278}
-
-
-class Opaque(torch.nn.Linear):
-    """The engine takes no weight from an unknown class, so it probes as it must in the sandbox."""
 
 
 def measure(name: str, work: Callable[[], Any]) -> Any:
@@ -74,9 +70,7 @@ def olmo(task: str) -> None:
     model = transformers.Olmo3ForCausalLM(
         transformers.Olmo3Config(**OLMO_3_7B, num_hidden_layers=4)
     )
-    for module in model.modules():
-        if type(module) is torch.nn.Linear:
-            module.__class__ = Opaque
+    make_opaque(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     rank = budget.remote_rank(4096, 32, budget.DEFAULT_UPLOAD)
     frame = lfr.LexFrame(model, tokenizer=tokenizer, memory_budget=spare, rank=rank, progress=False)
@@ -107,9 +101,8 @@ def smollm3(_: Any) -> None:
     frame.read(ids[:2], layers=-3)
     taken, _ = measure("SmolLM3-3B, the last of 16 tokens", lambda: frame.read(ids))
     needed = Operations(model.config).reading(16, 1, every_position=False)
-    print(
-        f"{needed / 1e9:.0f} GFLOP, {needed / taken / matrix_rate(torch.float32, 'cpu'):.0%} of the rate"
-    )
+    share = needed / taken / matrix_rate(torch.float32, "cpu")
+    print(f"{needed / 1e9:.0f} GFLOP, {share:.0%} of the rate")
 
 
 PARTS: dict[str, tuple[Callable[[Any], None], list[Any]]] = {

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 from parity import selectivity
-from shared import load, print_header, print_row, seconds
+from shared import load, make_opaque, print_header, print_row, seconds
 
 import lexframe_remote as lfr
-from lexframe_remote.engine import block
 
 PROMPT = "The Eiffel Tower is located in the city of"
 SOURCE = "The Colosseum is located in the city of"
@@ -55,13 +54,17 @@ OPERATIONS: dict[str, tuple[Callable[[lfr.LexFrame], Any], Callable[[Any, Any], 
 def module_calls(frame: lfr.LexFrame, work: Callable[[lfr.LexFrame], Any]) -> int:
     """Counted on a local run in which every module is opaque, as all are in the sandbox."""
     envoy_class, calls = type(frame.model.lm_head), []
-    usual, block.SHORTCUTS = envoy_class.__call__, {}
+    usual = envoy_class.__call__
     envoy_class.__call__ = lambda *arguments, **more: calls.append(1) or usual(*arguments, **more)
     try:
         work(frame)
     finally:
         envoy_class.__call__ = usual
     return len(calls)
+
+
+def _smallest_reading(frame: lfr.LexFrame) -> None:
+    frame.read("a", method="logit", layers=-1)
 
 
 def main() -> None:
@@ -73,6 +76,9 @@ def main() -> None:
     local = lfr.LexFrame("smollm2", rank=calibration.rank, progress=False)
     local.calibrate(sequences=32)
     local.read("Warm up")
+    model, tokenizer = load()
+    counted = lfr.LexFrame(make_opaque(model), tokenizer=tokenizer, calibration=local.calibration)
+    print(f"The check at first use makes {module_calls(counted, _smallest_reading)} module calls.")
     print(f"A {calibration.dtype} server; rank {calibration.rank}, calibrated in {taken:.0f} s")
     print_header(
         "Operation",
@@ -90,10 +96,9 @@ def main() -> None:
             seconds(lambda w=work: w(local)),
         )
         sent = server.requests - requests, (server.uploaded_bytes - uploaded) / 1e6
-        print_row(name, *sent, module_calls(local, work), there, here, compare(remote, own))
-    print(
-        f"\nThe native basis raises its token most in {selectivity(hosted, load()[0], [PROMPT]):.0%} of moves."
-    )
+        print_row(name, *sent, module_calls(counted, work), there, here, compare(remote, own))
+    share = selectivity(hosted, load()[0], [PROMPT])
+    print(f"\nThe native basis raises its token most in {share:.0%} of moves.")
 
 
 if __name__ == "__main__":

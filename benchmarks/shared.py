@@ -26,6 +26,18 @@ def load(name: str = MODEL, dtype: torch.dtype = torch.float32, device: str = "c
     return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
+class Opaque(torch.nn.Linear):
+    """The engine takes no weight from an unknown class."""
+
+
+def make_opaque(model: Any) -> Any:
+    """The engine then calls and probes the modules, as it must in the sandbox."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = Opaque
+    return model
+
+
 def open_frame(model: Any, tokenizer: Any) -> lfr.LexFrame:
     frame = lfr.LexFrame(model, tokenizer=tokenizer, progress=False)
     frame.calibrate(calibration_text(tokenizer), sequences=CALIBRATION_SEQUENCES)

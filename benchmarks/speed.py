@@ -64,7 +64,7 @@ def relative(ours: Any, peers: Any) -> float:
 def reading(frame: Any, peer: Any, length: int, order: int, every: bool, floor: Any = None) -> Case:
     text = prompt_of(frame.tokenizer, length)
     return Case(
-        f"Read {'all positions' if every else 'the last position'} of {length} tokens, order {order}",
+        f"Read {'all' if every else 'the last'} of {length} tokens, order {order}",
         lambda: frame.read(text, order=order, positions="all" if every else -1).kl,
         lambda: peer.view(text, k=5, positions=None if every else [length - 1]).kl,
         relative,

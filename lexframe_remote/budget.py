@@ -40,7 +40,7 @@ def plan_limits(architecture: dict[str, Any], budget: int, tokens: int) -> dict[
         "stream_bytes": free // 3,
         "scores": free // (16 * 8),
         "mlp_rows": free // (mlp_row * 12),
-        "head_rows": free // (head_row * 4),
+        "head_rows": free // (head_row * 3),
         "probe_numbers": free // (16 * 8),
         "calibration_rows": free // (12 * 4 * architecture["width"] * 8),
     }

@@ -433,7 +433,7 @@ class LexFrame:
         )
 
     def submit(self, operation: str, /, *arguments: Any, **options: Any) -> Job:
-        """Send a call such as ``submit("read", prompt, order=0)`` to the server, and do not wait."""
+        """Send a call such as ``submit("read", prompt, order=0)`` to the server without waiting."""
         twin = copy.copy(self)
         twin._runner = Submitter(self._fitted)
         return getattr(twin, one_of(operation, SUBMITTABLE, "operation"))(*arguments, **options)

@@ -69,7 +69,7 @@ class Job:
         return _path(self.id, "result").exists()
 
     def result(self, *, timeout: float | None = None, progress: bool = True) -> Any:
-        """Wait for what the call would have returned. It is then kept, since the server's expires."""
+        """Wait for what the call would have returned. It is kept, as the server's expires."""
         if self.is_fetched():
             return load(_path(self.id, "result"))
         header, arrays = read_file(_path(self.id, "job"), "job")

@@ -122,7 +122,7 @@ def test_statistics_follow_their_definitions():
 
 
 def test_gemma_2_follows_the_attention_that_transformers_runs():
-    """With SDPA, some versions leave the cap on scores out. A reading is of the model as it runs."""
+    """With SDPA, some versions leave the cap on scores out. A reading follows the model."""
     model, ids = tiny_model("gemma2"), random_ids(30)
     for layer in model.model.layers:
         layer.self_attn.attn_logit_softcapping = None

@@ -122,6 +122,7 @@ class Block:
 
 def call(module: Any, x: torch.Tensor) -> torch.Tensor:
     """Call a module on ``x`` alone: a view would cross the sandbox with its whole storage."""
-    if not x.requires_grad and x.untyped_storage().nbytes() > x.numel() * x.element_size():
+    is_view = not x.requires_grad and x.untyped_storage().nbytes() > x.numel() * x.element_size()
+    if is_view and hasattr(module, "_module"):
         x = x.clone()
     return module(x).to(x.device, x.dtype)

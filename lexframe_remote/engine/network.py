@@ -8,6 +8,7 @@ import torch
 
 from .block import Block, call
 from .rows import Rows, spans
+from .shortcuts import gated_mlp, head, linear
 
 GPTJ_ROTARY_BASE = 10_000.0
 
@@ -37,10 +38,13 @@ class Network:
         """The module whose input is the state after ``layer``."""
         return self.module("final_norm") if layer == self.depth else self.layer_module(layer + 1)
 
-    def block(self, layer: int, length: int) -> Block:
-        """Layer ``layer``, ready for positions below ``length``."""
+    def block(self, layer: int, length: int, modules_only: bool = False) -> Block:
+        """Layer ``layer``, ready for positions below ``length``. Gradients need its modules."""
         paths = self.architecture["parts"]
         parts = {role: self.layer_module(layer, path) for role, path in paths.items()}
+        for role, envoy in [] if modules_only else list(parts.items()):
+            quicker = gated_mlp(envoy, self.architecture["mlp"]) if role == "mlp" else linear(envoy)
+            parts[role] = quicker or envoy
         settings = dict(self.architecture["layers"][layer - 1])
         settings["score_cap"] = self.architecture["score_cap"]
         rotary = self._rotary_tables(settings["rotary"], length, self.devices[layer])
@@ -55,10 +59,11 @@ class Network:
             x = x + self.module("position_embedding")(positions).to(x.device)
         return x.to(device)
 
-    def logits(self, x: torch.Tensor) -> torch.Tensor:
+    def logits(self, x: torch.Tensor, buffers: dict[str, Any] | None = None) -> torch.Tensor:
         """[..., d] -> float32 [..., V], before any soft cap."""
-        x = x.to(self.devices[self.depth], self.dtype)
-        return call(self.module("head"), call(self.module("final_norm"), x)).float()
+        x = call(self.module("final_norm"), x.to(self.devices[self.depth], self.dtype))
+        quicker = head(self.module("head"), x, buffers)
+        return call(self.module("head"), x).float() if quicker is None else quicker
 
     def capped(self, logits: torch.Tensor) -> torch.Tensor:
         cap = self.architecture["logit_cap"]

@@ -56,8 +56,12 @@ class Directions:
         vectors = []
         for pulled in pull_back(self.weights, truth, starts, position, method, identity):
             jacobian = precise(pulled)
-            solve = exact if solver == "exact" else lsmr
-            delta = solve(jacobian, targets, damping_for(jacobian, targets))
+            problem = (jacobian, targets, damping_for(jacobian, targets))
+            if solver == "exact":
+                delta = exact(*problem)
+            else:
+                # How far 30 steps get depends on the precision, and the authors' is float32.
+                delta = precise(lsmr(problem[0].float(), problem[1].float(), problem[2].float()))
             gain = (precise(self.centred) @ jacobian * delta).sum(1, keepdim=True)
             vectors.append((delta / gain).float().to(self.rows.device))
         return torch.stack(vectors)

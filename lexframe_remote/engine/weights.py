@@ -67,7 +67,7 @@ class Weights:
         return lambda x: normalise(x) * gain + bias
 
     def block(self, layer: int, length: int) -> Block:
-        block = self.network.block(layer, length)
+        block = self.network.block(layer, length, modules_only=True)
         device, width = self.network.devices[layer], self.network.width
         head_width, heads = self.architecture["head_width"], self.architecture["heads"]
         each_head = self.architecture["norms_each_head"]

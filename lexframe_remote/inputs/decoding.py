@@ -58,8 +58,8 @@ def decode(data: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise InputError(
-            f"{name}, line {line}: the bytes are not valid {encoding}; the file may be cut short or "
-            "mix encodings. Save it as UTF-8."
+            f"{name}, line {line}: the bytes are not valid {encoding}; the file may be cut "
+            "short or mix encodings. Save it as UTF-8."
         ) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1

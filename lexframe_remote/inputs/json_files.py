@@ -70,7 +70,7 @@ def _record(item: Any, column: str | None, origin: str) -> Record:
         item = [{key.strip().casefold(): value for key, value in own.items()} for own in item]
     elif not (isinstance(item, str) or _is_ids(item)):
         raise InputError(
-            f"{origin}: {json.dumps(item)[:40]} is no prompt. Give text, token ids or chat messages."
+            f"{origin}: {json.dumps(item)[:40]} is no prompt. Give text, ids or chat messages."
         )
     return Record(origin, item, columns)
 

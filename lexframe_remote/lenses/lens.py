@@ -49,8 +49,8 @@ class Lens:
         own_depth = self.settings.get("depth")
         if found != width or self.layers[-1] > depth or own_depth not in (None, depth):
             raise InputError(
-                f"The {self.kind} lens has width {found} and {own_depth or self.layers[-1]} layers, "
-                f"and the model has width {width} and {depth}. Give a lens fitted for this model."
+                f"The {self.kind} lens has width {found} and {own_depth or self.layers[-1]} "
+                f"layers; the model has width {width} and {depth}. Give a lens for this model."
             )
 
     def save(self, path: PathLike) -> None:

@@ -149,7 +149,7 @@ def plan_vector_reading(
 
 def assemble_vector_reading(outcome: Outcome) -> VectorReading:
     result = outcome.results[0]
-    changes = {
+    changes: dict[str, Any] = {
         name: TokenChanges(
             result[f"{name}_ids"].numpy(),
             outcome.vocabulary.texts(result[f"{name}_ids"].numpy()),

@@ -124,7 +124,7 @@ def listed_tokens(tokens: Any) -> list[Any]:
 def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
     context = outcome.context
     order = np.searchsorted(sorted(set(context["layers"])), context["layers"])
-    joined = {}
+    joined: dict[str, dict[str, np.ndarray]] = {}
     for method, defined in context["defined"].items():
         joined[method] = {}
         for name in outcome.results[0][method]:

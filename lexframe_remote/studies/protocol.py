@@ -155,8 +155,8 @@ class Run:
     ) -> list[Measured]:
         """``work`` yields for each sequence index. What it yields is stored until all is done."""
         self.settings |= own
-        self._info = self.frame.read(self.sequences[0][:1], method="logit", layers=0).info
-        name = digest([self.name, self.settings, self.frame.fingerprint, self._info.to_json()])
+        self.info = self.frame.read(self.sequences[0][:1], method="logit", layers=0).info
+        name = digest([self.name, self.settings, self.frame.fingerprint, self.info.to_json()])
         folder = cache_folder("studies") / name
         with locked(folder, self.reporter):
             folder.mkdir(exist_ok=True)
@@ -199,9 +199,9 @@ class Run:
 
     def finish(self, methods: dict[str, Any], **details: Any) -> Study:
         own = self.settings.get("calibrations", {})
-        first = next((own[method] for method in self.methods if method in own), {})
+        first: Any = next((own[method] for method in self.methods if method in own), {})
         info = replace(
-            self._info,
+            self.info,
             method=",".join(methods),
             calibration_rank=first.get("rank"),
             calibration_fingerprint=first.get("fingerprint"),

@@ -15,6 +15,7 @@ from . import statistics
 from .protocol import Defaults, Measured, Protocol, Run
 
 DEFAULTS = Defaults(4, ("logit", "order0", "order1", "order2"), every_layer=True, with_lenses=True)
+SEQUENCES_PER_REQUEST = 16
 POSITION_EDGES = (0, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -23,20 +24,25 @@ def readings(frame: LexFrame, text: Any = None, **options: Any) -> Study:
     run = Run("readings", frame, text, Protocol(**options), DEFAULTS)
     arms = run.arms()
 
+    shared: dict[str, Any] = {"layers": run.layers, "positions": "all", "top_k": 1}
+
     def work(indices: list[int]) -> Iterator[Measured]:
-        prompts = [run.sequences[index] for index in indices]
-        shared: dict[str, Any] = {"layers": run.layers, "positions": "all", "top_k": 1}
-        others = {name: own for name, own in arms.items() if name not in run.methods}
-        streams = [run.frame.iter_compare(prompts, methods=run.methods, **shared)]
-        streams += [
-            own.iter_compare(prompts, methods=[how], **shared) for own, how in others.values()
-        ]
-        for main, *rest in zip(*streams, strict=True):
-            found = dict(main) | {name: own.first for name, own in zip(others, rest, strict=True)}
-            measured = {"model": _gaps(main.first, main.first.output_probs, main.first.output_ids)}
-            for name, reading in found.items():
-                measured |= {f"{name}/{key}": array for key, array in _observe(reading).items()}
-            yield measured
+        together = SEQUENCES_PER_REQUEST if run.info.remote else 1
+        for start in range(0, len(indices), together):
+            prompts = [run.sequences[index] for index in indices[start : start + together]]
+            main = run.frame.compare_many(prompts, methods=run.methods, **shared)
+            others = {
+                name: own.read_many(prompts, method=how, **shared)
+                for name, (own, how) in arms.items()
+                if name not in run.methods
+            }
+            for index, comparison in enumerate(main):
+                first = comparison.first
+                measured = {"model": _gaps(first, first.output_probs, first.output_ids)}
+                for name in arms:
+                    reading = others[name][index] if name in others else comparison[name]
+                    measured |= {f"{name}/{key}": own for key, own in _observe(reading).items()}
+                yield measured
 
     measured = run.measure(work)
     states = np.array([len(ids) - 1 for ids in run.sequences])

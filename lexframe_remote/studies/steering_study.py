@@ -60,7 +60,7 @@ def steering(
 
     def work(indices: list[int]) -> Iterator[Measured]:
         for index in indices:
-            measured = {}
+            measured: Measured = {}
             for name, (own, how, kind) in arms.items():
                 shared: dict[str, Any] = {"direction": kind, "method": how, "solver": solver}
                 sweeps = [

@@ -44,8 +44,10 @@ def substitution(frame: LexFrame, text: Any = None, *, pairs: int = 32, **option
             ids, at = run.sequences[index], run.positions(index)[0]
             host = starts[index] + at - 1
             donors = run.random(index).choice(np.delete(np.arange(starts[-1]), host), pairs, False)
-            top = frame.read(ids, method="logit", layers=-1, positions=at).output_ids[0, :1]
-            readouts = frame.readout(ids, top, layers=run.layers, order="inf", position=at).vectors
+            top = frame.read(ids, method="logit", layers=-1, positions=at).output_ids[0, 0]
+            readouts = frame.readout(
+                ids, [top], layers=run.layers, order="inf", position=at
+            ).vectors
             layers = []
             for i, layer in enumerate(run.layers):
                 distances = np.linalg.norm(pool[i] - pool[i, host], axis=1)
@@ -64,7 +66,12 @@ def substitution(frame: LexFrame, text: Any = None, *, pairs: int = 32, **option
                 for name, (reader, how) in arms.items():
                     own[name] = np.full(pairs, np.nan)
                     if how not in run.lenses or layer in [*run.lenses[how].layers, frame.depth]:
-                        state = {"layer": layer, "prompt": ids, "position": at, "mode": "replace"}
+                        state: dict[str, Any] = {
+                            "layer": layer,
+                            "prompt": ids,
+                            "position": at,
+                            "mode": "replace",
+                        }
                         own[name] = reader.read_vectors(pool[i, donors], method=how, **state).kl
                 layers.append(own)
             yield {name: np.array([own[name] for own in layers]) for name in layers[0]}

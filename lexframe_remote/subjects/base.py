@@ -47,7 +47,7 @@ class Subject:
         self.name: str = source.name if source else config.name_or_path
         self.revision = source.commit if source else getattr(config, "_commit_hash", None)
         self.memory_budget = options.memory_budget or budget.DEFAULT_MEMORY
-        self._score_cap: list[float | None] = []  # filled once the engine has checked itself
+        self._learnt: dict[str, Any] = {}  # filled once the engine has checked itself
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -86,18 +86,18 @@ class Subject:
         return self.model._module.generation_config
 
     def request(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
-        architecture = self.architecture | {"score_cap": cap for cap in self._score_cap}
+        architecture = self.architecture | self._learnt
         tokens = max(_tokens_kept(name, arguments) for name, arguments in programs)
         return {
             "architecture": architecture,
             "limits": budget.plan_limits(architecture, self.memory_budget, tokens),
-            "check": not self._score_cap,
+            "check": not self._learnt,
             "programs": programs,
             **maps,
         }
 
     def note_checked(self, reply: dict[str, Any]) -> None:
-        self._score_cap = [reply["score_cap"]]
+        self._learnt = {"score_cap": reply["score_cap"]}
 
 
 def _tokens_kept(name: str, arguments: dict[str, Any]) -> int:

@@ -22,7 +22,7 @@ from .base import Options, Programs, Subject
 
 class LocalSubject(Subject):
     def __init__(self, model: Any, options: Options, reporter: Reporter) -> None:
-        self._given = None
+        self._given: Any = None
         self._stamp: Any = None
         self._digest = ""
         if isinstance(model, str | os.PathLike):
@@ -91,7 +91,7 @@ class LocalSubject(Subject):
 
 def _causal_model(model: Any, options: Options) -> Any:
     module = getattr(model, "_module", model)
-    if not isinstance(module, torch.nn.Module) or not hasattr(module, "config"):
+    if not all(hasattr(module, name) for name in ("config", "get_output_embeddings")):
         raise InputError(
             f"A model cannot be {type(model).__name__}. Give an alias, a Hub id, a folder, "
             "or a loaded transformers or nnsight model."

@@ -37,7 +37,8 @@ def attribution_sheets(result: Attribution, width: int) -> Iterator[Sheet]:
 
 
 def patching_sheets(result: Patching, width: int) -> Iterator[Sheet]:
-    ends = f"{target_title(result.target)} is {result.base:+.2f}, and {result.source:+.2f} in the source"
+    target = target_title(result.target)
+    ends = f"{target} is {result.base:+.2f} here, and {result.source:+.2f} in the source"
     source = f"source: {prompt_line(result.source_prompt.text)}"
     yield Sheet([*_heading(result), source, ends])
     tables = {

@@ -20,7 +20,7 @@ def template(name: str) -> jinja2.Template:
 
 def write_page(comparisons: list[Comparison], path: PathLike) -> None:
     readings = [reading for comparison in comparisons for reading in comparison.values()]
-    tokens = {}
+    tokens: dict[int, str] = {}
     for own in readings:
         for ids, texts in ((own.ids, own.tokens), (own.tracked_ids, own.tracked_tokens)):
             tokens.update(zip(ids.ravel().tolist(), texts.ravel(), strict=True))

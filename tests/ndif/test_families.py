@@ -12,7 +12,7 @@ IDS = random_ids(30)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_agrees(family, tmp_path):
-    # Some versions of transformers leave Gemma 2's cap on scores out, so the two sides would differ.
+    # Some versions of transformers leave Gemma 2's cap on scores out, so the sides would differ.
     changes = {"attn_logit_softcapping": None} if family == "gemma2" else {}
     folder = save_tiny(tmp_path, family, **changes)
     frames = lfr.LexFrame(folder, remote=True), lfr.LexFrame(folder, rank=WIDTH // 8)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import uuid
 
+import manual
 import numpy as np
 import pytest
 import torch
@@ -190,3 +191,8 @@ def test_smollm2():
     assert (
         cosine(*(f.readout(PROMPT, [" Paris"], layers=[15]).vectors for f in frames)).min() > 0.99
     )
+
+
+def test_the_manuals_remote_blocks(lexframe, folder, monkeypatch):
+    manual.prepare(folder, monkeypatch)
+    assert sum(manual.run_page(page, lexframe, runs=["remote"]) for page in manual.PAGES) >= 2

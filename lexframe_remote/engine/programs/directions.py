@@ -79,7 +79,7 @@ def _vectors(
     solver: str | None,
     gram: dict[str, Any],
 ) -> dict[str, Any]:
-    """``gram`` holds the Gram matrix's "inverse" if the client has it, and whether to "return" it."""
+    """``gram`` holds the Gram matrix's "inverse", if known, and whether to "return" it."""
     found = Directions(network, tokens, gram["inverse"], needs_basis=solver is not None)
     if solver is None:
         vectors = found.readouts(truth, layers, position, method)

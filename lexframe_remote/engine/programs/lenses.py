@@ -31,7 +31,10 @@ def mean_jacobians(
             min(layers): truth.states[min(layers)][:, SKIPPED_POSITIONS:].clone().requires_grad_()
         }
         for layer in range(min(layers) + 1, network.depth + 1):
-            block, x = network.block(layer, len(ids)), states[layer - 1].to(network.devices[layer])
+            block, x = (
+                network.block(layer, len(ids), modules_only=True),
+                states[layer - 1].to(network.devices[layer]),
+            )
             own = block.project(block.apply("attention_norm", x), rows)
             true = true_prefix(block, truth.states[layer - 1].to(x.device), whole)
             prefix = [

@@ -12,6 +12,8 @@ from ..network import Network
 from ..rows import Rows, spans
 from ..transport import carry, order_of
 
+NUMBERS_IN_CACHE = 500_000
+
 
 def read(
     network: Network,
@@ -49,6 +51,7 @@ class Summariser:
         self.watched = torch.tensor(watched, device=network.devices[network.depth])
         self.chunks = spans(rows.count, network.limits["head_rows"])
         self._output: Any = (None,)
+        self._buffers: dict[str, torch.Tensor] = {}
         self._top: dict[int, dict[str, torch.Tensor]] = {}
 
     def summarise(self, finals: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -72,9 +75,27 @@ class Summariser:
         return self._output[1:]
 
     def _chunk(self, finals: torch.Tensor, at: slice) -> dict[str, torch.Tensor]:
-        log_true, true = self._true(at)
-        watched = self.watched[at].expand(len(finals), -1, -1)
-        logits = self.network.logits(finals)
+        """On a CPU, a few rows at a time, so that the many passes over them stay in its cache."""
+        per_row = (*self._true(at), self.watched[at])
+        logits = self.network.logits(finals, self._buffers)
+        most = (
+            NUMBERS_IN_CACHE // logits.shape[-1] if logits.device.type == "cpu" else logits.numel()
+        )
+        by_rows = []
+        for rows in spans(logits.shape[1], most):
+            groups = spans(len(logits), most // (rows.stop - rows.start))
+            own = [each[rows] for each in per_row]
+            by_rows.append(_concatenate([self._reduce(logits[g, rows], *own) for g in groups], 0))
+        return _concatenate(by_rows, 1)
+
+    def _reduce(
+        self,
+        logits: torch.Tensor,
+        log_true: torch.Tensor,
+        true: torch.Tensor,
+        watched: torch.Tensor,
+    ) -> dict[str, torch.Tensor]:
+        watched = watched.expand(len(logits), -1, -1)
         coefficients = logits.gather(-1, watched) - logits.mean(-1, keepdim=True)
         log_probs = self.network.log_probabilities(logits)
         scratch = logits
