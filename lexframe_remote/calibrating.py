@@ -131,7 +131,7 @@ def _fit_in_jobs(
 ) -> Calibration:
     """Each job's layers are stored as they come, so a later call goes on from there."""
     done = (partial and _cached(partial, empty)) or empty
-    limit = subject.deployment.time_limit if subject.deployment else None
+    limit = subject.time_limit()
     keeps_states = 4 * empty.tokens * subject.width <= LARGEST_CARRIED_STATES
     resume = None
     with subject.reporter.bar(title, subject.depth, len(done.maps)) as reach:
@@ -144,8 +144,8 @@ def _fit_in_jobs(
             except RemoteError as error:
                 if error.time_limit is None:
                     raise
-                if limit is None:  # a server tells its limit only for a model that is running
-                    limit = error.time_limit
+                if limit is None:
+                    limit = subject.server.time_limit = error.time_limit
                     continue
                 raise RemoteError(
                     f"Even one layer of this calibration passes the time limit of "

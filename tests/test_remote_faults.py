@@ -96,6 +96,13 @@ def test_a_fault(server, read, name, home):
     assert not any(KEY.encode() in own.read_bytes() for own in home.rglob("*") if own.is_file())
 
 
+def test_a_job_that_outlives_the_servers_own_limit(server, read, folder, monkeypatch):
+    monkeypatch.setattr("lexframe_remote.remote.server.PATIENCE_SECONDS", 0.3)
+    server.answers |= hosted(folder, execution_timeout_seconds=0.1)
+    server.answers[JOB] = [(200, {"status": "RUNNING"})]
+    assert "frozen" in read("--timeout", 60, status=1).stderr
+
+
 def test_server_down(server, read):
     server.close()
     assert f"Cannot connect to {server.host}" in read(status=1).stderr

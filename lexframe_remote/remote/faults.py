@@ -15,10 +15,12 @@ KEY_PAGE = "https://login.ndif.us"
 COMPARED_PACKAGES = ("nnsight", "transformers", "torch")
 VERSION_SIGNS = re.compile(
     r"minimum supported|UnpicklingError|ModuleNotFoundError|ImportError|Can't get attribute"
-    r"|unknown opcode|incompatible"
+    r"|unknown opcode|incompatible|payload could not be read"
 )
 MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.I)
-DEPLOYMENT_SIGNS = re.compile(r"could not (deploy|provision)|not (hosted|dedicated)|hotswap", re.I)
+DEPLOYMENT_SIGNS = re.compile(
+    r"could not (deploy|provision)|not (hosted|dedicated)|hotswap|Error starting model", re.I
+)
 
 
 def own_versions() -> dict[str, str]:
@@ -72,7 +74,8 @@ def failure(server: Any, text: str, model: str, function_files: list[str]) -> Ex
     if MISMATCH in text:
         return RemoteError(f"On {host}: {mismatch_message(last)}")
     if DEPLOYMENT_SIGNS.search(text):
-        return RemoteError(f"{model} is not hosted on {host} ({last}). {server.suggest(model)}")
+        cause = f"{model} is not hosted on {host}, or does not start there"
+        return RemoteError(f"{cause} ({last.partition('. ')[0]}). {server.suggest(model)}")
     if VERSION_SIGNS.search(text):
         return _misfit(server, last)
     return RemoteError(f"The job failed on {host}: {last}. Run `lexframe doctor` to find out why.")

@@ -58,6 +58,7 @@ class Server:
             DEFAULT_TIMEOUT if timeout is None else timeout, "timeout", 0.1
         )
         self.patience = min(PATIENCE_SECONDS, self.timeout)
+        self.time_limit: float | None = None  # the server's own for a job, once it is known
         self.requests = 0
         self.uploaded_bytes = 0
         with suppress(httpx.InvalidURL):
@@ -127,7 +128,7 @@ class Server:
 
     def wait(self, job_id: str, show: Callable[[str], None], is_new: bool) -> dict[str, Any]:
         """The last answer. A new job may be unknown until the server first writes of it."""
-        began, pause = time.monotonic(), 0.05
+        began, pause, queued = time.monotonic(), 0.05, 0.0
         while True:
             state, answer = self.poll(job_id)
             waited = time.monotonic() - began
@@ -136,6 +137,13 @@ class Server:
             if state == "unknown" and (not is_new or waited > self.patience):
                 raise self.expired(job_id)
             state = "queued" if state == "unknown" else state
+            queued = waited if state == "queued" else queued
+            if self.time_limit and waited - queued > self.time_limit + 2 * self.patience:
+                raise RemoteError(
+                    f"The job is still running on {self.host}, well past its own limit of "
+                    f"{self.time_limit:g} s, so the model is frozen. Tell its operator.",
+                    job_id=job_id,
+                )
             if waited > self.timeout:
                 raise RemoteError(
                     f"The job is still {state} on {self.host} after {self.timeout:g} s. "

@@ -54,7 +54,17 @@ class RemoteSubject(Subject):
             and (each.revision or "main") == (self.options.revision or "main")
             and each.key
         ]
-        return max(matching, key=lambda each: each.running, default=None)
+        found = max(matching, key=lambda each: each.running, default=None)
+        self.server.time_limit = found.time_limit if found else None
+        return found
+
+    def time_limit(self) -> float | None:
+        """A server tells it only for a model that is running, so a tiny job may start it first."""
+        if self.deployment is None:
+            tiny = {"sequences": [[0]], "positions": [[0]], "layers": [0]}
+            self.run([("states", tiny | {"edits": [], "functions": []})], {})
+            del self.deployment
+        return self.deployment.time_limit if self.deployment else None
 
     def generation_config(self) -> Any:
         assert self.source

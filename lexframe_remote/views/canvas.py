@@ -64,7 +64,8 @@ def finish(figure: Picture) -> Picture:
 
 @cache
 def _font_for(character: str) -> str | None:
-    names = {own.name for own in font_manager.fontManager.ttflist if own.style == "normal"}
+    fonts = font_manager.fontManager.ttflist
+    names = {own.name for own in fonts if own.style == "normal" and own.weight in (400, "normal")}
     # The "Last Resort" font has a placeholder for everything; colour fonts cannot be drawn.
     usable = [name for name in names if "Last Resort" not in name and "Color" not in name]
     for name in sorted(usable, key=lambda name: (name != BASE_FONT, "Sans" not in name, name)):

@@ -42,7 +42,7 @@ def patching_sheets(result: Patching, width: int) -> Iterator[Sheet]:
     source = f"source: {prompt_line(result.source_prompt.text)}"
     yield Sheet([*_heading(result), source, ends])
     tables = {
-        f"Change in the target when the {result.part} is patched": (result.effects, "+.2f"),
+        f"Change in the target when the {result.part} is patched": (result.effects, "+z.2f"),
         "KL from the unpatched output": (result.kl, ".2f"),
     }
     for title, (values, form) in tables.items():
@@ -148,7 +148,7 @@ def _bar(effect: float, largest: float, half: int) -> str:
         return "-"
     bar = "█" * round(abs(effect) / largest * half)
     left, right = (bar, "") if effect < 0 else ("", bar)
-    return f"{effect:+7.2f} {left:>{half}}│{right:<{half}}"
+    return f"{effect:+z7.2f} {left:>{half}}│{right:<{half}}"
 
 
 def _strongest_heads(effects: np.ndarray, axes: dict[str, np.ndarray]) -> Sheet:

@@ -18,7 +18,9 @@ ORDERS_NOTE = "Order 0 is what the state holds; order 1 is what it can draw from
 
 
 def escape(character: str) -> str:
-    return character.encode("unicode_escape").decode()
+    """Past ASCII, \\x is kept for the bytes of an unfinished character."""
+    is_latin = 0x80 <= ord(character) <= 0xFF
+    return f"\\u{ord(character):04x}" if is_latin else character.encode("unicode_escape").decode()
 
 
 def inert(text: str) -> str:

@@ -23,19 +23,13 @@ def test_bfloat16_agrees_within_its_rounding(folder):
         found.append(
             frame.compare(IDS, methods="order0,order1,order2", positions="all", top_k=VOCABULARY)
         )
+    assert frames[0]._subject.time_limit() == 8
     assert found[0].info.dtype == "bfloat16"
     for remote, local in zip(found[0].values(), found[1].values(), strict=True):
         assert np.abs(whole_distribution(remote) - whole_distribution(local)).max() < 0.02
     assert cosine(*(frame.readout(IDS, [5, 6]).vectors for frame in frames)).min() > 0.99
     with pytest.raises(lfr.InputError, match="in bfloat16, not float32"):
         lfr.LexFrame(folder, remote=True, dtype="float32").read(IDS, method="logit")
-
-
-def test_the_time_limit(folder):
-    with pytest.raises(lfr.RemoteError, match=r"time limit of http://127.0.0.1:8001, 8 s"):
-        lfr.LexFrame(folder, remote=True).read(
-            IDS, method="logit", edits=[lambda _: time.sleep(12)]
-        )
 
 
 def test_a_frozen_server_has_a_deadline_and_keeps_the_job(folder):
@@ -48,6 +42,14 @@ def test_a_frozen_server_has_a_deadline_and_keeps_the_job(folder):
     finally:
         os.kill(api, signal.SIGCONT)
     assert job.result().kl.max() < 1e-3
+
+
+def test_the_time_limit(folder):
+    """After this, NDIF 0.1.2 may never finish another job for the model."""
+    with pytest.raises(lfr.RemoteError, match=r"time limit of http://127.0.0.1:8001, 8 s"):
+        lfr.LexFrame(folder, remote=True).read(
+            IDS, method="logit", edits=[lambda _: time.sleep(12)]
+        )
 
 
 def test_a_server_that_goes_away(folder, lexframe):
