@@ -24,6 +24,7 @@ from .subjects.local import LocalSubject
 # A job pauses after this share of the server's limit, or after this long, so that little is lost.
 TIME_LIMIT_SHARE = 0.5
 LONGEST_JOB_SECONDS = 300.0
+ASSUMED_TIME_LIMIT = 60.0
 # Larger states are computed again by the next job, since that is quicker than moving them.
 LARGEST_CARRIED_STATES = 150 * 10**6
 
@@ -131,12 +132,12 @@ def _fit_in_jobs(
 ) -> Calibration:
     """Each job's layers are stored as they come, so a later call goes on from there."""
     done = (partial and _cached(partial, empty)) or empty
-    limit = subject.time_limit()
     keeps_states = 4 * empty.tokens * subject.width <= LARGEST_CARRIED_STATES
     resume = None
     with subject.reporter.bar(title, subject.depth, len(done.maps)) as reach:
         while len(done.maps) < subject.depth:
-            seconds = min(LONGEST_JOB_SECONDS, TIME_LIMIT_SHARE * (limit or float("inf")))
+            limit = subject.time_limit()
+            seconds = min(LONGEST_JOB_SECONDS, TIME_LIMIT_SHARE * (limit or ASSUMED_TIME_LIMIT))
             pause = {"clock": time.monotonic, "seconds": seconds, "keep": keeps_states}
             job = arguments | {"first": len(done.maps) + 1, "resume": resume, "pause": pause}
             try:
@@ -145,7 +146,7 @@ def _fit_in_jobs(
                 if error.time_limit is None:
                     raise
                 if limit is None:
-                    limit = subject.server.time_limit = error.time_limit
+                    subject.server.time_limit = error.time_limit
                     continue
                 raise RemoteError(
                     f"Even one layer of this calibration passes the time limit of "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -55,16 +56,16 @@ class RemoteSubject(Subject):
             and each.key
         ]
         found = max(matching, key=lambda each: each.running, default=None)
-        self.server.time_limit = found.time_limit if found else None
+        if found:
+            self.server.time_limit = found.time_limit
         return found
 
     def time_limit(self) -> float | None:
-        """A server tells it only for a model that is running, so a tiny job may start it first."""
+        """None while the server does not list the model, which it does a minute after its start."""
         if self.deployment is None:
-            tiny = {"sequences": [[0]], "positions": [[0]], "layers": [0]}
-            self.run([("states", tiny | {"edits": [], "functions": []})], {})
-            del self.deployment
-        return self.deployment.time_limit if self.deployment else None
+            del self.deployment  # ask again next time
+            return self.server.time_limit
+        return self.deployment.time_limit or math.inf
 
     def generation_config(self) -> Any:
         assert self.source

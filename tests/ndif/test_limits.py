@@ -23,7 +23,6 @@ def test_bfloat16_agrees_within_its_rounding(folder):
         found.append(
             frame.compare(IDS, methods="order0,order1,order2", positions="all", top_k=VOCABULARY)
         )
-    assert frames[0]._subject.time_limit() == 8
     assert found[0].info.dtype == "bfloat16"
     for remote, local in zip(found[0].values(), found[1].values(), strict=True):
         assert np.abs(whole_distribution(remote) - whole_distribution(local)).max() < 0.02
