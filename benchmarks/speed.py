@@ -145,7 +145,7 @@ def batch_against_loop(frame: Any) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["floors", "more", "batch", "bfloat16"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="of each case with a floor")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     model, tokenizer = load(device=options.device)
@@ -169,7 +169,7 @@ def main() -> int:
     if "more" in options.parts:
         cases += [reading(frame, peer, 16, 1, every) for every in (False, True)]
         cases.append(reading(frame, open_peer(twin, tokenizer, 2), 128, 2, every=False))
-    held = [race(case, rate, options.repeats) for case in cases]
+    held = [race(case, rate, options.repeats if case.floor else 1) for case in cases]
     if "batch" in options.parts:
         batch_against_loop(frame)
     if "bfloat16" in options.parts:
@@ -181,7 +181,7 @@ def main() -> int:
         print_header(*header)
         case = reading(half, peer, 16, 1, every=False)
         case.difference = None  # rounding differs between the two
-        race(case, rate, options.repeats)
+        race(case, rate, 1)
     return 0 if all(held) else 1
 
 

@@ -121,6 +121,17 @@ def test_statistics_follow_their_definitions():
     )
 
 
+def test_the_top_tokens_of_a_large_vocabulary():
+    model, ids = tiny_model("llama", vocab_size=12_800), random_ids(60)
+    found = lfr.LexFrame(model, tokenizer=tiny_tokenizer()).read(
+        ids, method="logit", positions="all"
+    )
+    with torch.no_grad():
+        expected = reference.probabilities(model, reference.run(model, ids)[0][:, 0])
+    assert_allclose(found.probs, expected.topk(5).values, rtol=1e-4)
+    assert_allclose(found.probs, np.take_along_axis(expected.numpy(), found.ids, -1), rtol=1e-4)
+
+
 def test_gemma_2_follows_the_attention_that_transformers_runs():
     """With SDPA, some versions leave the cap on scores out. A reading follows the model."""
     model, ids = tiny_model("gemma2"), random_ids(30)

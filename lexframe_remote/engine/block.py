@@ -74,7 +74,8 @@ class Block:
         source = (x if self.architecture["parallel"] else middle).reshape(1, -1, x.shape[-1])
         pieces = [self._mlp_write(source[:, at]) for at in self._chunks(source.shape[1])]
         write = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
-        return middle + write.view_as(middle)
+        write = write.view_as(middle)
+        return middle + write if middle.requires_grad else middle.add_(write)
 
     def head_writes(self, mixed: torch.Tensor, a: torch.Tensor, heads: list[int]) -> torch.Tensor:
         """[N, H * D] and the output [N, d] that it gave -> each head's write, [heads, N, d]."""

@@ -26,7 +26,7 @@ def apply_map(affine: dict[str, torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     if "down" in affine:
         components = torch.nn.functional.linear(x, affine["down"].float()) * affine["scale"]
         return components @ affine["up"].float() + bias
-    return bias.expand_as(x)
+    return bias.expand_as(x).clone()
 
 
 def quantise(components: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -88,7 +88,9 @@ def typical_attention(
     """Order 0's attention output. Position 0 sees only itself, so it gets the true one."""
     a = apply_map(typical, y).to(y.dtype)
     first = rows.index("first", y)
-    return a.index_copy(1, first, block.attention_alone(y[:, first])) if len(first) else a
+    if len(first):
+        a[:, first] = block.attention_alone(y[:, first])
+    return a
 
 
 class Stream:

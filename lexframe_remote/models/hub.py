@@ -91,14 +91,14 @@ class Source:
 
 def locate(model: str, revision: str | None) -> Source:
     """An alias, a folder or a Hub id. What is in the Hub's cache needs no network."""
-    folder = Path(model).expanduser()
-    if model and folder.is_dir() and (model not in ALIASES or (folder / "config.json").exists()):
+    name = model if Path(model, "config.json").exists() else ALIASES.get(model.lower(), model)
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
         if revision is not None:
             raise InputError(
                 f"{model} is a folder, which has no revisions. Leave the revision out."
             )
         return Source(str(folder.resolve()), folder.resolve())
-    name = ALIASES.get(model.lower(), model)
     try:
         cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached, str) and _has_tokenizer(Path(cached).parent):

@@ -12,7 +12,8 @@ from ..network import Network
 from ..rows import Rows, spans
 from ..transport import carry, order_of
 
-NUMBERS_IN_CACHE = 500_000
+NUMBERS_IN_CACHE = 800_000
+BLOCK = 128
 
 
 def read(
@@ -100,7 +101,7 @@ class Summariser:
         log_probs = self.network.log_probabilities(logits)
         scratch = logits
 
-        top, ids = log_probs.topk(self.top_k)
+        top, ids = _largest(log_probs, self.top_k)
         log_watched = log_probs.gather(-1, watched)
         above = [
             torch.gt(log_probs, column[..., None], out=scratch).sum(-1)
@@ -117,6 +118,16 @@ class Summariser:
             "rank": torch.stack(above, dim=-1) + 1,
             "coefficient": coefficients,
         }
+
+
+def _largest(values: torch.Tensor, k: int) -> Any:
+    """``topk``, but quicker: the k largest lie in the k blocks with the largest maxima."""
+    if values.shape[-1] % BLOCK or values.shape[-1] < 8 * k * BLOCK:
+        return values.topk(k)
+    blocks = values.unflatten(-1, (-1, BLOCK)).amax(-1).topk(k).indices
+    candidates = (blocks[..., None] * BLOCK + torch.arange(BLOCK, device=values.device)).flatten(-2)
+    top, among = values.gather(-1, candidates).topk(k)
+    return top, candidates.gather(-1, among)
 
 
 def _concatenate(pieces: list[dict[str, torch.Tensor]], axis: int) -> dict[str, torch.Tensor]:
