@@ -106,7 +106,7 @@ def smollm3(_: Any) -> None:
 
 
 PARTS: dict[str, tuple[Callable[[Any], None], list[Any]]] = {
-    "lengths": (reading, [128, 256, 512, 1024, 1280]),
+    "lengths": (reading, [128, 512, 1024, 1280]),
     "long": (reading, [4096]),
     "stream": (stream, [128, 1024]),
     "olmo": (olmo, ["calibration", "reading", "basis"]),

@@ -14,6 +14,9 @@ LARGEST_REQUEST = 480 * 10**6
 SERVER_SPARE_SHARE, SERVER_SPARE_BYTES = 0.15, 500 * 2**20
 SERVER_SAFETY = 0.7
 LARGEST_BATCH_TOKENS = 2048
+# Products gain nothing from more, and larger arrays leave the cache and cost page faults. A GPU or
+# a sandbox pays for each call instead, so there only memory limits a batch.
+ROWS_ON_A_CPU = 1280
 
 
 def server_budget(architecture: dict[str, Any]) -> int:
@@ -31,18 +34,22 @@ def batch_tokens(architecture: dict[str, Any], budget: int) -> int:
     return max(1, min(LARGEST_BATCH_TOKENS, budget // 8 // state_bytes(architecture, 1)))
 
 
-def plan_limits(architecture: dict[str, Any], budget: int, tokens: int) -> dict[str, int]:
+def plan_limits(
+    architecture: dict[str, Any], budget: int, tokens: int, on_own_cpu: bool
+) -> dict[str, int]:
     """Each divisor is the bytes that one unit keeps alive, times the inverse of its share."""
     free = max(budget - state_bytes(architecture, tokens), budget // 4)
     mlp_row = 3 * 4 * architecture["mlp"]["width"]
     head_row = 5 * 4 * architecture["vocabulary"]
+    rows = ROWS_ON_A_CPU if on_own_cpu else free
     limits = {
+        "stream_rows": rows,
         "stream_bytes": free // 3,
         "scores": free // (16 * 8),
         "mlp_rows": free // (mlp_row * 12),
         "head_rows": free // (head_row * 3),
         "probe_numbers": free // (16 * 8),
-        "calibration_rows": free // (12 * 4 * architecture["width"] * 8),
+        "calibration_rows": min(rows, free // (12 * 4 * architecture["width"] * 8)),
     }
     return {name: max(1, limit) for name, limit in limits.items()}
 

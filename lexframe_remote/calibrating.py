@@ -108,12 +108,11 @@ def _cached(path: Path, wanted: Calibration) -> Calibration | None:
 def _fit(
     subject: Subject, sequences: list[list[int]], empty: Calibration, partial: Path | None
 ) -> Calibration:
-    limits = budget.plan_limits(subject.architecture, subject.memory_budget, 0)
     arguments = {
         "sequences": sequences,
         "first": 1,
         "rank": None if empty.rank == subject.width else empty.rank,
-        "batch_rows": limits["calibration_rows"],
+        "batch_rows": subject.limits(0)["calibration_rows"],
     }
     title = f"Calibrating on {empty.tokens:,} tokens at rank {empty.rank}"
     if isinstance(subject, RemoteSubject):

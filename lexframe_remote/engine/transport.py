@@ -56,13 +56,14 @@ def carry(
 
 
 def start_groups(network: Network, count: int, rows: Rows, orders: list[int]) -> list[slice]:
-    """Groups of starting layers whose streams fit the memory budget."""
+    """Groups of starting layers whose streams fit the limits."""
     top = max(orders, default=0)
     prefix_rows = len(rows.positions) * rows.length if top > 0 or NATIVE in orders else 0
     widest = max(prefix_rows, len(rows.positions) * rows.most)
     width = max(network.width, network.architecture["heads"] * network.architecture["head_width"])
     each = 4 * width * widest * (WORKING_COPIES + 2 * max(top, len(orders)))
-    return spans(count, network.limits["stream_bytes"] // each)
+    most = min(network.limits["stream_bytes"] // each, network.limits["stream_rows"] // widest)
+    return spans(count, most)
 
 
 def _through_lens(

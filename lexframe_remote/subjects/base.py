@@ -85,12 +85,21 @@ class Subject:
     def generation_config(self) -> Any:
         return self.model._module.generation_config
 
+    def is_on_own_cpu(self) -> bool:
+        return False
+
+    def limits(self, tokens: int) -> dict[str, int]:
+        """The engine's chunk sizes, beside the states of this many tokens."""
+        return budget.plan_limits(
+            self.architecture, self.memory_budget, tokens, self.is_on_own_cpu()
+        )
+
     def request(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
         architecture = self.architecture | self._learnt
         tokens = max(_tokens_kept(name, arguments) for name, arguments in programs)
         return {
             "architecture": architecture,
-            "limits": budget.plan_limits(architecture, self.memory_budget, tokens),
+            "limits": self.limits(tokens),
             "check": not self._learnt,
             "programs": programs,
             **maps,

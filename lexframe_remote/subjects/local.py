@@ -64,6 +64,9 @@ class LocalSubject(Subject):
     def dtype(self) -> str:
         return str(self.model._module.dtype).removeprefix("torch.")
 
+    def is_on_own_cpu(self) -> bool:
+        return bool(self.model._module.device.type == "cpu")
+
     def identity(self) -> Identity:
         """Follows the weights if they change, after which they are no longer the files'."""
         stamp = weights_stamp(self.model._module)
