@@ -1,7 +1,7 @@
 """Time and peak memory over the loaded model, each case in a fresh process. Needs Linux.
 
 lengths   SmolLM2-135M, order 1, all layers and positions, from 128 to 1,280 tokens
-long      the same at 4,096 tokens
+long      the same at 4,096 tokens, from layers 0, 28, 29 and 30
 stream    iter_compare over more and more prompts
 olmo      a random OLMo 3 of four layers and true width, under a server's budget
 smollm3   one reading on SmolLM3-3B
@@ -52,8 +52,10 @@ def warm_frame() -> tuple[lfr.LexFrame, list[int]]:
 
 
 def reading(length: int) -> None:
+    """At 4,096 tokens the layers go one at a time, so the first sets the peak for all."""
     frame, ids = warm_frame()
-    measure(f"{length:,} tokens", lambda: frame.read(ids[:length], positions="all"))
+    layers = "0,28:" if length >= 4096 else None
+    measure(f"{length:,} tokens", lambda: frame.read(ids[:length], positions="all", layers=layers))
 
 
 def stream(count: int) -> None:
@@ -77,13 +79,13 @@ def olmo(task: str) -> None:
     ids = [token for own in frame.sequences(most=8) for token in own]
     frame.read(ids[:2], method="logit")
     if task == "calibration":
-        measure("Calibration, 32 sequences", lambda: frame.calibrate(sequences=32))
+        measure("Calibration, 16 sequences", lambda: frame.calibrate(sequences=16))
         return
-    frame.calibrate(sequences=32)
+    frame.calibrate(sequences=16)
     if task == "reading":
         measure("Reading, all positions of 512", lambda: frame.read(ids[:512], positions="all"))
     else:
-        measure("Basis at layer 2, 32 tokens", lambda: frame.basis(ids[:32], [5, 6], layers=[2]))
+        measure("Basis at layer 3, 32 tokens", lambda: frame.basis(ids[:32], [5, 6], layers=[3]))
 
 
 def smollm3(_: Any) -> None:
@@ -108,7 +110,7 @@ def smollm3(_: Any) -> None:
 PARTS: dict[str, tuple[Callable[[Any], None], list[Any]]] = {
     "lengths": (reading, [128, 512, 1024, 1280]),
     "long": (reading, [4096]),
-    "stream": (stream, [128, 1024]),
+    "stream": (stream, [128, 512]),
     "olmo": (olmo, ["calibration", "reading", "basis"]),
     "smollm3": (smollm3, [None]),
 }

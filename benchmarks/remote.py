@@ -72,9 +72,9 @@ def main() -> None:
     hosted = lfr.LexFrame("smollm2", remote=True, progress=False)
     server = hosted._subject.server
     hosted.read("Warm up", method="logit")
-    taken, calibration = seconds(lambda: hosted.calibrate(sequences=32, cache=False))
+    taken, calibration = seconds(lambda: hosted.calibrate(sequences=16, cache=False))
     local = lfr.LexFrame("smollm2", rank=calibration.rank, progress=False)
-    local.calibrate(sequences=32)
+    local.calibrate(sequences=16)
     local.read("Warm up")
     model, tokenizer = load()
     counted = lfr.LexFrame(make_opaque(model), tokenizer=tokenizer, calibration=local.calibration)

@@ -13,7 +13,7 @@ import torch
 from .rows import spans
 
 # Sizes at which a product's operands stay in the processor's cache.
-ROWS_IN_CACHE = 1280
+ROWS_IN_CACHE = 1536
 OUTPUTS_IN_CACHE = 2048
 # With fewer rows than this, BLAS is quicker with the weight on the left.
 FEW_ROWS = 256

@@ -17,6 +17,7 @@ from .forward import Truth
 from .maps import apply_map
 from .network import Network
 from .rows import Rows, spans
+from .shortcuts import FEW_ROWS
 
 NATIVE = -1
 # Float32 tensors of a stream's size that are alive at once inside a layer.
@@ -157,6 +158,7 @@ class Transport:
     def _step(self, layer: int) -> None:
         block = self.network.block(layer, self.whole.length)
         prefixes: dict[int, Any] = {}
+        attended = []
         for stream in self.streams:
             if layer > stream.read_until and not stream.is_result:
                 stream.x = None
@@ -168,9 +170,12 @@ class Transport:
                 self._shrink(stream)
             if stream.x is not None:
                 stream.x = stream.x.to(self.network.devices[layer], non_blocking=True)
-                self._advance(stream, block, layer, prefixes)
+                if (a := self._attend(stream, block, layer, prefixes)) is not None:
+                    attended.append((stream, a))
+        _finish(block, attended)
 
-    def _advance(self, stream: Stream, block: Block, layer: int, prefixes: dict[int, Any]) -> None:
+    def _attend(self, stream: Stream, block: Block, layer: int, prefixes: dict[int, Any]) -> Any:
+        """The attention's output, or None where only the stream's keys and values are needed."""
         rows = stream.rows
         goes_on = stream.is_result or layer < stream.read_until
         y = block.apply("attention_norm", stream.x)
@@ -179,7 +184,7 @@ class Transport:
         if layer <= stream.read_until:
             prefixes[stream.order] = (rows.pad(own[1]), rows.pad(own[2]))
         if not goes_on:
-            return
+            return None
         prefix = None
         if stream.order == 0:
             a = typical_attention(block, self.network.typical[layer], y, rows)
@@ -190,8 +195,8 @@ class Transport:
                 prefix = tuple(part[: len(y)] for part in prefixes[stream.order - 1])
             a = block.attention(own, prefix, rows)
         if self.tape is not None and stream.is_result:
-            self.tape[layer] = (stream.x, prefix)
-        stream.x = block.finish(stream.x, a)
+            self.tape[layer] = (stream.x.clone(), prefix)
+        return a
 
     def _join(self, stream: Stream, entries: list[tuple[int, int]], layer: int) -> None:
         """Add starts to a stream, each as (its index, the layer of the state it begins from)."""
@@ -210,6 +215,19 @@ class Transport:
         if stream.rows is not self.rows and stream.x is not None:
             stream.x = stream.rows.select(stream.x, self.rows)
         stream.rows = self.rows
+
+
+def _finish(block: Block, attended: list[tuple[Stream, torch.Tensor]]) -> None:
+    """Small streams join the large one, since alone they would wait on reading the weights."""
+    counts = [a.shape[0] * a.shape[1] for _, a in attended]
+    if len(counts) < 2 or sum(counts) - max(counts) > FEW_ROWS:
+        for stream, a in attended:
+            stream.x = block.finish(stream.x, a)
+        return
+    x = torch.cat([stream.x.flatten(0, 1) for stream, _ in attended])
+    finished = block.finish(x[None], torch.cat([a.flatten(0, 1) for _, a in attended])[None])
+    for (stream, a), own in zip(attended, finished[0].split(counts), strict=True):
+        stream.x = own.view(a.shape)
 
 
 def true_prefix(block: Block, states: torch.Tensor, whole: Rows) -> tuple[Any, Any]:
