@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -48,7 +49,8 @@ class Reporter:
             yield lambda text: update(description=text)
 
     def _is_live(self) -> bool:
-        return not self.console.quiet and (self.console.is_terminal or self.console.is_jupyter)
+        has_widgets = self.console.is_jupyter and find_spec("ipywidgets") is not None
+        return not self.console.quiet and (self.console.is_terminal or has_widgets)
 
     @contextmanager
     def _task(self, title: str, total: int | None, done: int) -> Iterator[Callable[..., None]]:

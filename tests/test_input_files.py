@@ -57,7 +57,7 @@ def test_every_saving_reads_as_the_clean_file(read, name, saving):
     [
         "id;prompt\n1;a, b\n",
         "sep=;\nid;prompt\n1;a, b\n",
-        'id, PROMPT \n1,"a, b"\n',
+        'id, PROMPT \n1, "a, b"\n',
         'My prompts, March\n\nid,Text\n1,"a, b"\n,\n',
         'Prompt\nid,prompt\n1,"a, b"\n',
         '"id","prompt",,\n"1","a, b",,\n',

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from ..errors import InputError
+from ..errors import InputError, warn
 from .records import Record, missing_field, prompt_field
 
 DELIMITERS = ",;\t|"
@@ -18,13 +18,22 @@ LONGEST_CELL = 10**7
 
 
 def read_table(text: str, name: str, column: str | None, is_tsv: bool) -> Iterator[Record]:
+    if not text.strip():
+        return
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     delimiter, header_line, header, field = _find_header(text, name, column, is_tsv)
     named = [own for own in header if own]
     if len(set(named)) < len(named):
         twice = next(own for own in named if named.count(own) > 1)
         raise InputError(f"{name}, line {header_line}: {twice!r} names two columns. Rename one.")
-    for line, cells in _rows(text, delimiter, name):
+    typed = next(cells for line, cells in _rows(text, delimiter, name) if line == header_line)
+    is_spaced = len(typed) > 1 and all(cell.startswith(" ") for cell in typed[1:])
+    if is_spaced:
+        warn(
+            f"{name}, line {header_line}: a space follows each separator, so such spaces are "
+            "dropped in every row. Put a prompt in double quotes to keep its own."
+        )
+    for line, cells in _rows(text, delimiter, name, is_spaced):
         origin = f"{name}, line {line}"
         if line <= header_line or not any(cell.strip() for cell in cells):
             continue
@@ -75,9 +84,16 @@ class _BrokenQuotes(InputError):
     pass
 
 
-def _rows(text: str, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    text: str, delimiter: str, name: str, is_spaced: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """Each row with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text, newline="\n"),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=is_spaced,
+    )
     line = 1
     try:
         for cells in reader:
