@@ -4,12 +4,13 @@ A comment on the line before a block marks it: <!-- long --> is only parsed, and
 runs against the test server.
 """
 
+import random
 import re
 import shlex
 from pathlib import Path
 
 import typer
-from tiny_models import random_sequences, save_tiny, tiny_tokenizer
+from tiny_models import save_tiny
 
 from lexframe_remote.models.aliases import ALIASES
 from lexframe_remote_cli.main import app
@@ -29,7 +30,7 @@ def prepare(model, monkeypatch):
     for alias in ALIASES:
         monkeypatch.setitem(ALIASES, alias, model)
     Path("prompts.csv").write_text("id,prompt,answer\n1,The capital of France is, Paris\n")
-    Path("corpus.txt").write_text(tiny_tokenizer().decode(random_sequences(1, 1500)[0]), "utf-8")
+    Path("corpus.txt").write_text(random.Random(0).randbytes(750).hex())
 
 
 def run_page(page, lexframe, runs):
