@@ -9,6 +9,7 @@ smollm3   one reading on SmolLM3-3B
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import re
 import sys
@@ -38,6 +39,7 @@ def measure(name: str, work: Callable[[], Any]) -> Any:
             re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
         )
 
+    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would hide part of the peak
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
     taken, result = seconds(work)
@@ -66,7 +68,8 @@ def stream(count: int) -> None:
     )
 
 
-def olmo(task: str) -> None:
+def olmo(_: Any) -> None:
+    """Every layer's regression has the same peak, so only the last is fitted, and serves all."""
     torch.manual_seed(0)
     spare = budget.server_budget(describe(transformers.Olmo3Config(**OLMO_3_7B)))
     model = transformers.Olmo3ForCausalLM(
@@ -78,14 +81,15 @@ def olmo(task: str) -> None:
     frame = lfr.LexFrame(model, tokenizer=tokenizer, memory_budget=spare, rank=rank, progress=False)
     ids = [token for own in frame.sequences(most=8) for token in own]
     frame.read(ids[:2], method="logit")
-    if task == "calibration":
-        measure("Calibration, 16 sequences", lambda: frame.calibrate(sequences=16))
-        return
-    frame.calibrate(sequences=16)
-    if task == "reading":
-        measure("Reading, all positions of 512", lambda: frame.read(ids[:512], positions="all"))
-    else:
-        measure("Basis at layer 3, 32 tokens", lambda: frame.basis(ids[:32], [5, 6], layers=[3]))
+    subject = frame._subject
+    job = {"sequences": frame.sequences(most=8), "first": 4, "rank": rank}
+    job["batch_rows"] = subject.limits(0)["calibration_rows"]
+    reply = measure("Calibration, 8 sequences", lambda: subject.run([("calibrate", job)], {}))[1]
+    fitted = {name: own.numpy() for name, own in reply["results"][0]["maps"][4].items()}
+    maps = dict.fromkeys(range(1, 5), fitted)
+    frame.use_calibration(lfr.Calibration(subject.identity(), "float32", "", 8, 0, rank, maps=maps))
+    measure("Reading, all positions of 512", lambda: frame.read(ids[:512], positions="all"))
+    measure("Basis at layer 3, 32 tokens", lambda: frame.basis(ids[:32], [5, 6], layers=[3]))
 
 
 def smollm3(_: Any) -> None:
@@ -111,7 +115,7 @@ PARTS: dict[str, tuple[Callable[[Any], None], list[Any]]] = {
     "lengths": (reading, [128, 512, 1024, 1280]),
     "long": (reading, [4096]),
     "stream": (stream, [128, 512]),
-    "olmo": (olmo, ["calibration", "reading", "basis"]),
+    "olmo": (olmo, [None]),
     "smollm3": (smollm3, [None]),
 }
 
