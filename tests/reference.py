@@ -139,12 +139,12 @@ def transport(model, states, start, order, calibration=None, moved=None):
     return streams[-1]
 
 
-def ridge(y, a, relative):
+def ridge(y, a, penalty):
     """The matrix and the bias."""
     centred = y - y.mean(0)
     scatter = centred.T @ centred
-    penalty = relative * np.diag(scatter).mean() * np.eye(len(scatter))
-    matrix = np.linalg.solve(scatter + penalty, centred.T @ (a - a.mean(0))).T
+    scatter += penalty * np.eye(len(scatter))
+    matrix = np.linalg.solve(scatter, centred.T @ (a - a.mean(0))).T
     return matrix, a.mean(0) - matrix @ y.mean(0)
 
 
@@ -154,13 +154,17 @@ def typical_attention(model, sequences, layer):
     def rows(chosen):
         return [np.concatenate([pair[i][0].double().numpy() for pair in chosen]) for i in (0, 1)]
 
-    def error(train, test, relative):
-        matrix, bias = ridge(*rows(train), relative)
+    def error(train, test, penalty):
+        matrix, bias = ridge(*rows(train), penalty)
         y, a = rows(test)
         return np.square(y @ matrix.T + bias - a).sum()
 
     even, odd = pairs[::2], pairs[1::2]
-    best = min(np.logspace(-7, 3, 81), key=lambda r: error(even, odd, r) + error(odd, even, r))
+    y = rows(pairs)[0]
+    best = min(
+        np.logspace(-7, 3, 81) * len(y) * y.var(0).mean(),
+        key=lambda r: error(even, odd, r) + error(odd, even, r),
+    )
     return ridge(*rows(pairs), best)
 
 

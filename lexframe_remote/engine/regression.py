@@ -2,8 +2,9 @@
 
     a_hat(y) = a_mean + G (y - y_mean),      G = S_ay (S_yy + ridge * mean(diag S_yy) I)^-1
 
-The ridge is the one that best predicts each half of the sequences from the other. It holds
-four d x d moments, and costs one eigendecomposition for each half.
+The ridge is the one that best predicts each half of the sequences from the other. The halves
+take the same absolute penalty as the whole, since the best one does not grow with the amount of
+text. It holds four d x d moments, and costs one eigendecomposition for each half.
 """
 
 from __future__ import annotations
@@ -54,14 +55,17 @@ class Moments:
         self.a_mean = self.a_mean + a_shift * other.count / total
         self.count = total
 
-    def scale(self) -> torch.Tensor:
-        return self.yy.diagonal().mean().clamp_min(1e-30)
+    def scale_with(self, other: Moments) -> torch.Tensor:
+        """The mean diagonal of the scatter of both together."""
+        weight = self.count * other.count / (self.count + other.count)
+        between = weight * (self.y_mean - other.y_mean).square()
+        return (self.yy.diagonal() + other.yy.diagonal() + between).mean().clamp_min(1e-30)
 
 
 def held_out_errors(train: Moments, test: Moments, ridges: torch.Tensor) -> torch.Tensor:
     """The squared error on ``test`` for each ridge, up to a constant."""
     eigenvalues, basis = torch.linalg.eigh(train.yy)
-    inverse = 1 / (eigenvalues.clamp_min(0) + ridges[:, None] * train.scale())
+    inverse = 1 / (eigenvalues.clamp_min(0) + ridges[:, None] * train.scale_with(test))
     y_shift, a_shift = test.y_mean - train.y_mean, test.a_mean - train.a_mean
     fitted = train.ay @ basis
     cross = (torch.addr(test.ay, a_shift, y_shift, alpha=test.count) @ basis).mul_(fitted).sum(0)
@@ -76,9 +80,10 @@ def solve(even: Moments, odd: Moments) -> tuple[torch.Tensor, torch.Tensor, Mome
     ridges = torch.logspace(low, high, (high - low) * RIDGES_PER_DECADE + 1).to(even.yy)
     errors = held_out_errors(even, odd, ridges) + held_out_errors(odd, even, ridges)
     ridge = ridges[errors.argmin()]
+    penalty = ridge * even.scale_with(odd)
     even.merge(odd)
     regularised = even.yy.clone()
-    regularised.diagonal().add_(ridge * even.scale())
+    regularised.diagonal().add_(penalty)
     return torch.linalg.solve(regularised, even.ay, left=False), ridge, even
 
 
