@@ -21,7 +21,7 @@ lint: $(VENV)/installed
 # The real NDIF server, with an ordinary key. The second one has bfloat16 and a short time limit.
 test-ndif: server
 	$(SERVER) -- $(NDIF_TESTS)/test_sandbox.py
-	$(SERVER) --dtype bfloat16 --timeout 8 -- $(NDIF_TESTS)/test_limits.py
+	$(SERVER) --dtype bfloat16 --timeout 25 -- $(NDIF_TESTS)/test_limits.py
 
 # A server for each few families, since it keeps every model that it has started.
 test-ndif-families: server

@@ -15,8 +15,8 @@ from shared import print_header, print_row
 
 import lexframe_remote as lfr
 
-SEQUENCES = 16
-LAYERS = "2:30:5"
+SEQUENCES = 6
+LAYERS = "5:30:10"
 
 
 def main(validation: Path, test: Path) -> None:

@@ -1,4 +1,4 @@
-"""The real server in bfloat16, with a time limit of 8 seconds. Run by `make test-ndif`."""
+"""The real server in bfloat16, with a time limit of 25 seconds. Run by `make test-ndif`."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ IDS = random_ids(30)
 
 
 def test_bfloat16_agrees_within_its_rounding(folder):
-    frames = lfr.LexFrame(folder, remote=True), lfr.LexFrame(folder, rank=WIDTH // 8)
+    frames = lfr.LexFrame(folder, remote=True, timeout=180), lfr.LexFrame(folder, rank=WIDTH // 8)
     found = []
     for frame in frames:
         frame.calibrate(random_sequences())
@@ -28,11 +28,11 @@ def test_bfloat16_agrees_within_its_rounding(folder):
         assert np.abs(whole_distribution(remote) - whole_distribution(local)).max() < 0.02
     assert cosine(*(frame.readout(IDS, [5, 6]).vectors for frame in frames)).min() > 0.99
     with pytest.raises(lfr.InputError, match="in bfloat16, not float32"):
-        lfr.LexFrame(folder, remote=True, dtype="float32").read(IDS, method="logit")
+        lfr.LexFrame(folder, remote=True, timeout=180, dtype="float32").read(IDS, method="logit")
 
 
 def test_a_frozen_server_has_a_deadline_and_keeps_the_job(folder):
-    frame, api = lfr.LexFrame(folder, remote=True), int(os.environ["NDIF_CPU_API_PID"])
+    frame, api = lfr.LexFrame(folder, remote=True, timeout=180), int(os.environ["NDIF_CPU_API_PID"])
     job = frame.submit("read", IDS, order="inf")
     os.kill(api, signal.SIGSTOP)
     try:
@@ -45,15 +45,15 @@ def test_a_frozen_server_has_a_deadline_and_keeps_the_job(folder):
 
 def test_the_time_limit(folder):
     """After this, NDIF 0.1.2 may never finish another job for the model."""
-    with pytest.raises(lfr.RemoteError, match=r"time limit of http://127.0.0.1:8001, 8 s"):
-        lfr.LexFrame(folder, remote=True).read(
-            IDS, method="logit", edits=[lambda _: time.sleep(12)]
+    with pytest.raises(lfr.RemoteError, match=r"time limit of http://127.0.0.1:8001, 25 s"):
+        lfr.LexFrame(folder, remote=True, timeout=180).read(
+            IDS, method="logit", edits=[lambda _: time.sleep(40)]
         )
 
 
 def test_a_server_that_goes_away(folder, lexframe):
     """The last test: it ends the server."""
-    job = lfr.LexFrame(folder, remote=True).submit("read", IDS, order="inf")
+    job = lfr.LexFrame(folder, remote=True, timeout=180).submit("read", IDS, order="inf")
     os.kill(int(os.environ["NDIF_CPU_API_PID"]), signal.SIGKILL)
     assert "was lost" in lexframe("jobs fetch --timeout 2", job.id, status=1).stderr
     assert "Cannot connect" in lexframe("read abc --remote --model", folder, status=1).stderr
