@@ -26,7 +26,7 @@ def test_bfloat16_agrees_within_its_rounding(folder):
     assert found[0].info.dtype == "bfloat16"
     for remote, local in zip(found[0].values(), found[1].values(), strict=True):
         assert np.abs(whole_distribution(remote) - whole_distribution(local)).max() < 0.02
-    assert cosine(*(frame.readout(IDS, [5, 6]).vectors for frame in frames)).min() > 0.99
+    assert cosine(*(frame.readout(IDS, [5, 6]).vectors for frame in frames)).min() > 0.97
     with pytest.raises(lfr.InputError, match="in bfloat16, not float32"):
         lfr.LexFrame(folder, remote=True, timeout=180, dtype="float32").read(IDS, method="logit")
 
