@@ -15,7 +15,7 @@ def test_agrees(family, tmp_path):
     # Some versions of transformers leave Gemma 2's cap on scores out, so the sides would differ.
     changes = {"attn_logit_softcapping": None} if family == "gemma2" else {}
     folder = save_tiny(tmp_path, family, **changes)
-    frames = lfr.LexFrame(folder, remote=True), lfr.LexFrame(folder, rank=WIDTH // 8)
+    frames = lfr.LexFrame(folder, remote=True, timeout=300), lfr.LexFrame(folder, rank=WIDTH // 8)
     for frame in frames:
         frame.calibrate(random_sequences())
     options = {"order": 2, "positions": "all", "edits": [lfr.Ablate(2, "attention", head=1)]}
