@@ -96,6 +96,8 @@ def test_selections_count_from_the_end_and_exclude_their_end(frame):
         ("abc", {"order": -1}, "Unknown order"),
         ("abc", {"order": 1, "method": "logit"}, "Both"),
         ("abc", {"method": "lens"}, "Unknown method"),
+        ("abc", {"track": ["a", None]}, "None is no token"),
+        ("abc", {"track": [[5, 6]]}, "is no token. Give a flat list"),
         ("abc", {"track": ["Paris"]}, "5 tokens: 'P', 'a'.*' Paris' is one token"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, LexFrameError
-from ..prompts import Prompt, warn_of_trailing_space
+from ..prompts import Prompt, content_of, warn_of_trailing_space
 from ..results.base import Info, Tokenized
 from ..results.interventions import Generation, Target
 from ..subjects.base import Subject
@@ -56,13 +56,18 @@ class Outcome:
         return array
 
 
+def as_asked(layers: list[int]) -> np.ndarray:
+    """The engine answers for sorted, distinct layers. This indexes that in the caller's order."""
+    return np.searchsorted(np.unique(layers), layers)
+
+
 def ids_of(prompt: Tokenized) -> list[int]:
     return list(prompt.ids.tolist())
 
 
 def unedited(prompt: Any, subject: Subject) -> Tokenized:
     """For operations that take no edits, which must not drop a prompt's own in silence."""
-    inner = prompt.text if isinstance(prompt, Prompt) else prompt
+    inner = content_of(prompt)
     if any(isinstance(own, Prompt | Generation) and own.edits for own in (prompt, inner)):
         raise InputError(
             "This prompt carries edits, and this call takes none. Give its text alone."

@@ -24,7 +24,7 @@ from .batching import (
     row_owners,
     rows_by_item,
 )
-from .plan import Outcome, Plan
+from .plan import Outcome, Plan, as_asked
 
 # A window is read before the next is begun. A remote one is a request, with its own upload.
 WINDOW_PROMPTS = {"local": 64, "remote": 512}
@@ -116,14 +116,16 @@ def listed_tokens(tokens: Any) -> list[Any]:
     tokens = plain(tokens)
     if isinstance(tokens, str) or not isinstance(tokens, Iterable):
         return [] if tokens is None else [tokens]
-    return [
-        plain(token) if isinstance(plain(token), str | int) else repr(token) for token in tokens
-    ]
+    listed = [plain(token) for token in tokens]
+    for token in listed:
+        if not isinstance(token, str | int):
+            raise InputError(f"{token!r} is no token. Give a flat list of token texts or ids.")
+    return listed
 
 
 def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
     context = outcome.context
-    order = np.searchsorted(sorted(set(context["layers"])), context["layers"])
+    order = as_asked(context["layers"])
     joined: dict[str, dict[str, np.ndarray]] = {}
     for method, defined in context["defined"].items():
         joined[method] = {}
