@@ -16,7 +16,7 @@ SERVER_SAFETY = 0.7
 LARGEST_BATCH_TOKENS = 2048
 # Products gain nothing from more, and larger arrays leave the cache and cost page faults. A GPU or
 # a sandbox pays for each call instead, so there only memory limits a batch.
-ROWS_ON_A_CPU = 1280
+ROWS_ON_A_CPU = 2560
 
 
 def server_budget(architecture: dict[str, Any]) -> int:

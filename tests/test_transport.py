@@ -20,6 +20,7 @@ from tiny_models import (
 )
 
 import lexframe_remote as lfr
+from lexframe_remote.engine.shortcuts import FEW_ROWS
 
 EVERYTHING = {"positions": "all", "top_k": VOCABULARY}
 ORDERS = ["order0", "order1", "order2"]
@@ -39,6 +40,19 @@ def test_orders_match_the_reference(each_family, length):
         ]
         expected = reference.probabilities(model, torch.stack(finals))
         assert_allclose(whole_distribution(found[method]), expected, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+def test_a_reading_of_many_rows_matches_the_reference(onednn, monkeypatch):
+    """Enough rows to take the large form of every product, with each library that serves it."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    frame, model = calibrated("llama")
+    ids = random_ids(FEW_ROWS // 2 + 1)
+    states = reference.run(model, ids)[0][:, 0]
+    finals = [reference.transport(model, states, k, 1, frame.calibration) for k in (0, 1)]
+    found = frame.read(ids, layers=[0, 1], **EVERYTHING)
+    expected = reference.probabilities(model, torch.stack(finals))
+    assert_allclose(whole_distribution(found), expected, atol=TOLERANCE)
 
 
 def test_identities(each_family):

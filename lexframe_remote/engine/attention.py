@@ -90,6 +90,8 @@ def _fused(
     length = keys.shape[3]
     own_score = (q.float() * k.float()).sum(-1).permute(1, 0, 3, 4, 2)
     shape = (batch, starts, key_heads, group)
+    # Some of CUDA's fused kernels cannot share a key among heads, so there each head gets a copy.
+    copies = 1 if q.device.type == "cpu" else group
 
     wide_q = q.new_zeros((*shape, count, width + EXTRA_WIDTH))
     wide_q[..., :width] = q.permute(1, 0, 3, 4, 2, 5)
@@ -97,7 +99,7 @@ def _fused(
     wide_q[..., width + 1] = own_score - wide_q[..., width]  # what half precision rounded off
     wide = []
     for part in (keys, values):
-        widened = q.new_zeros((*shape, length, width + EXTRA_WIDTH))
+        widened = q.new_zeros((*shape[:3], copies, length, width + EXTRA_WIDTH))
         widened[..., 1:, :width] = part[..., :-1, :].transpose(0, 1)[:, :, :, None]
         widened[..., 0, width : width + 2] = 1
         wide.append(widened.flatten(1, 3))
@@ -107,7 +109,13 @@ def _fused(
         visible = _visible(positions, length - 1, layer["window"])
         mask = torch.nn.functional.pad(visible, (1, 0), value=True)[:, None]
     out = torch.nn.functional.scaled_dot_product_attention(
-        wide_q.flatten(1, 3), wide[0], wide[1], mask, is_causal=mask is None, scale=layer["scale"]
+        wide_q.flatten(1, 3),
+        wide[0],
+        wide[1],
+        mask,
+        is_causal=mask is None,
+        scale=layer["scale"],
+        enable_gqa=copies < group,
     )
     out = out.unflatten(1, shape[1:]).permute(1, 0, 4, 2, 3, 5)
     return torch.addcmul(out[..., :width], out[..., width : width + 1], v)

@@ -117,7 +117,10 @@ class Block:
             partner = turned.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
         else:
             partner = turned.roll(width // 2, dims=-1)
-        turned = (turned * cos + partner * sin).to(x.dtype)
+        if x.requires_grad or x.dtype != torch.float32:  # rounded as the model rounds it
+            turned = (turned * cos + partner * sin).to(x.dtype)
+        else:
+            turned = partner.mul_(sin).addcmul_(turned, cos)
         return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from .block import Block, call
 from .rows import Rows, spans
-from .shortcuts import gated_mlp, head, linear
+from .shortcuts import head, quicker_part
 
 GPTJ_ROTARY_BASE = 10_000.0
 
@@ -43,8 +43,7 @@ class Network:
         paths = self.architecture["parts"]
         parts = {role: self.layer_module(layer, path) for role, path in paths.items()}
         for role, envoy in [] if modules_only else list(parts.items()):
-            quicker = gated_mlp(envoy, self.architecture["mlp"]) if role == "mlp" else linear(envoy)
-            parts[role] = quicker or envoy
+            parts[role] = quicker_part(role, envoy, self.architecture) or envoy
         settings = dict(self.architecture["layers"][layer - 1])
         settings["score_cap"] = self.architecture["score_cap"]
         rotary = self._rotary_tables(settings["rotary"], length, self.devices[layer])

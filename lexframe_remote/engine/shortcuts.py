@@ -1,4 +1,4 @@
-"""Quicker forms of the same products, for float32 weights that this process holds on a CPU.
+"""Quicker forms of the same modules, for float32 weights that this process holds on a CPU.
 
 Every function returns None where it does not apply, and the module is then called as usual.
 The check at first use covers these too.
@@ -21,6 +21,36 @@ FEW_ROWS = 256
 ROW_PADDING = 16
 
 
+def times_transposed(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """``left @ right.T``, by oneDNN on x86. MKL runs at half its rate for some numbers of rows."""
+    if _has_onednn():
+        operands = left.contiguous(), right.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], "")
+    return left @ right.T
+
+
+def quicker_part(role: str, envoy: Any, architecture: dict[str, Any]) -> Any:
+    if role == "mlp":
+        return gated_mlp(envoy, architecture["mlp"])
+    return rms_norm(envoy) if role.endswith("norm") else linear(envoy)
+
+
+def rms_norm(envoy: Any) -> Any:
+    """One new array for the module's three. Gemma's differs, and has no ``variance_epsilon``."""
+    module = envoy._module
+    is_usual = _is_from_transformers(module) and type(module).__name__.endswith("RMSNorm")
+    epsilon = getattr(module, "variance_epsilon", None)
+    gain = _plain_weight(module) if is_usual and epsilon is not None else None
+    if gain is None:
+        return None
+
+    def norm(x: torch.Tensor) -> torch.Tensor:
+        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
+        return (x * (mean_square + epsilon).rsqrt()).mul_(gain)
+
+    return norm
+
+
 def linear(envoy: Any) -> Any:
     weight = _held_weight(envoy._module)
     if weight is None:
@@ -36,7 +66,7 @@ def linear(envoy: Any) -> Any:
 
 def gated_mlp(envoy: Any, settings: dict[str, Any]) -> Any:
     module = envoy._module
-    is_usual = type(module).__module__.startswith("transformers.") and not settings["experts"]
+    is_usual = _is_from_transformers(module) and not settings["experts"]
     if not is_usual or settings["activation"] != "silu" or any(map(_is_hooked, module.modules())):
         return None
     weights: list[Any] = [_held_weight(getattr(module, name)) for name in settings["parts"]]
@@ -46,14 +76,14 @@ def gated_mlp(envoy: Any, settings: dict[str, Any]) -> Any:
 
     def mlp(x: torch.Tensor) -> torch.Tensor:
         flat = x.reshape(-1, x.shape[-1])
+        if len(flat) < FEW_ROWS:  # oneDNN would gain nothing, and compile for each new size
+            hidden = torch.nn.functional.silu(gate @ flat.T, inplace=True).mul_(up @ flat.T)
+            return (down @ hidden).T.contiguous().view(x.shape)
         out = torch.empty_like(flat)
         for at in spans(len(flat), ROWS_IN_CACHE):
-            hidden = torch.nn.functional.silu(gate @ flat[at].T, inplace=True)
-            hidden *= up @ flat[at].T
-            if len(flat) < FEW_ROWS:
-                out[at] = (down @ hidden).T
-            else:
-                torch.mm(hidden.T, down.T, out=out[at])
+            hidden = torch.nn.functional.silu(times_transposed(gate, flat[at]), inplace=True)
+            hidden *= times_transposed(up, flat[at])
+            torch.mm(hidden.T, down.T, out=out[at])
         return out.view(x.shape)
 
     return mlp
@@ -70,19 +100,30 @@ def head(envoy: Any, x: torch.Tensor, buffers: dict[str, torch.Tensor] | None) -
         buffers["logits"] = flat.new_empty(len(flat), len(weight) + ROW_PADDING)
     out = buffers["logits"][: len(flat), : len(weight)]
     for at in spans(len(weight), OUTPUTS_IN_CACHE):
-        if len(flat) < FEW_ROWS:
-            out[:, at] = (weight[at] @ flat.T).T
-        else:
-            torch.mm(flat, weight[at].T, out=out[:, at])
+        out[:, at] = times_transposed(flat, weight[at])
     return out.view(*x.shape[:-1], -1)
 
 
 def _held_weight(module: Any) -> torch.Tensor | None:
-    if type(module) is not torch.nn.Linear or module.bias is not None or _is_hooked(module):
-        return None
+    is_bare_product = type(module) is torch.nn.Linear and module.bias is None
+    return _plain_weight(module) if is_bare_product else None
+
+
+def _plain_weight(module: Any) -> torch.Tensor | None:
     weight = module.weight
     is_plain = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32
-    return weight.detach() if is_plain and weight.device.type == "cpu" else None
+    is_usable = is_plain and weight.device.type == "cpu" and not _is_hooked(module)
+    return weight.detach() if is_usable else None
+
+
+def _is_from_transformers(module: Any) -> bool:
+    return type(module).__module__.startswith("transformers.")
+
+
+def _has_onednn() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(is_x86 and is_on and hasattr(torch.ops.mkldnn, "_linear_pointwise"))
 
 
 def _is_hooked(module: Any) -> bool:
