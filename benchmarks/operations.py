@@ -29,10 +29,10 @@ class Operations:
         each = [self.square + self.keys + self.mlp] + [self.layer(length / 2)] * (order - 1)
         return (length - 1) * layers * sum(each)
 
-    def reading(self, length: int, order: int, every_position: bool, starts: Any = None) -> float:
+    def reading(self, length: int, order: int, every_position: bool) -> float:
         rows, prefix = (length, length / 2) if every_position else (1, length)
         total = self.forward(length) + rows * self.head
-        for start in range(self.depth + 1) if starts is None else starts:
+        for start in range(self.depth + 1):
             if layers := max(0, self.depth - start - order):
                 total += self.prefixes(length, start, order)
                 total += rows * (layers * self.layer(prefix) + self.head)

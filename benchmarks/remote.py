@@ -14,6 +14,7 @@ from parity import selectivity
 from shared import load, make_opaque, print_header, print_row, seconds
 
 import lexframe_remote as lfr
+from lexframe_remote.studies import statistics
 
 PROMPT = "The Eiffel Tower is located in the city of"
 SOURCE = "The Colosseum is located in the city of"
@@ -26,8 +27,7 @@ def largest(one: np.ndarray, other: np.ndarray) -> str:
 
 
 def cosine(one: np.ndarray, other: np.ndarray) -> str:
-    norms = np.linalg.norm(one, axis=-1) * np.linalg.norm(other, axis=-1)
-    return f"cosine {((one * other).sum(-1) / norms).min():.4f}"
+    return f"cosine {statistics.cosine(one, other).min():.4f}"
 
 
 def tracked(frame: lfr.LexFrame, **options: Any) -> np.ndarray:

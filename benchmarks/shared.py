@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -73,10 +72,6 @@ def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - began, result
-
-
-def median_seconds(work: Callable[[], Any], repeats: int = 3) -> float:
-    return statistics.median(seconds(work)[0] for _ in range(repeats))
 
 
 def print_row(*cells: Any) -> None:

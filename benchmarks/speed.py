@@ -9,6 +9,7 @@ import argparse
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,6 @@ from shared import (
     CALIBRATION_SEQUENCES,
     calibration_text,
     load,
-    median_seconds,
     open_frame,
     open_peer,
     print_header,
@@ -26,6 +26,8 @@ from shared import (
     prompt_of,
     seconds,
 )
+
+from lexframe_remote.engine.shortcuts import times_transposed
 
 TOLERANCE = 0.08
 BASIS_LAYER = 15
@@ -49,9 +51,8 @@ def matrix_rate(dtype: torch.dtype, device: str) -> float:
     for rows, inputs, outputs in ((512, 576, 1536), (2048, 576, 1536), (1024, 1024, 1024)):
         x, weight = (torch.randn(n, inputs, dtype=dtype, device=device) for n in (rows, outputs))
         products = [lambda x=x, weight=weight: x @ weight.T]
-        if device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            fused = torch.ops.mkldnn._linear_pointwise
-            products.append(lambda x=x, weight=weight, f=fused: f(x, weight, None, "none", [], ""))
+        if device == "cpu" and dtype == torch.float32:
+            products.append(lambda x=x, weight=weight: times_transposed(x, weight))
         best = min(seconds(product)[0] for product in products for _ in range(12))
         rates.append(2 * rows * inputs * outputs / best)
     return max(rates)
@@ -115,10 +116,11 @@ def main_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
     ]
 
 
-def race(case: Case, rate: float, repeats: int) -> bool:
-    """The two take turns, so that a busy moment of the machine falls on both."""
-    turns = [(seconds(case.ours), seconds(case.peers)) for _ in range(repeats)]
+def race(case: Case, measure_rate: Callable[[], float], repeats: int) -> bool:
+    """The two and the rate take turns, so that a busy moment of the machine falls on all."""
+    turns = [(seconds(case.ours), seconds(case.peers), measure_rate()) for _ in range(repeats)]
     ours, peers = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
+    rate = statistics.median(turn[2] for turn in turns)
     difference = case.difference(turns[-1][0][1], turns[-1][1][1]) if case.difference else None
     holds = peers / ours >= (case.floor or 0) and (difference is None or difference < TOLERANCE)
     print_row(
@@ -129,7 +131,7 @@ def race(case: Case, rate: float, repeats: int) -> bool:
         case.floor or "",
         "" if difference is None else f"{100 * difference:.2g}%",
         round(case.operations / 1e9),
-        f"{case.operations / ours / rate:.0%}",
+        f"{case.operations / ours / rate:.0%} of {rate / 1e9:.0f}",
     )
     return holds
 
@@ -137,23 +139,23 @@ def race(case: Case, rate: float, repeats: int) -> bool:
 def batch_against_loop(frame: Any) -> None:
     ids, random = frame.tokenize(prompt_of(frame.tokenizer, 2000)).ids, np.random.default_rng(0)
     prompts = [ids[20 * i : 20 * i + random.integers(3, 17)] for i in range(100)]
-    batch = median_seconds(lambda: frame.read_many(prompts), 1)
-    loop = median_seconds(lambda: [frame.read(prompt) for prompt in prompts], 1)
+    batch, _ = seconds(lambda: frame.read_many(prompts))
+    loop, _ = seconds(lambda: [frame.read(prompt) for prompt in prompts])
     print(f"\n100 prompts of 3 to 16 tokens: read_many {batch:.1f} s, a loop {loop:.1f} s")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["floors", "more", "batch", "bfloat16"])
-    parser.add_argument("--repeats", type=int, default=3, help="of each case with a floor")
+    parser.add_argument("--repeats", type=int, default=3, help="of each float32 case")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     model, tokenizer = load(device=options.device)
     frame = open_frame(model, tokenizer)
     twin = load(device=options.device)[0]  # free of nnsight's wrappers, which would slow the peer
-    peer, rate = open_peer(twin, tokenizer, 1), matrix_rate(torch.float32, options.device)
+    peer, rate = open_peer(twin, tokenizer, 1), partial(matrix_rate, torch.float32, options.device)
     frame.read("Warm up"), peer.view("Warm up")
-    print(f"{torch.get_num_threads()} threads; float32 products reach {rate / 1e9:.0f} GFLOP/s")
+    print(f"float32, {torch.get_num_threads()} threads")
     header = (
         "Work",
         "Ours (s)",
@@ -162,26 +164,25 @@ def main() -> int:
         "Floor",
         "Difference",
         "GFLOP",
-        "Of the rate",
+        "Share of the matrix rate (GFLOP/s)",
     )
     print_header(*header)
     cases = main_cases(frame, peer, twin) if "floors" in options.parts else []
     if "more" in options.parts:
         cases += [reading(frame, peer, 16, 1, every) for every in (False, True)]
         cases.append(reading(frame, open_peer(twin, tokenizer, 2), 128, 2, every=False))
-    held = [race(case, rate, options.repeats if case.floor else 1) for case in cases]
+    held = [race(case, rate, options.repeats) for case in cases]
     if "batch" in options.parts:
         batch_against_loop(frame)
     if "bfloat16" in options.parts:
-        rate = matrix_rate(torch.bfloat16, options.device)
-        print(f"\nbfloat16 products reach {rate / 1e9:.0f} GFLOP/s")
+        print("\nbfloat16")
         half = type(frame)(model.bfloat16(), tokenizer=tokenizer, calibration=frame.calibration)
         half.read("Warm up")
         twin.bfloat16()  # both keep their float32 calibrations
         print_header(*header)
         case = reading(half, peer, 16, 1, every=False)
         case.difference = None  # rounding differs between the two
-        race(case, rate, 1)
+        race(case, partial(matrix_rate, torch.bfloat16, options.device), 1)
     return 0 if all(held) else 1
 
 
