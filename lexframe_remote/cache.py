@@ -1,17 +1,18 @@
-"""What the cache folder holds. Only files with our own names are listed or deleted."""
+"""The cache folder and its locks. Only files with our own names are listed or deleted."""
 
 from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .errors import InputError
+from .errors import InputError, LexFrameError
+from .progress import Reporter
 from .storage import home, read_header
 
 REMAKEABLE = ("calibrations", "lenses", "studies")
@@ -49,6 +50,27 @@ def clear(kinds: Iterable[str]) -> list[Entry]:
                 entry.path.unlink(missing_ok=True)
             removed.append(entry)
     return removed
+
+
+@contextmanager
+def locked(path: Path, reporter: Reporter) -> Iterator[None]:
+    """The system frees the lock if its process is killed. What that process left is swept up."""
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=0.5)
+    except Timeout:
+        reporter.say("Waiting for another process that is doing the same work.")
+        lock.acquire()
+    except OSError as error:
+        raise LexFrameError(
+            f"Cannot write in {path.parent}: {error.strerror}. Set LEXFRAME_HOME to another folder."
+        ) from None
+    try:
+        for leftover in path.parent.glob(f".{path.stem}*.tmp"):
+            leftover.unlink(missing_ok=True)
+        yield
+    finally:
+        lock.release()
 
 
 def _entry(kind: str, path: Path) -> Entry:

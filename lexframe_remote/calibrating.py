@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from . import budget
+from .cache import locked
 from .calibration import Calibration, Maps, passages_of
 from .errors import InputError, LexFrameError, RemoteError, warn
-from .progress import Reporter
 from .selection import parse_rank, whole_number
 from .storage import FORMAT_VERSION, cache_folder, digest
 from .subjects.base import Subject
@@ -67,27 +64,6 @@ def calibrate(subject: Subject, sequences: list[list[int]], rank: int, cache: bo
             found.save(path)
             path.with_suffix(".partial").unlink(missing_ok=True)
     return found
-
-
-@contextmanager
-def locked(path: Path, reporter: Reporter) -> Iterator[None]:
-    """The system frees the lock if its process is killed. What that process left is swept up."""
-    lock = FileLock(path.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=0.5)
-    except Timeout:
-        reporter.say("Waiting for another process that is doing the same work.")
-        lock.acquire()
-    except OSError as error:
-        raise LexFrameError(
-            f"Cannot write in {path.parent}: {error.strerror}. Set LEXFRAME_HOME to another folder."
-        ) from None
-    try:
-        for leftover in path.parent.glob(f".{path.stem}*.tmp"):
-            leftover.unlink(missing_ok=True)
-        yield
-    finally:
-        lock.release()
 
 
 def _cached(path: Path, wanted: Calibration) -> Calibration | None:

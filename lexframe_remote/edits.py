@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .errors import InputError
-from .selection import WRITE_PARTS, Indices, one_of
+from .selection import PATCH_PARTS, WRITE_PARTS, Indices, one_of
 from .tokens import Token
 
 
@@ -59,7 +59,7 @@ class Patch:
     propagate: bool = True
 
     def __post_init__(self) -> None:
-        one_of(self.part, ("state", *WRITE_PARTS), "part")
+        one_of(self.part, PATCH_PARTS, "part")
         _require_attention_for_head(self)
 
 

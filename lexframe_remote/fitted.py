@@ -47,9 +47,9 @@ class Fitted:
         most = sequences if sequences is not None or texts is not None else CALIBRATION_SEQUENCES
         ids = sequences_of(texts, self.subject, most=most)
         require_sequences(ids, max(2, sequences or 0), "A calibration", SEQUENCE_LENGTH)
-        self.use_calibration(calibrate(self.subject, ids, chosen, cache))
-        assert self.calibration
-        return self.calibration
+        calibration = calibrate(self.subject, ids, chosen, cache)
+        self.use_calibration(calibration)
+        return calibration
 
     def use_calibration(self, calibration: Calibration) -> None:
         self._require_configuration(calibration.model, "calibration")
@@ -67,7 +67,8 @@ class Fitted:
 
     def current_calibration(self) -> Calibration:
         """The default one follows the weights; one that the user gave is never replaced."""
-        if self.calibration is None or self._default_for not in (None, self.subject.identity()):
+        is_stale = self._default_for is not None and self._default_for != self.subject.identity()
+        if self.calibration is None or is_stale:
             self.calibrate(None, "auto", None, cache=True)
             self._default_for = self.subject.identity()
         assert self.calibration

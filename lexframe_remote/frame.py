@@ -47,17 +47,19 @@ from .tokens import Token
 
 Order = int | str | None
 SUBMITTABLE = (
-    *(
-        "read",
-        "compare",
-        "read_many",
-        "compare_many",
-        "states",
-        "states_by_position",
-        "attribute",
-        "patch",
-    ),
-    *("readout", "basis", "read_vectors", "steer", "generate"),
+    "read",
+    "compare",
+    "read_many",
+    "compare_many",
+    "states",
+    "states_by_position",
+    "attribute",
+    "patch",
+    "readout",
+    "basis",
+    "read_vectors",
+    "steer",
+    "generate",
 )
 
 

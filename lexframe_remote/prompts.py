@@ -47,8 +47,13 @@ def tokenize(prompt: Any, vocabulary: Vocabulary, max_length: int) -> Tokenized:
     return Tokenized(text, ids, vocabulary.texts(ids), columns)
 
 
+def content_of(prompt: Any) -> Any:
+    """A prompt without the options around it."""
+    return prompt.text if isinstance(prompt, Prompt) else prompt
+
+
 def warn_of_trailing_space(prompt: Any) -> None:
-    text = prompt.text if isinstance(prompt, Prompt) else prompt
+    text = content_of(prompt)
     if isinstance(text, str) and text.endswith(" "):
         warn(
             "A prompt ends in a space. It is read as typed, but most tokens carry their own "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from .errors import InputError, RemoteError
@@ -21,7 +20,6 @@ WIDEST_TRAVELLING_GRAM = 1024
 class Runner:
     def __init__(self, fitted: Fitted) -> None:
         self.fitted, self.subject = fitted, fitted.subject
-        self._gram_inverses: dict[str, Any] = {}
 
     def run(self, plan: Plan) -> Any:
         if not plan.programs:
@@ -38,7 +36,8 @@ class Runner:
                 ) from None
             results += reply["results"]
         if "gram_inverse" in results[0]:
-            self._gram_inverses = {self.subject.identity().key(): results[0].pop("gram_inverse")}
+            inverse = results[0].pop("gram_inverse")
+            self.subject.gram_inverse = {self.subject.identity().key(): inverse}
         info = self.subject.info(reply["dtype"])
         outcome = Outcome(results, plan.context, self.subject.vocabulary, info, notes)
         return ASSEMBLERS[plan.kind](outcome)
@@ -60,7 +59,7 @@ class Runner:
         if "solver" not in arguments:
             return programs
         is_kept = not self.subject.is_remote or self.subject.width <= WIDEST_TRAVELLING_GRAM
-        known = arguments["solver"] and self._gram_inverses.get(self.subject.identity().key())
+        known = arguments["solver"] and self.subject.gram_inverse.get(self.subject.identity().key())
         return [(name, arguments | {"gram": {"inverse": known, "return": is_kept}})]
 
     def _recoverable(self, error: RemoteError, plan: Plan, notes: dict[str, Any]) -> RemoteError:
@@ -84,5 +83,5 @@ class Submitter(Runner):
         if not plan.programs:
             raise InputError("There is no prompt to submit. Give at least one.")
         maps, notes = self.fitted.supply(plan)
-        plan = replace(plan, programs=self._with_gram(plan.programs))
-        return record_job(subject, plan, notes, lambda: subject.submit(plan.programs, maps))
+        programs = self._with_gram(plan.programs)
+        return record_job(subject, plan, notes, lambda: subject.submit(programs, maps))

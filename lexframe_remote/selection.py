@@ -18,6 +18,8 @@ DTYPES = ("float32", "bfloat16", "float16")
 SOLVERS = ("exact", "lsmr")
 PLOT_KINDS = ("grid", "tracked", "kl")
 WRITE_PARTS = ("layer", "attention", "mlp")
+PATCH_PARTS = ("state", *WRITE_PARTS)
+DIRECTIONS = ("basis", "readout")
 
 
 def plain(value: Any) -> Any:

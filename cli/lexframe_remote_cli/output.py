@@ -16,14 +16,15 @@ from typer import Option
 import lexframe_remote as lfr
 from lexframe_remote.errors import InputError, LexFrameError, import_extra
 from lexframe_remote.selection import PLOT_KINDS, one_of
+from lexframe_remote.version import JSON_SCHEMA
 
 from .options import AsJson
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def print_json(value: Any) -> None:
-    typer.echo(json.dumps(value, allow_nan=False))
+def print_json(value: dict[str, Any]) -> None:
+    typer.echo(json.dumps({"schema": JSON_SCHEMA} | value, allow_nan=False))
 
 
 def print_tables(result: Any, top_k: int = 1) -> None:
@@ -41,7 +42,7 @@ def print_records(title: str, records: list[dict[str, Any]], as_json: bool) -> N
 
     if as_json:
         for record in records:
-            print_json({"schema": 1} | record)
+            print_json(record)
         return
     header = list(records[0]) if records else []
     rows = [[Cell("" if own is None else inert(str(own))) for own in r.values()] for r in records]

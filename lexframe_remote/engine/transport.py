@@ -195,6 +195,7 @@ class Transport:
                 prefix = tuple(part[: len(y)] for part in prefixes[stream.order - 1])
             a = block.attention(own, prefix, rows)
         if self.tape is not None and stream.is_result:
+            # A copy, since x may be a view that would keep the whole prefix stream alive.
             self.tape[layer] = (stream.x.clone(), prefix)
         return a
 

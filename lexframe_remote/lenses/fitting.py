@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..calibrating import locked
+from ..cache import locked
 from ..calibration import Maps
 from ..corpus import SEQUENCE_LENGTH, require_sequences, sequences_of
 from ..engine.programs.lenses import SKIPPED_POSITIONS

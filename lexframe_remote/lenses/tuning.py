@@ -1,7 +1,7 @@
 """Train the tuned lens: the head on M x + b, to the least KL from the model's output.
 
-It starts from the ridge regression of the last state on this one, which saves hundreds of steps
-over a start from the identity. A few coordinates of a state are huge and would swamp the others'
+It starts from the ridge regression of the last state on this one, whose loss is far below that
+of the identity. A few coordinates of a state are huge and would swamp the others'
 gradients, so Adam learns a correction that acts on standardised states.
 """
 
@@ -76,13 +76,13 @@ def _map_of(state: dict[str, torch.Tensor], layer: int) -> dict[str, torch.Tenso
 
 
 def _start(subject: Subject, ids: list[list[int]], layers: list[int]) -> dict[str, torch.Tensor]:
-    """Position 0 is left out where it can be: it is often a hundred times larger than the rest."""
+    """Position 0 is left out: it is often a hundred times larger than the rest."""
     programs = [
         (
             "states",
             {
                 "sequences": [own],
-                "positions": [list(range(min(1, len(own) - 1), len(own)))],
+                "positions": [list(range(1, len(own)))],
                 "layers": [*layers, subject.depth],
                 "edits": [],
                 "functions": [],

@@ -58,9 +58,11 @@ class Source:
         return []
 
     def files_digest(self) -> str | None:
+        if self.commit:
+            return self.commit
         stats = [path.stat() for path in self.weight_files()]
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-        return self.commit or (digest(stamps) if stamps else None)
+        return digest(stamps) if stamps else None
 
     def config(self) -> Any:
         from transformers import AutoConfig

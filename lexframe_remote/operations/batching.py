@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import budget
 from ..errors import InputError
-from ..prompts import Prompt, warn_of_trailing_space
+from ..prompts import Prompt, content_of, warn_of_trailing_space
 from ..results.base import Tokenized
 from ..results.interventions import Generation
 from ..selection import resolve_indices
@@ -59,7 +59,7 @@ def prepare(prompt: Any, positions: Any, edits: Any, subject: Subject) -> Item:
     positions = option_of(prompt, "positions", positions)
     edits = listed_edits(option_of(prompt, "edits", edits))
     extent = Extent(len(tokenized), len(tokenized))
-    inner = prompt.text if isinstance(prompt, Prompt) else prompt
+    inner = content_of(prompt)
     if isinstance(inner, Generation):
         edits = [*inner.edits, *edits]
         extent = Extent(len(inner.prompt), subject.architecture["max_length"])

@@ -12,8 +12,16 @@ from ..errors import InputError, warn
 from ..fitted import Fitted
 from ..results.interventions import Steering
 from ..results.vectors import Directions, TokenChanges, VectorReading
-from ..selection import SOLVERS, finite_number, one_of, resolve_index, resolve_layers, whole_number
-from .plan import Outcome, Plan, ids_of, unedited
+from ..selection import (
+    DIRECTIONS,
+    SOLVERS,
+    finite_number,
+    one_of,
+    resolve_index,
+    resolve_layers,
+    whole_number,
+)
+from .plan import Outcome, Plan, as_asked, ids_of, unedited
 from .reading import listed_tokens
 
 # From 0.01 to 1 times |x|, twelve to a decade.
@@ -47,7 +55,7 @@ def plan_directions(
 
 def assemble_directions(outcome: Outcome) -> Directions:
     fields = outcome.context["fields"]
-    order = np.searchsorted(np.unique(fields["layers"]), fields["layers"])
+    order = as_asked(fields["layers"])
     vectors = outcome.numbers(outcome.results[0]["vectors"])[order]
     vectors[~np.array(outcome.context["defined"])] = np.nan
     tokens = outcome.vocabulary.texts(fields["ids"])
@@ -68,7 +76,7 @@ def plan_steering(
     arguments, fields = _at_state(fitted, prompt, position, method)
     vocabulary = fitted.subject.vocabulary
     one_of(solver, SOLVERS, "solver")
-    is_basis = one_of(direction, ("basis", "readout"), "direction") == "basis"
+    is_basis = one_of(direction, DIRECTIONS, "direction") == "basis"
     shared = {
         "layer": _defined_layer(fitted, layer, method),
         "solver": solver if is_basis else None,

@@ -10,10 +10,17 @@ from ..edits import Contrast
 from ..errors import InputError
 from ..fitted import Fitted
 from ..results.interventions import Attribution, Patching
-from ..selection import WRITE_PARTS, one_of, resolve_index, resolve_indices, resolve_layers
+from ..selection import (
+    PATCH_PARTS,
+    WRITE_PARTS,
+    one_of,
+    resolve_index,
+    resolve_indices,
+    resolve_layers,
+)
 from ..subjects.base import Subject
 from .editing import source_positions
-from .plan import Outcome, Plan, ids_of, unedited
+from .plan import Outcome, Plan, as_asked, ids_of, unedited
 
 
 def plan_attribution(
@@ -93,7 +100,7 @@ def plan_patching(
         "positions": here,
         "source_positions": there,
         "layers": sorted(set(chosen)),
-        "part": one_of(part, ("state", *WRITE_PARTS), "part"),
+        "part": one_of(part, PATCH_PARTS, "part"),
         "heads": bool(heads),
         "target": _target_ids(target, subject),
     }
@@ -110,7 +117,7 @@ def assemble_patching(outcome: Outcome) -> Patching:
     layers = np.array(fields["layers"])
     cells: dict[str, Any] = {}
     for name in ("effects", "kl"):
-        array = outcome.numbers(result[name])[np.searchsorted(np.unique(layers), layers)]
+        array = outcome.numbers(result[name])[as_asked(fields["layers"])]
         array[layers == 0, 1 if fields["part"] == "state" else 0 :] = np.nan  # nothing writes there
         cells[name] = array[:, 0]
         cells[f"head_{name}"] = array[:, 1:].transpose(0, 2, 1) if array.shape[1] > 1 else None

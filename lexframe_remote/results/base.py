@@ -11,9 +11,7 @@ import numpy as np
 
 from ..errors import InputError, import_extra
 from ..storage import PathLike
-from ..version import VERSION
-
-JSON_SCHEMA = 1
+from ..version import JSON_SCHEMA, VERSION
 
 
 @dataclass(frozen=True)

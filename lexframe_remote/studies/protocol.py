@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..calibrating import locked
+from ..cache import locked
 from ..calibration import Calibration
 from ..corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences
 from ..errors import InputError, warn

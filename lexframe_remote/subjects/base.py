@@ -47,6 +47,7 @@ class Subject:
         self.name: str = source.name if source else config.name_or_path
         self.revision = source.commit if source else getattr(config, "_commit_hash", None)
         self.memory_budget = options.memory_budget or budget.DEFAULT_MEMORY
+        self.gram_inverse: dict[str, Any] = {}  # under the key of the weights that it is of
         self._learnt: dict[str, Any] = {}  # filled once the engine has checked itself
 
     @cached_property

@@ -74,7 +74,12 @@ class RemoteSubject(Subject):
         return super().generation_config()
 
     def run(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
-        return self.collect(self.submit(programs, maps), function_files(programs))
+        job_id, files = self.submit(programs, maps), function_files(programs)
+        with self.reporter.status() as show:
+            reply = collect(self.server, job_id, self.name, files, show, is_new=True)
+        self._require_dtype(reply["dtype"])
+        self.note_checked(reply)
+        return reply
 
     def submit(self, programs: Programs, maps: dict[str, Any]) -> str:
         hosted = self.deployment
@@ -88,13 +93,6 @@ class RemoteSubject(Subject):
         with self.reporter.status() as show:
             show(f"sending {size_text(len(payload))} to {self.server.host}")
             return self.server.submit(key, payload)
-
-    def collect(self, job_id: str, files: list[str], is_new: bool = True) -> dict[str, Any]:
-        with self.reporter.status() as show:
-            reply = collect(self.server, job_id, self.name, files, show, is_new)
-        self._require_dtype(reply["dtype"])
-        self.note_checked(reply)
-        return reply
 
     def _require_dtype(self, found: str | None) -> None:
         if found and self.options.dtype not in (None, found):

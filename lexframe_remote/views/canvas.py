@@ -41,6 +41,19 @@ def line_styles() -> Any:
     )
 
 
+def layer_axis(axes: Any) -> None:
+    axes.set_xlabel("layer")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def kl_scale(axes: Any) -> None:
+    """Logarithmic, but with room for the zero of an exact reading."""
+    axes.set_yscale("symlog", linthresh=0.01)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_ylim(bottom=0)
+
+
 def finish(figure: Picture) -> Picture:
     """Keep all text literal, and find a font for each character or else spell out its code."""
     missing: set[str] = set()

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..results.interventions import Attribution, Patching
 from ..results.study import Study
-from .canvas import COLOURS, Picture, line_styles, new_figure
+from .canvas import COLOURS, Picture, kl_scale, layer_axis, line_styles, new_figure
+from .sheet import full_scale
 from .text import inert, method_title, shorten, target_title, visible
 
 SIGNED_SHADES = "RdBu"
@@ -19,7 +20,7 @@ def attribution(result: Attribution) -> Picture:
     has_heads = result.head_effects is not None
     figure = new_figure(7 + 3 * has_heads, max(2.6, 1.2 + 0.11 * len(result.layers)))
     axes = figure.subplots(1, 3 + has_heads, sharey=True)
-    limit = 1.05 * _largest(result.effects)
+    limit = 1.05 * full_scale(result.effects)
     for own, title, effects in zip(
         axes, ("whole layer", "attention", "MLP"), result.effects.T, strict=False
     ):
@@ -78,23 +79,16 @@ def study(result: Study) -> Picture:
                 layers, low, high, color=styles[method]["color"], alpha=0.15, linewidth=0
             )
         if name == "kl":
-            axes.set_yscale("symlog", linthresh=0.01)
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.set_ylim(bottom=0)
-        axes.set(xlabel="layer", ylabel=name)
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        axes.spines[["top", "right"]].set_visible(False)
+            kl_scale(axes)
+        layer_axis(axes)
+        axes.set_ylabel(name)
     figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=8)
     figure.suptitle(f"{result.name}: {inert(result.info.model)}", fontsize=10)
     return figure
 
 
-def _largest(values: np.ndarray) -> float:
-    return float(np.abs(np.nan_to_num(values)).max()) or 1.0
-
-
 def _signed_image(axes: Any, values: np.ndarray, label: str, **options: Any) -> None:
-    limit = _largest(values)
+    limit = full_scale(values)
     options |= {"vmin": -limit, "vmax": limit, "aspect": "auto", "origin": "lower"}
     axes.set_facecolor("#bbbbbb")  # shows through undefined cells
     axes.figure.colorbar(axes.imshow(values, cmap=SIGNED_SHADES, **options), ax=axes, label=label)

@@ -10,7 +10,7 @@ import numpy as np
 from ..results.interventions import Attribution, Generation, Patching, Steering
 from ..results.vectors import Directions, VectorReading
 from .reading_sheets import LAYER_WIDTH, position_header
-from .sheet import Cell, Sheet, pages
+from .sheet import Cell, Sheet, full_scale, pages
 from .text import inert, method_title, number, prompt_line, provenance, target_title, visible
 
 HALF_BAR = 8
@@ -20,7 +20,7 @@ MOST_LISTED = 40
 
 
 def attribution_sheets(result: Attribution, width: int) -> Iterator[Sheet]:
-    largest = _largest(result.effects)
+    largest = full_scale(result.effects)
     half = max(1, min(HALF_BAR, ((width - LAYER_WIDTH) // 3 - 9) // 2))
     rows = [
         [Cell(str(layer)), *(Cell(_bar(effect, largest, half)) for effect in effects)]
@@ -46,7 +46,7 @@ def patching_sheets(result: Patching, width: int) -> Iterator[Sheet]:
         "KL from the unpatched output": (result.kl, ".2f"),
     }
     for title, (values, form) in tables.items():
-        largest = _largest(values)
+        largest = full_scale(values)
         for page in pages(len(result.positions), (width - LAYER_WIDTH) // VALUE_COLUMN):
             header = [
                 position_header(result.prompt.tokens, result.positions[j], VALUE_COLUMN - 1)
@@ -139,10 +139,6 @@ def _heading(result: Any) -> list[str]:
     return [prompt_line(result.prompt.text), provenance(result.info)]
 
 
-def _largest(values: np.ndarray) -> float:
-    return float(np.abs(np.nan_to_num(values)).max()) or 1.0
-
-
 def _bar(effect: float, largest: float, half: int) -> str:
     if np.isnan(effect):
         return "-"
@@ -156,6 +152,6 @@ def _strongest_heads(effects: np.ndarray, axes: dict[str, np.ndarray]) -> Sheet:
     rows = []
     for *place, head in zip(*np.unravel_index(order, effects.shape), strict=True):
         labels = [own[index] for own, index in zip(axes.values(), place, strict=True)]
-        bar = _bar(effects[(*place, head)], _largest(effects), HALF_BAR)
+        bar = _bar(effects[(*place, head)], full_scale(effects), HALF_BAR)
         rows.append([*(Cell(str(label)) for label in (*labels, head)), Cell(bar)])
     return Sheet(["The strongest heads"], [*axes, "head", "effect"], rows, left=(len(axes) + 1,))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError, warn
 from ..results.readings import Comparison, Reading
-from .canvas import Picture, line_styles, new_figure
+from .canvas import Picture, kl_scale, layer_axis, line_styles, new_figure
 from .text import method_title, prompt_line, shorten, visible
 
 # More columns than this cannot be read at the width of a page.
@@ -77,9 +77,8 @@ def kl(comparison: Comparison) -> Picture:
     axes = figure.subplots()
     for (method, reading), style in zip(comparison.items(), line_styles(), strict=False):
         _over_depth(axes, reading, reading.kl.mean(1), style).set_label(method_title(method))
-    axes.set_yscale("symlog", linthresh=0.01)
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.set(ylabel="mean KL from the output (nats)", ylim=(0, None))
+    kl_scale(axes)
+    axes.set_ylabel("mean KL from the output (nats)")
     axes.legend(frameon=False, fontsize=8)
     return _titled(figure, comparison.first)
 
@@ -103,9 +102,7 @@ def _draw_grid(axes: Any, columns: list[tuple[Reading, int, str]], room: int) ->
 
 def _over_depth(axes: Any, reading: Reading, values: np.ndarray, style: dict[str, Any]) -> Any:
     order = [i for i in np.argsort(reading.layers) if not np.isnan(values[i])]
-    axes.set_xlabel("layer")
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.spines[["top", "right"]].set_visible(False)
+    layer_axis(axes)
     return axes.plot(reading.layers[order], values[order], **style)[0]
 
 

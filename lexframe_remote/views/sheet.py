@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
 POSITIVE, NEGATIVE = (0, 94, 170), (190, 80, 0)  # blue and orange, safe for colour-blind readers
 PALEST = (240, 244, 248)
 
@@ -35,6 +37,11 @@ class Sheet:
     rows: list[list[Cell]] = field(default_factory=list)
     below: list[str] = field(default_factory=list)
     left: tuple[int, ...] = ()
+
+
+def full_scale(values: np.ndarray) -> float:
+    """The size that gets the deepest shade or the longest bar."""
+    return float(np.abs(np.nan_to_num(values)).max()) or 1.0
 
 
 def pages(count: int, per_page: int) -> list[range]:

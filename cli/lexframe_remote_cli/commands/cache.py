@@ -51,6 +51,6 @@ def clear(
     removed = cache.clear(chosen)
     size = sum(own.size for own in removed)
     if as_json:
-        print_json({"schema": 1, "removed": len(removed), "bytes": size})
+        print_json({"removed": len(removed), "bytes": size})
     else:
         typer.echo(f"Removed {len(removed)} entries, {size_text(size)}.")

@@ -39,7 +39,7 @@ def calibrate(
     if as_json:
         own = {key: getattr(made, key) for key in ("rank", "fingerprint", "sequences", "tokens")}
         model = {"model": made.model.name, "revision": made.model.revision, "dtype": made.dtype}
-        print_json({"schema": 1, **model, "calibration": own, "path": path})
+        print_json({**model, "calibration": own, "path": path})
         return
     typer.echo(f"Calibrated {made.model.name} on {made.tokens:,} tokens, at rank {made.rank}.")
     typer.echo(f"Use it with --calibration {path}")

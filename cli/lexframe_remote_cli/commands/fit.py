@@ -45,7 +45,7 @@ def fit(
         lens.save(output)
     if as_json:
         about = {"lens": kind, "fingerprint": lens.fingerprint, "path": output and str(output)}
-        print_json({"schema": 1, **about, **lens.settings})
+        print_json({**about, **lens.settings})
         return
     if losses := lens.settings.get("losses"):
         print_records("KL in training, by layer", _curve(losses, lens.layers), as_json=False)

@@ -40,7 +40,7 @@ def submit(
     call = ("compare_many", prompts) if source.input else ("compare", prompts[0])
     job = frame.submit(*call, edits=what.edits, **what.keywords())
     if as_json:
-        print_json({"schema": 1} | vars(job))
+        print_json(vars(job))
     else:
         typer.echo(job.id)
 
@@ -65,7 +65,7 @@ def status(job_id: JobId, timeout: Timeout = None, as_json: AsJson = False) -> N
     job = lfr.Job.load(job_id)
     state = job.status(timeout=timeout)
     if as_json:
-        print_json({"schema": 1} | vars(job) | {"status": state})
+        print_json(vars(job) | {"status": state})
     else:
         typer.echo(state)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lexframe_remote.selection import WRITE_PARTS, one_of
+from lexframe_remote.selection import PATCH_PARTS, one_of
 
 from ..options import (
     ChatOptions,
@@ -32,7 +32,7 @@ def patch(
     source_positions: Annotated[str | None, Option(help="The default is --positions.")] = None,
 ) -> None:
     """Put another prompt's states in, place by place, and show the effect on the output."""
-    one_of(part, ("state", *WRITE_PARTS), "part")
+    one_of(part, PATCH_PARTS, "part")
     check_indices(layers, "layer")
     check_indices(source_positions, "position")
     check_indices(positions, "position")

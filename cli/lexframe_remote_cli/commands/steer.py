@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from lexframe_remote.selection import SOLVERS, one_of
+from lexframe_remote.selection import DIRECTIONS, SOLVERS, one_of
 
 from ..options import AsJson, ChatOptions, MethodOptions, ModelOptions, PromptArgument
 from ..output import Output
@@ -26,7 +26,7 @@ def steer(
     as_json: AsJson = False,
 ) -> None:
     """Make another token the top one, and show the continuation before and after."""
-    one_of(direction, ("basis", "readout"), "direction")
+    one_of(direction, DIRECTIONS, "direction")
     one_of(solver, SOLVERS, "solver")
     text = chatting.wrap(prompt)
     frame = where.open()

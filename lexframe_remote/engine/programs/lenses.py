@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..forward import Truth, wanted_pass
+from ..maps import apply_map
 from ..network import Network
 from ..rows import Rows, spans, whole_rows
 from ..targets import divergence
@@ -75,7 +76,7 @@ def tuned_gradients(
         log_true = truth.output(network, rows, at)
         for layer, own in maps.items():
             x = rows.take(truth.states[layer])[at].float()
-            moved = x @ own["matrix"].to(x).T + own["bias"].to(x)
+            moved = apply_map(own, x)
             with torch.enable_grad():
                 log_probs = network.log_probabilities(network.logits(moved.requires_grad_()))
                 loss = divergence(log_true, log_probs).sum() / rows.count
