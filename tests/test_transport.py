@@ -20,7 +20,7 @@ from tiny_models import (
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.engine.shortcuts import FEW_ROWS
+from lexframe_remote.engine import shortcuts
 
 EVERYTHING = {"positions": "all", "top_k": VOCABULARY}
 ORDERS = ["order0", "order1", "order2"]
@@ -47,12 +47,28 @@ def test_a_reading_of_many_rows_matches_the_reference(onednn, monkeypatch):
     """Enough rows to take the large form of every product, with each library that serves it."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     frame, model = calibrated("llama")
-    ids = random_ids(FEW_ROWS // 2 + 1)
+    ids = random_ids(shortcuts.FEW_ROWS // 2 + 1)
     states = reference.run(model, ids)[0][:, 0]
     finals = [reference.transport(model, states, k, 1, frame.calibration) for k in (0, 1)]
     found = frame.read(ids, layers=[0, 1], **EVERYTHING)
     expected = reference.probabilities(model, torch.stack(finals))
     assert_allclose(whole_distribution(found), expected, atol=TOLERANCE)
+
+
+def test_many_lengths_make_few_sizes_of_product(monkeypatch):
+    """oneDNN keeps what it compiles for each size, which would be a leak over many prompts."""
+    sizes = set()
+
+    def recorded(x, weight, *_):
+        sizes.add(len(x))
+        return x @ weight.T
+
+    monkeypatch.setattr(shortcuts, "_has_onednn", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", recorded, raising=False)
+    frame, _ = calibrated("llama")
+    for length in range(100, 112):
+        frame.read(random_ids(length), layers=[0, 1, 2], positions="all")
+    assert 0 < len(sizes) <= 6
 
 
 def test_identities(each_family):

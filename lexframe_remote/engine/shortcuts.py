@@ -19,14 +19,16 @@ OUTPUTS_IN_CACHE = 2048
 FEW_ROWS = 256
 # Rows that lie a multiple of 4 kB apart compete for the same lines of the cache.
 ROW_PADDING = 16
+# oneDNN compiles for each new size and keeps half a megabyte of it, so it sees only multiples.
+ROW_STEP = 32
 
 
-def times_transposed(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """``left @ right.T``, by oneDNN on x86. MKL runs at half its rate for some numbers of rows."""
-    if _has_onednn():
-        operands = left.contiguous(), right.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], "")
-    return left @ right.T
+def times_transposed(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """``x @ weight.T``, by oneDNN on x86. MKL runs at half its rate for some numbers of rows."""
+    if len(x) < ROW_STEP or not _has_onednn():
+        return x @ weight.T
+    operands = _padded(x), weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], "")[: len(x)]
 
 
 def quicker_part(role: str, envoy: Any, architecture: dict[str, Any]) -> Any:
@@ -76,14 +78,15 @@ def gated_mlp(envoy: Any, settings: dict[str, Any]) -> Any:
 
     def mlp(x: torch.Tensor) -> torch.Tensor:
         flat = x.reshape(-1, x.shape[-1])
-        if len(flat) < FEW_ROWS:  # oneDNN would gain nothing, and compile for each new size
+        if len(flat) < FEW_ROWS:
             hidden = torch.nn.functional.silu(gate @ flat.T, inplace=True).mul_(up @ flat.T)
             return (down @ hidden).T.contiguous().view(x.shape)
         out = torch.empty_like(flat)
         for at in spans(len(flat), ROWS_IN_CACHE):
-            hidden = torch.nn.functional.silu(times_transposed(gate, flat[at]), inplace=True)
-            hidden *= times_transposed(up, flat[at])
-            torch.mm(hidden.T, down.T, out=out[at])
+            rows = _padded(flat[at])
+            hidden = torch.nn.functional.silu(times_transposed(rows, gate), inplace=True)
+            hidden *= times_transposed(rows, up)
+            out[at] = times_transposed(hidden, down)[: at.stop - at.start]
         return out.view(x.shape)
 
     return mlp
@@ -99,9 +102,15 @@ def head(envoy: Any, x: torch.Tensor, buffers: dict[str, torch.Tensor] | None) -
         buffers.pop("logits", None)
         buffers["logits"] = flat.new_empty(len(flat), len(weight) + ROW_PADDING)
     out = buffers["logits"][: len(flat), : len(weight)]
+    rows = _padded(flat)
     for at in spans(len(weight), OUTPUTS_IN_CACHE):
-        out[:, at] = times_transposed(flat, weight[at])
+        out[:, at] = times_transposed(rows, weight[at])[: len(flat)]
     return out.view(*x.shape[:-1], -1)
+
+
+def _padded(x: torch.Tensor) -> torch.Tensor:
+    missing = -len(x) % ROW_STEP if len(x) > ROW_STEP else 0
+    return torch.nn.functional.pad(x, (0, 0, 0, missing)) if missing else x.contiguous()
 
 
 def _held_weight(module: Any) -> torch.Tensor | None:
