@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,10 +27,21 @@ from shared import (
     seconds,
 )
 
+import lexframe_remote as lfr
 from lexframe_remote.engine.shortcuts import times_transposed
 
 TOLERANCE = 0.08
 BASIS_LAYER = 15
+HEADER = (
+    "Work",
+    "Ours (s)",
+    "Peer (s)",
+    "Ratio",
+    "Floor",
+    "Difference",
+    "GFLOP",
+    "Share of the matrix rate (GFLOP/s)",
+)
 
 
 @dataclass
@@ -144,10 +155,25 @@ def batch_against_loop(frame: Any) -> None:
     print(f"\n100 prompts of 3 to 16 tokens: read_many {batch:.1f} s, a loop {loop:.1f} s")
 
 
+def race_in_bfloat16(calibration: lfr.Calibration, device: str, repeats: int) -> None:
+    """The answers are not compared, since the two round at different places."""
+    model, tokenizer = load(dtype=torch.bfloat16, device=device)
+    frame = lfr.LexFrame(model, tokenizer=tokenizer, calibration=calibration, progress=False)
+    peer = open_peer(load(dtype=torch.bfloat16, device=device)[0], tokenizer, 1)
+    frame.read("Warm up"), peer.view("Warm up")
+    rate = partial(matrix_rate, torch.bfloat16, device)
+    is_emulated = rate() < matrix_rate(torch.float32, device) / 2
+    print("\nbfloat16, emulated" if is_emulated else "\nbfloat16")
+    print_header(*HEADER)
+    for every in (False, True):
+        case = reading(frame, peer, 16 if is_emulated else 128, 1, every)
+        race(replace(case, difference=None), rate, repeats)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["floors", "more", "batch", "bfloat16"])
-    parser.add_argument("--repeats", type=int, default=3, help="of each float32 case")
+    parser.add_argument("--repeats", type=int, default=3, help="of each case")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     model, tokenizer = load(device=options.device)
@@ -156,17 +182,7 @@ def main() -> int:
     peer, rate = open_peer(twin, tokenizer, 1), partial(matrix_rate, torch.float32, options.device)
     frame.read("Warm up"), peer.view("Warm up")
     print(f"float32, {torch.get_num_threads()} threads")
-    header = (
-        "Work",
-        "Ours (s)",
-        "Peer (s)",
-        "Ratio",
-        "Floor",
-        "Difference",
-        "GFLOP",
-        "Share of the matrix rate (GFLOP/s)",
-    )
-    print_header(*header)
+    print_header(*HEADER)
     cases = main_cases(frame, peer, twin) if "floors" in options.parts else []
     if "more" in options.parts:
         cases += [reading(frame, peer, 16, 1, every) for every in (False, True)]
@@ -175,14 +191,7 @@ def main() -> int:
     if "batch" in options.parts:
         batch_against_loop(frame)
     if "bfloat16" in options.parts:
-        print("\nbfloat16")
-        half = type(frame)(model.bfloat16(), tokenizer=tokenizer, calibration=frame.calibration)
-        half.read("Warm up")
-        twin.bfloat16()  # both keep their float32 calibrations
-        print_header(*header)
-        case = reading(half, peer, 16, 1, every=False)
-        case.difference = None  # rounding differs between the two
-        race(case, partial(matrix_rate, torch.bfloat16, options.device), 1)
+        race_in_bfloat16(frame.calibration, options.device, options.repeats)
     return 0 if all(held) else 1
 
 
