@@ -62,6 +62,17 @@ def test_a_lens_of_the_tuned_lens_package_gives_its_probabilities(frame):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("{,", "config.json is not valid JSON"), ('{"d_model": "32"}', "d_model in its config.json")],
+)
+def test_a_broken_tuned_lens_configuration_is_named(text, cause, tmp_path):
+    shutil.copy(TUNED_LENS / "params.pt", tmp_path)
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(lfr.InputError, match=cause):
+        lfr.Lens.load(tmp_path)
+
+
 class Payload:
     def __init__(self, path):
         self.path = path

@@ -90,15 +90,13 @@ def _jacobian(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _tuned(folder: Path) -> dict[str, Any]:
     """Its index 0 is the embedding, as ours is. It stores what is added to the state."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-    if config.get("lens_type", "linear_tuned_lens") != "linear_tuned_lens":
-        raise ValueError(f"its type is {config['lens_type']}")
+    config = _tuned_config(folder)
     stored, width = _tensors(folder / "params.pt"), config["d_model"]
     maps = {}
     for name, weight in stored.items():
         if found := re.fullmatch(r"((?:layer_translators\.)?(\d+))\.weight", name):
             if weight.shape != (width, width):
-                raise ValueError(f"it holds a map of shape {tuple(weight.shape)}")
+                raise ValueError(f"a map has shape {tuple(weight.shape)}, and d_model is {width}")
             bias = stored.get(f"{found[1]}.bias", torch.zeros(width))
             maps[int(found[2])] = {
                 "matrix": weight.float() + torch.eye(width),
@@ -106,3 +104,16 @@ def _tuned(folder: Path) -> dict[str, Any]:
             }
     settings = {"depth": config["num_hidden_layers"], "for": config.get("base_model_name_or_path")}
     return {"kind": "tuned", "settings": settings, "maps": maps}
+
+
+def _tuned_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
+    except ValueError as error:
+        raise ValueError(f"its config.json is not valid JSON ({error})") from None
+    if config.get("lens_type", "linear_tuned_lens") != "linear_tuned_lens":
+        raise ValueError(f"its type is {config['lens_type']}")
+    for name in ("d_model", "num_hidden_layers"):
+        if type(config[name]) is not int:
+            raise ValueError(f"{name} in its config.json is {config[name]!r}, not an integer")
+    return config
