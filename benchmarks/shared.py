@@ -25,15 +25,12 @@ def load(name: str = MODEL, dtype: torch.dtype = torch.float32, device: str = "c
     return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
-class Opaque(torch.nn.Linear):
-    """The engine takes no weight from an unknown class."""
-
-
 def make_opaque(model: Any) -> Any:
-    """The engine then calls and probes the modules, as it must in the sandbox."""
+    """The engine takes no weight from an unknown class, so it calls these as in the sandbox."""
     for module in model.modules():
-        if type(module) is torch.nn.Linear:
-            module.__class__ = Opaque
+        known = type(module)
+        if known is torch.nn.Linear or known.__name__.endswith("RMSNorm"):
+            module.__class__ = type(known.__name__, (known,), {"__module__": __name__})
     return model
 
 
