@@ -1,6 +1,6 @@
 """Quicker forms of the same modules, for float32 weights that this process holds on a CPU.
 
-Every function returns None where it does not apply, and the module is then called as usual.
+A module's quicker form is None where it does not apply, and the module is then called as usual.
 The check at first use covers these too.
 """
 
@@ -109,6 +109,7 @@ def head(envoy: Any, x: torch.Tensor, buffers: dict[str, torch.Tensor] | None) -
 
 
 def _padded(x: torch.Tensor) -> torch.Tensor:
+    """Rows that enter several products are padded beforehand, so that they are copied once."""
     missing = -len(x) % ROW_STEP if len(x) > ROW_STEP else 0
     return torch.nn.functional.pad(x, (0, 0, 0, missing)) if missing else x.contiguous()
 
