@@ -11,7 +11,7 @@ demo: $(VENV)/installed
 	$(BIN)/lexframe read "The Eiffel Tower is located in the city of"
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses 2
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

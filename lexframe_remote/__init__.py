@@ -16,6 +16,7 @@ from .version import VERSION as __version__
 
 if TYPE_CHECKING:
     from . import studies
+    from .answers import Answer
     from .calibration import Calibration
     from .edits import Ablate, Add, Contrast, Patch
     from .frame import LexFrame
@@ -29,8 +30,10 @@ if TYPE_CHECKING:
     from .results.readings import Comparison, Reading
     from .results.study import Study
     from .results.vectors import Directions, VectorReading
+    from .selection import block
 
 _MODULES = {
+    "answers": ["Answer"],
     "calibration": ["Calibration"],
     "edits": ["Ablate", "Add", "Contrast", "Patch"],
     "frame": ["LexFrame"],
@@ -44,11 +47,13 @@ _MODULES = {
     "results.readings": ["Comparison", "Reading"],
     "results.study": ["Study"],
     "results.vectors": ["Directions", "VectorReading"],
+    "selection": ["block"],
 }
 
 __all__ = [
     "Ablate",
     "Add",
+    "Answer",
     "Attribution",
     "Calibration",
     "Comparison",
@@ -71,6 +76,7 @@ __all__ = [
     "Study",
     "VectorReading",
     "__version__",
+    "block",
     "load",
     "read_prompts",
     "studies",

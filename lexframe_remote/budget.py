@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from .errors import InputError
 from .models.families import count_parameters
 
 DEFAULT_MEMORY = 2 * 10**9
@@ -17,6 +18,8 @@ LARGEST_BATCH_TOKENS = 2048
 # Products gain nothing from more, and larger arrays leave the cache and cost page faults. A GPU or
 # a sandbox pays for each call instead, so there only memory limits a batch.
 ROWS_ON_A_CPU = 2560
+# Its id, text and probability, as arrays and then as JSON.
+BYTES_PER_TOP_TOKEN = 200
 
 
 def server_budget(architecture: dict[str, Any]) -> int:
@@ -52,6 +55,15 @@ def plan_limits(
         "calibration_rows": min(rows, free // (12 * 4 * architecture["width"] * 8)),
     }
     return {name: max(1, limit) for name, limit in limits.items()}
+
+
+def require_few_tokens(states: int, top_k: int, budget: int) -> None:
+    most = max(budget, DEFAULT_MEMORY) // BYTES_PER_TOP_TOKEN
+    if states * top_k > most:
+        raise InputError(
+            f"The top {top_k:,} tokens of {states:,} states are {states * top_k:,}, and the limit "
+            f"is {most:,}. Lower --top-k, read fewer states, or raise --memory-budget."
+        )
 
 
 def lowest_measured_rank(width: int) -> int:

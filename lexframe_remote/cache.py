@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from .errors import InputError, LexFrameError
+from .errors import InputError, LexFrameError, first_line, warn
 from .progress import Reporter
 from .storage import home, read_header
+
+Stored = TypeVar("Stored")
 
 REMAKEABLE = ("calibrations", "lenses", "studies")
 KINDS = (*REMAKEABLE, "jobs")
 OWN_NAME = re.compile(
-    r"\.?(?P<stem>(\w+-)?[0-9a-f]{16}(-v\d+)?)(\.(safetensors|partial|result))?(\.\w+\.tmp)?"
+    r"\.?(?P<stem>(\w+-)?[0-9a-f]{16}(-v\d+)?)(\.(safetensors|partial|states|result))?(\.\w+\.tmp)?"
     r"|[\w-]+\.(job|result)"
 )
 
@@ -43,34 +47,69 @@ def clear(kinds: Iterable[str]) -> list[Entry]:
     for entry in entries(kinds):
         name = OWN_NAME.fullmatch(entry.path.name)
         lock = entry.path.with_name(f"{(name and name['stem']) or 'clear'}.lock")
-        with suppress(Timeout), FileLock(lock, timeout=0):
-            if entry.path.is_dir():
-                shutil.rmtree(entry.path)
-            else:
-                entry.path.unlink(missing_ok=True)
-            removed.append(entry)
+        try:
+            with suppress(Timeout), FileLock(lock, timeout=0):
+                if entry.path.is_dir():
+                    shutil.rmtree(entry.path)
+                else:
+                    entry.path.unlink(missing_ok=True)
+                removed.append(entry)
+        except OSError as error:
+            raise LexFrameError(
+                f"Cannot remove {entry.path}: {first_line(error)}. Check the folder's permissions."
+            ) from None
     return removed
+
+
+def place(kind: str, name: str) -> Path:
+    return home() / kind / name
 
 
 @contextmanager
 def locked(path: Path, reporter: Reporter) -> Iterator[None]:
     """The system frees the lock if its process is killed. What that process left is swept up."""
     lock = FileLock(path.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=0.5)
-    except Timeout:
-        reporter.say("Waiting for another process that is doing the same work.")
-        lock.acquire()
-    except OSError as error:
-        raise LexFrameError(
-            f"Cannot write in {path.parent}: {error.strerror}. Set LEXFRAME_HOME to another folder."
-        ) from None
-    try:
+    with if_writable():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0.5)
+        except Timeout:
+            reporter.say("Waiting for another process that is doing the same work.")
+            lock.acquire()
         for leftover in path.parent.glob(f".{path.stem}*.tmp"):
             leftover.unlink(missing_ok=True)
+    try:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def if_writable() -> Iterator[None]:
+    """Around a write to the cache, whose failure must not cost the caller their result."""
+    try:
+        yield
+    except (OSError, LexFrameError):
+        warn(
+            f"The cache {home()} is full or read-only, so new work is not kept. "
+            "Free some space, or set LEXFRAME_HOME to another folder."
+        )
+
+
+def recall(path: Path, load: Callable[[Path], Stored]) -> Stored | None:
+    """None where the work must be done, or done again."""
+    if not os.path.exists(path):
+        return None
+    with suppress(InputError):
+        return load(path)
+    warn(f"The cached file {path} is damaged, so it is made again.")
+    return None
+
+
+def discard(*paths: Path) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
 
 
 def _entry(kind: str, path: Path) -> Entry:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from .errors import InputError
+from .files import PathLike
 from .models.identity import Identity
 from .selection import one_of
-from .storage import PathLike, digest, read_file, write_file
+from .storage import digest, read_file, write_file
 
 Maps = dict[int, dict[str, np.ndarray]]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from importlib import resources
@@ -9,13 +10,16 @@ from typing import Any
 
 from .errors import InputError
 from .inputs.prompt_files import read_corpus
+from .operations.resolving import resolve
 from .selection import plain, whole_number
 from .subjects.base import Subject
+from .tokens import MOST_CHARACTERS
 
 SEQUENCE_LENGTH = 128
 CALIBRATION_SEQUENCES = 256
 # Enough characters for a token of any vocabulary, so that a large file is not tokenized whole.
 CHARACTERS_PER_TOKEN = 16
+MOST_TOKENS = 2**21
 
 
 def bundled_text() -> str:
@@ -29,9 +33,14 @@ def bundled_text() -> str:
 
 
 def sequences_of(
-    texts: Any, subject: Subject, *, most: int | None = None, length: int | None = None
+    texts: Any,
+    subject: Subject,
+    *,
+    most: int | None = None,
+    length: int | None = None,
+    most_tokens: int = MOST_TOKENS,
 ) -> list[list[int]]:
-    """At most ``most`` sequences.
+    """At most ``most`` sequences. More than ``most_tokens`` in all are refused.
 
     None is the bundled text. It, a single string and a plain text file are one stream, cut into
     consecutive sequences. Each string of a list is cut on its own. Ids are used as given.
@@ -43,22 +52,15 @@ def sequences_of(
         texts = bundled_text() if texts is None else read_corpus(texts)
     elif isinstance(texts, str) and len(texts) < 255 and os.path.isfile(texts):
         raise InputError(f"{texts!r} names a file, but a string is text. Pass Path({texts!r}).")
-    if isinstance(texts, str):
-        return list(_cut(texts, subject, length, most, whole_only=True))
-    if not isinstance(plain(texts), Iterable):
-        raise InputError("Give the text as a string, a list of strings, a Path or token ids.")
-
     sequences: list[list[int]] = []
-    for item in plain(texts):
-        left = None if most is None else most - len(sequences)
-        if left == 0:
-            break
-        if isinstance(item, str):
-            sequences += _cut(item, subject, length, left, whole_only=False)
-        elif isinstance(item, int):
-            raise InputError("Token ids need two axes, [sequence, token]. Reshape them.")
-        else:
-            sequences.append(subject.tokenize(item).ids.tolist())
+    tokens, most_tokens = 0, min(most_tokens, MOST_TOKENS)
+    for ids in itertools.islice(_sequences(texts, subject, length, most), most):
+        sequences.append(ids)
+        if (tokens := tokens + len(ids)) > most_tokens:
+            raise InputError(
+                f"The text has more than {most_tokens:,} tokens, the limit for this model and "
+                "memory budget. Take its start with --sequences (sequences=); 256 is usual."
+            )
     return sequences
 
 
@@ -71,9 +73,22 @@ def require_sequences(sequences: list[list[int]], needed: int, what: str, length
         )
 
 
-def _cut(
-    text: str, subject: Subject, length: int, most: int | None, whole_only: bool
-) -> Iterator[list[int]]:
+def _sequences(texts: Any, subject: Subject, length: int, most: int | None) -> Iterator[list[int]]:
+    if isinstance(texts, str):
+        yield from (ids for ids in _cut(texts, subject, length, most) if len(ids) == length)
+        return
+    if not isinstance(plain(texts), Iterable):
+        raise InputError("Give the text as a string, a list of strings, a Path or token ids.")
+    for item in plain(texts):
+        if isinstance(item, int):
+            raise InputError("Token ids need two axes, [sequence, token]. Reshape them.")
+        if isinstance(item, str):
+            yield from _cut(item, subject, length, most)
+        else:
+            yield resolve(item, subject, is_text=True).ids
+
+
+def _cut(text: str, subject: Subject, length: int, most: int | None) -> Iterator[list[int]]:
     """Each sequence starts as a prompt does, with the tokenizer's BOS if it adds one."""
     vocabulary = subject.vocabulary
     bos = vocabulary.tokenizer.bos_token_id
@@ -81,11 +96,13 @@ def _cut(
         [bos] if vocabulary.encode("a")[:1] == [bos] != vocabulary.encode("a", False)[:1] else []
     )
     step = length - len(start)
-    enough = None if most is None else (most + 1) * length * CHARACTERS_PER_TOKEN
-    ids = vocabulary.encode(text[:enough], special=False)
-    if most is not None and len(text) > (enough or 0) and len(ids) < (most + 1) * step:
-        ids = vocabulary.encode(text, special=False)
+    piece = min(MOST_CHARACTERS, ((most or MOST_TOKENS) + 1) * length * CHARACTERS_PER_TOKEN)
+    ids: list[int] = []
+    for at in range(0, len(text), piece):
+        ids += vocabulary.encode(text[at : at + piece], special=False)
+        vocabulary.require_known(ids)
+        whole = len(ids) - len(ids) % step
+        yield from (start + ids[first : first + step] for first in range(0, whole, step))
+        ids = ids[whole:]
     if ids:
-        vocabulary.checked_id(max(ids))
-    for at in range(0, len(ids) - (step - 1 if whole_only else 0), step)[:most]:
-        yield start + ids[at : at + step]
+        yield start + ids

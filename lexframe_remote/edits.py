@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
@@ -98,6 +98,14 @@ def as_vectors(vectors: Any) -> np.ndarray:
         raise InputError("A vector holds NaN or infinity. Give finite numbers.")
     array.flags.writeable = False
     return array
+
+
+def listed_edits(edits: Any) -> list[Edit]:
+    edits = list(edits) if isinstance(edits, Iterable) else [] if edits is None else [edits]
+    for edit in edits:
+        if isinstance(edit, type) or not (isinstance(edit, Ablate | Patch | Add) or callable(edit)):
+            raise InputError(f"{edit!r} is no edit. Give an Ablate, a Patch, an Add or a function.")
+    return list(edits)
 
 
 def describe_edit(edit: Edit) -> str:

@@ -45,7 +45,7 @@ def warn(message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    lines = str(getattr(error, "strerror", None) or error).strip().splitlines()
     return lines[0][:200].rstrip(".") if lines else type(error).__name__
 
 

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import nnsight
-import torch
 from nnsight.ndif import pull_env
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 
 from . import engine
 from .engine.driver import Driver
+from .models.watch import evaluating
+
+# nnsight keeps a trace's state on the modules, so threads take turns.
+TURN = threading.RLock()
 
 
 def run_here(model: Any, request: dict[str, Any]) -> dict[str, Any]:
-    """In evaluation mode, after which each module gets its own mode back."""
-    training = [module for module in model._module.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad():
-            return _trace(model, request, None)
-    finally:
-        for module in training:
-            module.training = True
+    with TURN, evaluating(model._module):
+        return _trace(model, request, None)
 
 
 def pack(model: Any, request: dict[str, Any], has_functions: bool) -> bytes:
@@ -33,7 +29,8 @@ def pack(model: Any, request: dict[str, Any], has_functions: bool) -> bytes:
     if has_functions:
         pull_env()  # a user's function may call on modules of their own
     packer = _Packer()
-    _trace(model, request, packer)
+    with TURN:
+        _trace(model, request, packer)
     return packer.payload
 
 

@@ -45,9 +45,10 @@ class Fitted:
             self.rank if rank == "auto" else resolve_rank(rank, self.subject, self.upload_budget)
         )
         most = sequences if sequences is not None or texts is not None else CALIBRATION_SEQUENCES
-        ids = sequences_of(texts, self.subject, most=most)
+        ids = sequences_of(texts, self.subject, most=most, most_tokens=self._most_tokens())
         require_sequences(ids, max(2, sequences or 0), "A calibration", SEQUENCE_LENGTH)
-        calibration = calibrate(self.subject, ids, chosen, cache)
+        with self.subject.turn():
+            calibration = calibrate(self.subject, ids, chosen, cache)
         self.use_calibration(calibration)
         return calibration
 
@@ -109,6 +110,11 @@ class Fitted:
                 )
         return maps, notes
 
+    def _most_tokens(self) -> int:
+        """A calibration holds one layer's states of its whole text."""
+        fitting = self.subject.memory_budget // (4 * self.subject.width)
+        return max(CALIBRATION_SEQUENCES * SEQUENCE_LENGTH, fitting)
+
     def _require_configuration(self, made_for: Identity, what: str) -> None:
         """At once, before any weights are loaded. They are compared at first use."""
         own = Subject.identity(self.subject)
@@ -120,7 +126,7 @@ class Fitted:
         identity = self.subject.identity()
         if self._accepted.get(what, (None, None))[:2] != (fitted, identity):
             if fitted.model is not None:
-                identity.require_same(fitted.model, what)
+                self.subject.require_made_for_it(fitted.model, what)
             self._accepted[what] = (fitted, identity, _as_tensors(fitted.maps))
         return self._accepted[what][2]
 

@@ -11,8 +11,9 @@ from typing import Any
 from . import budget
 from .calibration import Calibration
 from .corpus import sequences_of
-from .edits import Contrast, Edit
+from .edits import Contrast, Edit, listed_edits
 from .errors import InputError
+from .files import PathLike
 from .fitted import Fitted
 from .jobs import Job
 from .lenses.fitting import fit_lens
@@ -20,7 +21,8 @@ from .lenses.lens import Lens
 from .models.aliases import DEFAULT_MODEL
 from .models.loading import dtype_name
 from .operations import directions, effects, generation, reading
-from .operations.batching import listed_prompts, prepare
+from .operations.batching import prepare
+from .operations.resolving import listed_prompts, resolve
 from .progress import Reporter
 from .prompts import find
 from .remote.server import Server
@@ -39,7 +41,6 @@ from .selection import (
     resolve_methods,
     resolve_size,
 )
-from .storage import PathLike
 from .subjects.base import Options, Subject
 from .subjects.hosted import RemoteSubject
 from .subjects.local import LocalSubject
@@ -212,7 +213,8 @@ class LexFrame:
         seed: int = 0,
     ) -> Lens:
         """Fit the "jacobian" or the "tuned" lens and use it. An interrupted fit resumes."""
-        lens = fit_lens(self._subject, kind, texts, sequences, length, layers, steps, seed)
+        with self._subject.turn():
+            lens = fit_lens(self._subject, kind, texts, sequences, length, layers, steps, seed)
         self.use_lens(lens)
         return lens
 
@@ -279,9 +281,10 @@ class LexFrame:
     ) -> Iterator[Comparison]:
         """``compare_many`` in constant memory. A list is checked whole before the model runs."""
         reader = reading.Reader(self._fitted, resolve_methods(methods), **options)
-        if isinstance(listed_prompts(prompts), Sequence):
+        if is_list := isinstance(listed_prompts(prompts), Sequence):
             deque(reader.entries(prompts), maxlen=0)
-        plans = (reader.plan("compare_many", window) for window in reader.windows(prompts))
+        windows = reader.windows(reader.entries(prompts, tells=not is_list))
+        plans = (reader.plan("compare_many", window) for window in windows)
         return (comparison for plan in plans for comparison in self._runner.run(plan))
 
     def states(
@@ -293,7 +296,11 @@ class LexFrame:
         edits: Sequence[Edit] = (),
     ) -> States:
         """The residual stream, [prompt, layer, d]. The last layer's is before the final norm."""
-        items = [prepare(own, position, edits, self._subject) for own in listed_prompts(prompts)]
+        taken: dict[str, Any] = {"positions": position, "edits": listed_edits(edits)}
+        items = [
+            prepare(resolve(each, self._subject, **taken), self._subject)
+            for each in listed_prompts(prompts)
+        ]
         if not items or any(len(item.positions) != 1 for item in items):
             raise InputError("states takes one position in each of one or more prompts.")
         return self._runner.run(reading.plan_states(self._subject, items, layers))
@@ -302,7 +309,7 @@ class LexFrame:
         self, prompt: Any, *, layers: Indices | None = None, edits: Sequence[Edit] = ()
     ) -> States:
         """The residual stream at every position of one prompt, [position, layer, d]."""
-        item = prepare(prompt, "all", edits, self._subject)
+        item = prepare(resolve(prompt, self._subject, positions="all", edits=edits), self._subject)
         return self._runner.run(reading.plan_states(self._subject, [item], layers))
 
     def attribute(
@@ -318,8 +325,12 @@ class LexFrame:
         source: Any = None,
         source_position: int | None = None,
     ) -> Attribution:
-        """The effect of every write on a target, against zero or against ``source``'s write."""
-        chosen = resolve_method(method, order)
+        """The effect of every write on a target, against zero or against ``source``'s write.
+
+        An order gives the total effect, after later layers have responded; ``method="direct"``
+        gives what the write itself says to the output.
+        """
+        chosen = resolve_method(method, order, attributes=True)
         plan = effects.plan_attribution(
             self._fitted, prompt, target, chosen, position, linear, heads, source, source_position
         )

@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from .cache import if_writable, place
 from .errors import InputError, LexFrameError, warn
+from .files import require_writable
 from .models import hub
-from .operations.assembly import ASSEMBLERS
+from .operations.assembly import assemble
 from .operations.plan import Outcome, Plan
 from .progress import Reporter
 from .remote.server import Server
@@ -48,7 +50,7 @@ class Job:
     def all(cls) -> list[Job]:
         """Oldest first."""
         jobs = []
-        for path in cache_folder("jobs").glob("*.job"):
+        for path in place("jobs", "").glob("*.job"):
             try:
                 jobs.append(cls.load(path.stem))
             except InputError as error:
@@ -84,8 +86,9 @@ class Job:
         tokenizer = hub.locate(self.model, info.revision).tokenizer()
         vocabulary = Vocabulary(tokenizer, own["vocabulary"])
         outcome = Outcome(reply["results"], own["context"], vocabulary, info, own["notes"])
-        result = ASSEMBLERS[self.kind](outcome)
-        save_result(result, _path(self.id, "result"))
+        result = assemble(self.kind, outcome, own.get("doubts", []))
+        with if_writable():
+            save_result(result, _path(self.id, "result"))
         return result
 
     def _is_new(self, server: Server) -> bool:
@@ -100,13 +103,14 @@ def record_job(
     arrays: dict[str, np.ndarray] = {}
     state = {
         "context": plan.context,
+        "doubts": plan.doubts,
         "notes": notes,
         "info": subject.info(subject.options.dtype or ""),
         "vocabulary": subject.vocabulary.size,
         "function_files": function_files(plan.programs),
     }
     encoded = encode(state, arrays)
-    cache_folder("jobs")
+    require_writable(cache_folder("jobs") / "new.job")
     submitted = datetime.now(UTC).isoformat(timespec="seconds")
     job = Job(submit(), subject.server.host, subject.name, plan.kind, submitted)
     write_file(_path(job.id, "job"), "job", {"job": vars(job), "state": encoded}, arrays)
@@ -116,4 +120,4 @@ def record_job(
 def _path(job_id: str, suffix: str) -> Path:
     if not re.fullmatch(r"[\w-]{1,100}", job_id):
         raise InputError(f"{job_id!r} is no job id. `lexframe jobs list` shows them.")
-    return cache_folder("jobs") / f"{job_id}.{suffix}"
+    return place("jobs", f"{job_id}.{suffix}")

@@ -19,9 +19,16 @@ class Reporter:
 
     def __init__(self, enabled: bool = True) -> None:
         self.console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
+        self._last_notice = ""
 
     def say(self, message: str) -> None:
         self.console.print(message, style="dim", soft_wrap=True, emoji=False)
+
+    def say_once(self, message: str) -> None:
+        """Not twice in a row, as when the same prompts are read before and after an edit."""
+        if message != self._last_notice:
+            self.say(message)
+        self._last_notice = message
 
     @contextmanager
     def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:

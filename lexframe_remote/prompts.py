@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from .errors import InputError, warn
+from .errors import InputError
 from .results.base import Tokenized
 from .results.interventions import Generation
 from .selection import Indices, plain, resolve_index
@@ -19,6 +19,7 @@ class Prompt:
     """A prompt with options that override the call's.
 
     ``columns`` are carried into the result, and errors name ``origin``, such as a file's line.
+    ``template_options`` go to the chat template. A call refuses an option that it cannot honour.
     """
 
     text: Any
@@ -28,13 +29,14 @@ class Prompt:
     edits: Sequence[Any] | None = None
     columns: Mapping[str, Any] | None = None
     origin: str | None = None
+    template_options: Mapping[str, Any] | None = None
 
 
 def tokenize(prompt: Any, vocabulary: Vocabulary, max_length: int) -> Tokenized:
-    columns: dict[str, Any] = {}
-    if isinstance(prompt, Prompt):
-        prompt, columns = prompt.text, dict(prompt.columns or {})
-    text, ids = _text_and_ids(prompt, vocabulary)
+    prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+    if prompt.template_options and not is_chat(prompt.text):
+        raise InputError("Template options need a chat. Give messages, or add --chat.")
+    text, ids = _text_and_ids(prompt.text, vocabulary, prompt.template_options or {})
     if not ids or text == "":
         raise InputError("The prompt is empty. Give at least one token.")
     if len(ids) > max_length:
@@ -44,7 +46,7 @@ def tokenize(prompt: Any, vocabulary: Vocabulary, max_length: int) -> Tokenized:
         )
     ids = [vocabulary.checked_id(token) for token in ids]
     text = vocabulary.decode(ids) if text is None else text
-    return Tokenized(text, ids, vocabulary.texts(ids), columns)
+    return Tokenized(text, ids, vocabulary.texts(ids), dict(prompt.columns or {}))
 
 
 def content_of(prompt: Any) -> Any:
@@ -52,13 +54,9 @@ def content_of(prompt: Any) -> Any:
     return prompt.text if isinstance(prompt, Prompt) else prompt
 
 
-def warn_of_trailing_space(prompt: Any) -> None:
-    text = content_of(prompt)
-    if isinstance(text, str) and text.endswith(" "):
-        warn(
-            "A prompt ends in a space. It is read as typed, but most tokens carry their own "
-            "leading space, so this changes the prediction."
-        )
+def is_chat(content: Any) -> bool:
+    is_list = isinstance(content, list | tuple) and bool(content)
+    return is_list and all(isinstance(item, Mapping) for item in content)
 
 
 def find(prompt: Tokenized, text: str, occurrence: int | None, vocabulary: Vocabulary) -> list[int]:
@@ -76,9 +74,11 @@ def find(prompt: Tokenized, text: str, occurrence: int | None, vocabulary: Vocab
     ]
 
 
-def _text_and_ids(prompt: Any, vocabulary: Vocabulary) -> tuple[str | None, list[Any]]:
+def _text_and_ids(
+    prompt: Any, vocabulary: Vocabulary, template_options: Mapping[str, Any]
+) -> tuple[str | None, list[Any]]:
     if isinstance(prompt, str):
-        return prompt, vocabulary.encode(prompt)
+        return prompt, vocabulary.require_known(vocabulary.encode(prompt))
     if isinstance(prompt, Tokenized):
         return prompt.text, prompt.ids.tolist()
     if isinstance(prompt, Generation):
@@ -88,9 +88,9 @@ def _text_and_ids(prompt: Any, vocabulary: Vocabulary) -> tuple[str | None, list
         raise InputError(
             f"A prompt cannot be {type(prompt).__name__}. Give text, token ids or chat messages."
         )
-    if items and all(isinstance(item, Mapping) for item in items):
-        text = vocabulary.render_chat(list(items))  # type: ignore[arg-type]
-        return text, vocabulary.encode(text, special=False)
+    if is_chat(items):
+        text = vocabulary.render_chat(list(items), template_options)  # type: ignore[arg-type]
+        return text, vocabulary.require_known(vocabulary.encode(text, special=False))
     items = [plain(item) for item in items]
     if len(items) == 1 and isinstance(items[0], list):  # a tokenizer's batch of one
         items = items[0]

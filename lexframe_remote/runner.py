@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .errors import InputError, RemoteError
+from .errors import InputError, LexFrameError, RemoteError
 from .fitted import Fitted
 from .jobs import Job, record_job
-from .operations.assembly import ASSEMBLERS
+from .operations.assembly import assemble
 from .operations.plan import Outcome, Plan
 from .operations.reading import WINDOW_TOKENS
 from .subjects.base import Programs
@@ -24,8 +24,12 @@ class Runner:
     def run(self, plan: Plan) -> Any:
         if not plan.programs:
             return []
+        with self.subject.turn():
+            return self._run(plan)
+
+    def _run(self, plan: Plan) -> Any:
         maps, notes = self.fitted.supply(plan)
-        requests = self._requests(self._with_gram(plan.programs))
+        requests = self._requests(self._programs(plan))
         results: list[dict[str, Any]] = []
         for programs in requests:
             try:
@@ -40,7 +44,7 @@ class Runner:
             self.subject.gram_inverse = {self.subject.identity().key(): inverse}
         info = self.subject.info(reply["dtype"])
         outcome = Outcome(results, plan.context, self.subject.vocabulary, info, notes)
-        return ASSEMBLERS[plan.kind](outcome)
+        return assemble(plan.kind, outcome, plan.doubts)
 
     def _requests(self, programs: Programs) -> list[Programs]:
         """All in one locally. A server has a time limit, so long lists go in several."""
@@ -53,6 +57,9 @@ class Runner:
             requests[-1].append(program)
             tokens += sum(map(len, program[1].get("sequences", [])))
         return requests
+
+    def _programs(self, plan: Plan) -> Programs:
+        return self._with_gram(plan.programs) + [("spelling_odds", each) for each in plan.doubts]
 
     def _with_gram(self, programs: Programs) -> Programs:
         name, arguments = programs[0]
@@ -67,7 +74,7 @@ class Runner:
             return error
         try:
             record_job(self.subject, plan, notes, lambda: str(error.job_id))
-        except InputError:  # it holds a function, which no file can
+        except LexFrameError:  # it holds a function, which no file can, or the cache is full
             return error
         hint = f"`lexframe jobs fetch {error.job_id}` gets the result once the server has it."
         return RemoteError(f"{error} {hint}", job_id=error.job_id)
@@ -83,5 +90,5 @@ class Submitter(Runner):
         if not plan.programs:
             raise InputError("There is no prompt to submit. Give at least one.")
         maps, notes = self.fitted.supply(plan)
-        programs = self._with_gram(plan.programs)
+        programs = self._programs(plan)
         return record_job(subject, plan, notes, lambda: subject.submit(programs, maps))

@@ -54,6 +54,19 @@ def one_of(value: Any, choices: Iterable[str], name: str) -> str:
     return value
 
 
+def block(index: int) -> int:
+    """The layer that the model's own block ``index`` writes: ``block(9)`` is layer 10."""
+    if not is_integer(index := plain(index)):
+        raise InputError(f"A block is a whole number, not {index!r}.")
+    return int(index) + 1 if index >= 0 else int(index)
+
+
+def parse_index(text: str, name: str) -> int:
+    """A layer may be named by its block, as ``b9``."""
+    text = text.strip().lower()
+    return block(int(text[1:])) if name == "layer" and text.startswith("b") else int(text)
+
+
 def parse_indices(text: str, name: str) -> list[int | slice]:
     """Read ``0,8,16:24``, ``0:30:5`` or ``all``."""
     if text.strip() == "all":
@@ -62,13 +75,20 @@ def parse_indices(text: str, name: str) -> list[int | slice]:
     for item in text.split(","):
         try:
             if ":" in item:
-                items.append(slice(*(int(end) if end.strip() else None for end in item.split(":"))))
+                items.append(
+                    slice(
+                        *(
+                            parse_index(end, name if i < 2 else "step") if end.strip() else None
+                            for i, end in enumerate(item.split(":"))
+                        )
+                    )
+                )
             else:
-                items.append(int(item))
+                items.append(parse_index(item, name))
         except (TypeError, ValueError):
             raise InputError(
                 f"Cannot read {text!r} as {name}s. Write numbers and ranges, such as 0,8,16:24, "
-                "or all."
+                "or all." + " b9 is the layer that block 9 writes." * (name == "layer")
             ) from None
     return items
 
@@ -76,6 +96,8 @@ def parse_indices(text: str, name: str) -> list[int | slice]:
 def resolve_index(index: Any, count: int, name: str, reach: int | None = None) -> int:
     """Negative indices count back from ``count``; others may go up to ``reach``."""
     index, reach = plain(index), reach or count
+    if isinstance(index, str) and re.fullmatch(r"b-?[0-9]{1,6}", index) and name == "layer":
+        index = parse_index(index, name)
     if not is_integer(index):
         raise InputError(f"A {name} is a whole number, not {index!r}.")
     if not -count <= index < reach:
@@ -115,9 +137,11 @@ def resolve_layers(layers: Any, depth: int) -> list[int]:
     return resolve_indices("all" if layers is None else layers, depth + 1, "layer")
 
 
-def resolve_method(method: str | None, order: int | str | None) -> str:
+def resolve_method(method: str | None, order: int | str | None, attributes: bool = False) -> str:
     if method is not None and order is not None:
         raise InputError("Both an order and a method are given. Give one: order 1 is order1.")
+    if attributes and method == "direct":
+        return method
     if method is not None:
         return resolve_methods([method])[0]
     if order in ("inf", math.inf):
@@ -135,7 +159,7 @@ def resolve_methods(methods: str | Iterable[str]) -> list[str]:
         if not is_order and name not in ("logit", "native", *LENS_METHODS):
             raise InputError(
                 f"Unknown method {name!r}. Choose from logit, jacobian, tuned, order0, order1, .. "
-                "and native."
+                "and native; attribution also has direct."
             )
     return list(dict.fromkeys(names))
 

@@ -1,4 +1,4 @@
-"""Files: the cache folder, atomic writes, and the one stored format.
+"""Files: the cache folder, and the one stored format.
 
 A stored file is safetensors. Its metadata hold "format" (``lexframe-remote/KIND``),
 "format_version", a JSON "header" and a CRC-32 "checksum" of the header and the arrays.
@@ -9,12 +9,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -22,11 +21,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from .errors import InputError, LexFrameError, first_line
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from .files import PathLike, whole_file
 
 FORMAT_PREFIX = "lexframe-remote/"
-FORMAT_VERSION = 1
+# The kinds whose format has changed. All others are at version 1.
+FORMAT_VERSIONS = {"result": 2, "job": 2}
+
+
+def format_version(kind: str) -> int:
+    return FORMAT_VERSIONS.get(kind, 1)
 
 
 def home() -> Path:
@@ -51,48 +54,20 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def require_writable(path: PathLike) -> Path:
-    """Fail before the work, not after it."""
-    path = Path(path).expanduser()
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: {path.parent} is no writable folder. Choose one.")
-    return path
-
-
-@contextmanager
-def atomically(path: PathLike) -> Iterator[Path]:
-    """Yields a file to write, which replaces ``path`` only once it is whole."""
-    path = require_writable(path)
-    unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        yield unfinished
-        with unfinished.open("rb+") as file:
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise LexFrameError(
-            f"Cannot write {path}: {first_line(error)}. Free some space, or choose another place."
-        ) from None
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
 def write_file(path: PathLike, kind: str, header: Any, arrays: dict[str, np.ndarray]) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(header)
     metadata = {
         "format": FORMAT_PREFIX + kind,
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(format_version(kind)),
         "header": text,
         "checksum": _checksum(text, arrays),
     }
-    with atomically(path) as unfinished:
-        unfinished.touch()
-        usual_mode = unfinished.stat().st_mode  # safetensors makes its files private
-        save_file(arrays, unfinished, metadata)
-        unfinished.chmod(usual_mode)
+    with whole_file(path) as unfinished:
+        try:
+            save_file(arrays, unfinished, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
 
 
 def read_file(path: PathLike, kind: str) -> tuple[Any, dict[str, np.ndarray]]:
@@ -112,17 +87,17 @@ def read_header(path: PathLike, kind: str) -> Any:
 @contextmanager
 def _opened(path: PathLike, kind: str) -> Iterator[Any]:
     path = Path(path).expanduser()
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise InputError(f"There is no {kind} file at {path}. Check the path.")
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT_PREFIX + kind:
                 raise InputError(f"{path} is not a lexframe-remote {kind}. Give a file that is.")
-            if int(metadata["format_version"]) > FORMAT_VERSION:
+            if int(metadata["format_version"]) > format_version(kind):
                 raise InputError(
                     f"{path} has format version {metadata['format_version']}, and this release "
-                    f"reads up to {FORMAT_VERSION}. Upgrade lexframe-remote."
+                    f"reads up to {format_version(kind)}. Upgrade lexframe-remote."
                 )
             yield file
     except InputError:

@@ -11,12 +11,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .chat import template_arguments
 from .errors import InputError, first_line
 from .selection import is_integer, plain
 
 Token: TypeAlias = int | str
 
 SENTENCEPIECE_SPACE = "▁"
+# A tokenizer takes a hundred bytes of memory for each.
+MOST_CHARACTERS = 2_000_000
+# Enough of a prompt's end to decide how the text after it is cut.
+CONTEXT_CHARACTERS = 200
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -63,6 +68,11 @@ class Vocabulary:
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """With the tokenizer's own special tokens, once."""
+        if len(text) > MOST_CHARACTERS:
+            raise InputError(
+                f"The text has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}. "
+                "Shorten it."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -75,7 +85,15 @@ class Vocabulary:
             return ids[1:]
         return ids
 
-    def render_chat(self, messages: list[Mapping[str, Any]]) -> str:
+    def continuation(self, text: str, after: str = "\n") -> list[int]:
+        """The tokens of ``text`` within a longer one, where no tokenizer puts a space in front."""
+        for before in (after[-CONTEXT_CHARACTERS:], "\n", "a", ""):
+            start, whole = self.encode(before, False), self.encode(before + text, False)
+            if whole[: len(start)] == start and len(whole) > len(start):
+                return self.require_known(whole[len(start) :])
+        raise InputError(f"{text!r} gives no token. Give other text, or a token's id.")
+
+    def render_chat(self, messages: list[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         """A last message from the assistant is a prefilled answer, which the model continues."""
         for message in messages:
             if not all(isinstance(message.get(key), str) for key in ("role", "content")):
@@ -85,6 +103,7 @@ class Vocabulary:
                 "This model has no chat template. Give plain text, or choose an instruction-tuned "
                 "model such as smollm2-instruct."
             )
+        variables = template_arguments(self.tokenizer.get_chat_template(), options)
         prefilled = messages[-1]["role"] == "assistant"
         try:
             text = self.tokenizer.apply_chat_template(
@@ -92,6 +111,7 @@ class Vocabulary:
                 tokenize=False,
                 add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
+                **variables,
             )
         except Exception as error:
             raise InputError(
@@ -105,19 +125,34 @@ class Vocabulary:
             raise InputError(f"{token!r} is no token id. Ids run from 0 to {self.size - 1}.")
         return int(token)
 
+    def require_known(self, ids: list[int]) -> list[int]:
+        """Of ids that the tokenizer gave."""
+        if max(ids, default=0) >= self.size:
+            raise InputError(
+                f"The tokenizer is larger than the model: it has {len(self.tokenizer):,} tokens, "
+                f"the model {self.size:,}, and {self.text(max(ids))!r} is among those too many. "
+                "Use the model's own tokenizer, or resize its embeddings."
+            )
+        return ids
+
+    def is_control(self, token: int) -> bool:
+        """A marker such as the start of a turn, after which text begins anew."""
+        added = self._added.get(int(token))
+        return added is not None and (added.special or added.content.startswith(("<", "[")))
+
     def id_of(self, token: Token) -> int:
         if not isinstance(token, str):
             return self.checked_id(plain(token))
-        found = self._single(token)
+        found = self.single(token)
         if found is not None:
-            return self.checked_id(found)
+            return self.require_known([found])[0]
         pieces = self.encode(token, special=False)
         if pieces in ([], [self.tokenizer.unk_token_id]):
             raise InputError(f"{token!r} is not in the vocabulary. Give one token, or its id.")
         word = token.strip()
         cases = (word, word.capitalize(), word.lower())
         spellings = [space + case for case in cases for space in (" ", "")]
-        single = next((own for own in spellings if self._single(own) is not None), None)
+        single = next((own for own in spellings if self.single(own) is not None), None)
         raise InputError(
             f"{token!r} is {len(pieces)} tokens: {', '.join(repr(self.text(i)) for i in pieces)}. "
             + (f"{single!r} is one token." if single else "Give one of them, usually the first.")
@@ -136,13 +171,16 @@ class Vocabulary:
         ends = np.cumsum([0, *map(len, pieces)]).tolist()
         return b"".join(pieces), list(itertools.pairwise(ends))
 
-    def _single(self, text: str) -> int | None:
+    def single(self, text: str) -> int | None:
+        """The one token that spells the text, if there is one."""
         unknown = self.tokenizer.unk_token_id if text != self.tokenizer.unk_token else None
         if self._spelling == "sentencepiece":  # encoding would put a space in front
             found = self.tokenizer.convert_tokens_to_ids(text.replace(" ", SENTENCEPIECE_SPACE))
             if found not in (None, unknown):
                 return int(found)
         ids = self.encode(text, special=False)
+        if len(ids) == 2 and self.text(ids[0]) == " " and self.text(ids[1]) == text:
+            del ids[0]  # the tokenizer's own space
         return ids[0] if len(ids) == 1 and ids[0] != unknown else None
 
     @cached_property
@@ -155,8 +193,8 @@ class Vocabulary:
         return "sentencepiece" if is_sentencepiece else "other"
 
     @cached_property
-    def _added(self) -> set[int]:
-        return set(self.tokenizer.added_tokens_decoder)
+    def _added(self) -> dict[int, Any]:
+        return dict(self.tokenizer.added_tokens_decoder)
 
     def _bytes(self, token: int) -> bytes:
         piece = self.tokenizer.convert_ids_to_tokens(int(token))

@@ -13,6 +13,7 @@ from tiny_models import DEPTH, WIDTH, random_ids, random_sequences, tiny_model, 
 
 import lexframe_remote as lfr
 from lexframe_remote import budget, calibrating
+from lexframe_remote.engine.programs import calibration as program
 from lexframe_remote.engine.regression import Moments
 
 
@@ -164,3 +165,38 @@ def test_a_very_low_rank_warns():
     frame.calibrate(random_sequences(16), rank=1)
     with pytest.warns(lfr.LexFrameWarning, match="below d/64"):
         frame.read("abc")
+
+
+@pytest.mark.parametrize("shape", ["one line", "few sequences"])
+def test_repeats_never_straddle_the_halves(shape, home):
+    if shape == "one line":
+        text, distinct = torch.tensor(random_ids(11) * 48).view(-1, 24), 11
+    else:
+        text, distinct = random_sequences(1).repeat(16, 1), 24
+    frame = fresh_frame()
+    with pytest.warns(lfr.LexFrameWarning, match=f"only {distinct} are distinct"):
+        found = frame.calibrate(text)
+    assert min(float(each["ridge"]) for each in found.maps.values()) > 1e-2
+
+
+def test_an_interrupted_calibration_resumes_without_repeating_a_layer(home, monkeypatch):
+    whole, fits = fresh_frame().calibrate(random_sequences(), cache=False), []
+    usual = program.fit
+
+    def counted(*given):
+        fits.append(1)
+        if len(fits) == 3:
+            raise KeyboardInterrupt
+        return usual(*given)
+
+    monkeypatch.setattr(program, "fit", counted)
+    with pytest.raises(KeyboardInterrupt):
+        fresh_frame().calibrate(random_sequences())
+    frame, rows = fresh_frame(), []
+    frame.model._module.model.layers[0].mlp.register_forward_hook(
+        lambda _, x, __: rows.append(x[0].shape[1])
+    )
+    resumed = frame.calibrate(random_sequences())
+    assert len(fits) == DEPTH + 1 and max(rows) < 24
+    assert_allclose(resumed.maps[DEPTH]["matrix"], whole.maps[DEPTH]["matrix"], atol=1e-5)
+    assert {path.suffix for path in home.glob("calibrations/*")} <= {".safetensors", ".lock"}

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import reference
 import torch
+from conftest import calibrated
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse.linalg import lsmr
 from test_edits import shifted
-from tiny_models import DEPTH, WIDTH, random_ids
+from tiny_models import DEPTH, WIDTH, random_ids, random_sequences, tiny_model, tiny_tokenizer
 
 import lexframe_remote as lfr
-from lexframe_remote.engine import solvers, vocabulary
+from lexframe_remote.engine import solvers, vocabulary, weights
 
 IDS, TOKENS = random_ids(8), [5, 60, 200]
 
@@ -64,14 +65,39 @@ def test_lsmr_equals_scipy(steps):
     assert_allclose(found[0], expected, atol=1e-9)
 
 
-def test_lsmr_is_named_and_scaled_and_the_gram_matrix_is_made_once(frame, monkeypatch):
+def test_the_lsmr_basis_equals_scipy_and_the_gram_matrix_is_made_once(frame, model, monkeypatch):
+    """After four steps, which are far from the exact solution and not yet ruled by rounding."""
     exact = frame.basis(IDS, TOKENS, layers=[0])
     monkeypatch.setattr(vocabulary, "_gram", None)
+    monkeypatch.setattr(solvers.lsmr, "__defaults__", (4,))
     found = frame.basis(IDS, TOKENS, layers=[0], solver="lsmr")
-    assert found.solver == "lsmr" and not np.array_equal(found.vectors, exact.vectors)
-    assert_allclose(
-        (found.vectors * frame.readout(IDS, TOKENS, layers=[0]).vectors).sum(-1), 1, atol=1e-3
-    )
+    rows, matrix = unembedding(model), jacobian(frame, model, 0, 1)
+    for token, vector, other in zip(TOKENS, found.vectors[0], exact.vectors[0], strict=True):
+        target = np.linalg.solve(rows.T @ rows, rows[token])
+        damping = 1e-3 * np.square(matrix.T @ target).sum() / np.square(target).sum()
+        delta = lsmr(matrix, target, damp=damping**0.5, maxiter=4, atol=0, btol=0, conlim=0)[0]
+        delta /= (rows[token] - rows.mean(0)) @ matrix @ delta
+        assert np.linalg.norm(vector - delta) < 1e-3 * np.linalg.norm(delta)
+        assert np.linalg.norm(other - delta) > 0.1 * np.linalg.norm(delta)
+    assert found.solver == "lsmr"
+
+
+def test_a_wrong_jacobian_of_the_experts_is_refused(monkeypatch):
+    usual = weights.Weights._expert_jacobian
+    monkeypatch.setattr(weights.Weights, "_expert_jacobian", lambda *given: usual(*given).T)
+    with pytest.raises(lfr.LexFrameError, match="derivative of its experts"):
+        calibrated("mixtral")[0].readout(IDS, TOKENS, layers=[1])
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_inference_mode_gives_the_same_vectors(family):
+    usual = calibrated(family)[0]
+    with torch.inference_mode():
+        frame = lfr.LexFrame(tiny_model(family), tokenizer=tiny_tokenizer(), progress=False)
+        frame.calibrate(random_sequences(), cache=False)
+        readout, steered = frame.readout(IDS, TOKENS), frame.steer(IDS, layer=1)
+    assert_allclose(readout.vectors, usual.readout(IDS, TOKENS).vectors, atol=2e-3)
+    assert_allclose(steered.edit.vector, usual.steer(IDS, layer=1).edit.vector, atol=2e-3)
 
 
 @pytest.mark.parametrize("mode", ["add", "replace"])

@@ -197,3 +197,17 @@ def test_bad_edits_are_refused_before_any_work(folder, edits, cause, monkeypatch
     monkeypatch.setattr("lexframe_remote.models.loading.load", None)
     with pytest.raises(lfr.InputError, match=cause):
         lfr.LexFrame(folder).read(IDS, edits=edits)
+
+
+def test_a_generations_own_edits_act_once(frame, tmp_path):
+    edits = [lfr.Add(2, VECTOR), lfr.Patch(1, SOURCE), lfr.Ablate(DEPTH, "mlp")]
+    frame.generate(IDS, edits=edits, max_new_tokens=3).save(tmp_path / "generation")
+    found, other = lfr.load(tmp_path / "generation"), lfr.Add(3, VECTOR)
+    once = frame.states([found])
+    assert_array_equal(frame.states([found], edits=edits), once)
+    assert_array_equal(
+        frame.states([lfr.Prompt(found, edits=[lfr.Add(-3, VECTOR, position=8)])]), once
+    )
+    assert frame.read(found, edits=[*edits, other]).info.edits == (*found.info.edits, repr(other))
+    by_function = frame.generate(IDS, edits=[silence], max_new_tokens=2)
+    assert frame.read(by_function, edits=[silence]).info.edits == ("function silence",)

@@ -123,3 +123,42 @@ def test_different_lengths_need_explicit_positions(frame):
         frame.patch(IDS, source=SOURCE[:4])
     found = frame.patch(IDS, source=SOURCE[:4], positions=[-1], layers=[-1])
     assert found.effects[0, 0] == pytest.approx(found.source - found.base, abs=1e-4)
+
+
+def test_direct_attribution_equals_hooks_and_adds_up(each_family):
+    frame, model = each_family
+    states, norm = reference.run(model, IDS)[0][:, 0, 5], reference.final_norm(model)
+    is_centred = isinstance(norm, torch.nn.LayerNorm)
+    gain = norm.weight + model.config.model_type.startswith("gemma")
+    rows = model.get_output_embeddings().weight
+
+    def direct(q):
+        q, x = (v - is_centred * v.mean(-1, keepdim=True) for v in (q, states[-1]))
+        epsilon = getattr(norm, "eps", None) or norm.variance_epsilon
+        return gain * q / (x.square().mean() + epsilon).sqrt() @ (rows[5] - rows.mean(0))
+
+    options = {"method": "direct", "target": 5, "position": 5, "heads": True}
+    found = frame.attribute(IDS, **options)
+    assert_allclose(all_effects(found), direct(writes(model, IDS, 5)), atol=1e-5)
+    assert found.embedding == pytest.approx(float(direct(states[0])), abs=1e-5)
+    total = found.embedding + found.effects[:, 0].sum() + found.bias
+    assert total == pytest.approx(float(coefficients(model, states[-1])[5]), abs=1e-5)
+    swapped = direct(writes(model, IDS, 5) - writes(model, SOURCE, 5))
+    assert_allclose(all_effects(frame.attribute(IDS, source=SOURCE, **options)), swapped, atol=1e-5)
+
+
+def test_blocks_stand_beside_layers_and_captions_give_the_sign(frame):
+    attribution = frame.attribute(IDS, source=SOURCE, order="inf", heads=True)
+    patching = frame.patch(IDS, source=SOURCE, part="mlp", positions=-1, heads=True)
+    assert (attribution.blocks.tolist(), patching.to_json()["blocks"]) == (
+        [0, 1, 2, 3],
+        [-1, 0, 1, 2, 3],
+    )
+    assert_allclose(attribution.effects[:, 2], -patching.effects[1:, 0], atol=1e-4)
+    for result, sign in ((attribution, "Unpatched minus patched"), (patching, "Patched minus unp")):
+        heads = result.to_pandas().query("part == 'head' and layer == 3")
+        assert heads["name"].tolist() == ["2.0", "2.1", "2.2", "2.3"] and set(heads["block"]) == {2}
+        assert sign in result._repr_html_() and ">b2<" in result._repr_html_()
+        assert sign in result.plot().get_supxlabel()
+    assert (lfr.block(2), lfr.block(-1)) == (3, -1)
+    assert frame.read(IDS, layers="b0,b2:").layers.tolist() == [1, 3, 4]

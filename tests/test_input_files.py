@@ -98,6 +98,17 @@ def test_json_holds_strings_objects_ids_and_chats(read):
         ("p.json", '{"prompt": "a", "prompt": "b"}', "twice"),
         ("p.json", "[" * 100_000, "deeper than 64"),
         ("p.json", "[" * 70 + "]" * 70, "deeper than 64"),
+        (
+            "p.csv",
+            "id,question,type\n1,Why?,text\n2,How?,text\n",
+            "line 1.*'id', 'question', 'type'",
+        ),
+        ("p.csv", ",question,type\n1,Why?,text\n2,How?,text\n", "'question', 'type'"),
+        ("p.tsv", 'prompt\tanswer\n"Well\ta\nPlain\tb\nSix feet 2"\tc\n', "line 2: a quote opens"),
+        ("p.csv", "prompt\nStill,\nNo\n", "line 2: 2 cells"),
+        ("p.json", '{"a": [{"text": "x"}], "b": [{"text": "y"}]}', "'a', 'b' are all lists"),
+        ("p.parquet", b"PAR1\x15\x04", "Parquet"),
+        ("p.xls", b"\xd0\xcf\x11\xe0\xa1", "xls spreadsheet"),
         ("p.txt", "\n \n", "no prompts"),
         ("p.txt", "é\n".encode() + b"\xe9\n", "line 2.*mix"),
     ],
@@ -106,6 +117,48 @@ def test_json_holds_strings_objects_ids_and_chats(read):
 def test_what_is_ambiguous_is_refused_with_its_line(read, name, content, cause):
     with pytest.raises(lfr.InputError, match=cause):
         read(name, content)
+
+
+@pytest.mark.parametrize(
+    "name, content, options, expected",
+    [
+        ("table", "row-id,prompt,answer\n1,Snow is,white\n", {}, ["Snow is"]),
+        ("numbers", "1, " * 60, {}, ["1, " * 60]),
+        ("p.json", '{"about": "", "tags": ["a"], "rows": [{"prompt": "x"}]}', {}, ["x"]),
+        ("p.json", '{"a": [{"q": "x"}], "b": [{"q": "y"}]}', {"column": "b.q"}, ["y"]),
+        ("p.txt", "„Fuß“ heißt".encode("cp1252"), {}, ["„Fuß“ heißt"]),
+        ("p.txt", "Привет".encode("cp1251"), {"encoding": "cp1251"}, ["Привет"]),
+        ("p.txt", "法国的首都".encode("gbk"), {"encoding": "gbk"}, ["法国的首都"]),
+        ("p.jsonl", '\ufeff"a"\n\ufeff"b"\n', {}, ["a", "b"]),
+    ],
+)
+def test_other_shapes(read, name, content, options, expected):
+    assert [each.text for each in read(name, content, **options)] == expected
+
+
+@pytest.mark.parametrize(
+    "name, content, warning, count",
+    [
+        ("p.csv", "\ufeffprompt,id\na,1\n\ufeffprompt,id\nb,2\n", "line 3: the header", 2),
+        ("table", "id,question\n1,Why?\n", "--input-format", 2),
+        ("p.csv", 'prompt,id\n"Well,1\nSix feet 2",2\n', "line 2: a quote opens", 1),
+        ("p.txt", "Привет, мир".encode("cp1251").decode("latin-1"), "--encoding", 1),
+    ],
+)
+def test_a_doubtful_file_warns(tmp_path, name, content, warning, count):
+    (tmp_path / name).write_text(content, encoding="latin-1" if name == "p.txt" else "utf-8")
+    with pytest.warns(lfr.LexFrameWarning, match=warning):
+        assert len(lfr.read_prompts(tmp_path / name)) == count
+
+
+def test_a_corpus_table_and_prose_are_told_apart(tmp_path):
+    (tmp_path / "a.csv").write_text('Unnamed: 0,text,user.id\n0,"One, two",x\n1,Three,y\n')
+    (tmp_path / "a.raw").write_text("Text\nopens this prose, and more, too.\n")
+    (tmp_path / "b.csv").write_text("id,review\n1,Good\n")
+    assert read_corpus(tmp_path / "a.csv") == ["One, two", "Three"]
+    assert read_corpus(tmp_path / "a.raw") == "Text\nopens this prose, and more, too.\n"
+    with pytest.warns(lfr.LexFrameWarning, match=r"read as prose.*--column"):
+        read_corpus(tmp_path / "b.csv")
 
 
 def test_the_size_limit(read, monkeypatch):

@@ -35,7 +35,7 @@ def test_the_engine_can_travel(path):
 
 def test_the_library_knows_nothing_of_the_command_and_opens_traces_in_one_place():
     files = list(PACKAGE.rglob("*.py"))
-    assert not {name for path in files for name, _ in imports(path)} & {
+    assert not {(name or "").partition(".")[0] for path in files for name, _ in imports(path)} & {
         "typer",
         "lexframe_remote_cli",
     }
@@ -44,3 +44,8 @@ def test_the_library_knows_nothing_of_the_command_and_opens_traces_in_one_place(
 
 def test_every_public_name_exists():
     assert all(getattr(lfr, name) for name in lfr.__all__)
+
+
+def test_no_copy_outlives_its_source():
+    """On MPS, a non-blocking copy from a tensor that is then freed gives garbage."""
+    assert not [path.name for path in PACKAGE.rglob("*.py") if "non_blocking" in path.read_text()]

@@ -113,6 +113,35 @@ def test_a_file_saved_on_a_gpu_opens_on_a_cpu(tmp_path, monkeypatch):
     assert lfr.Lens.load(tmp_path).fingerprint == lfr.Lens.load(TUNED_LENS).fingerprint
 
 
+def test_the_tuned_lenss_steps_equal_adam_with_autograd(frame, model, home):
+    sequences = random_sequences(2)
+    found = frame.fit_lens("tuned", sequences, layers=[2], steps=3)
+    state = tuning._start(frame._subject, sequences.tolist(), [2])
+    optimiser = torch.optim.Adam(
+        [state[name].requires_grad_() for name in ("2.matrix", "2.bias")], betas=(0.9, 0.99)
+    )
+    states, logits = reference.run(model, sequences)
+    for step in range(3):
+        optimiser.zero_grad()
+        affine, true = tuning._map_of(state, 2), logits.softmax(-1)
+        probs = reference.probabilities(model, states[2] @ affine["matrix"].T + affine["bias"])
+        (true * (true / probs).log()).sum(-1).mean().backward()
+        optimiser.param_groups[0]["lr"] = tuning.LEARNING_RATE / WIDTH * (1 - step / 3)
+        optimiser.step()
+    for name, expected in tuning._map_of(state, 2).items():
+        assert_allclose(found.maps[2][name], expected.detach(), atol=1e-3, rtol=0.01)
+
+
+@pytest.mark.parametrize("kind, options", [("jacobian", {}), ("tuned", {"steps": 2})])
+def test_a_damaged_cached_lens_is_made_again(frame, kind, options, home):
+    whole = frame.fit_lens(kind, random_sequences(2), **options)
+    (path,) = home.glob("lenses/*.safetensors")
+    path.write_bytes(path.read_bytes()[:-9])
+    path.with_suffix(".partial").write_bytes(b"cut")
+    with pytest.warns(lfr.LexFrameWarning, match="made again"):
+        assert frame.fit_lens(kind, random_sequences(2), **options).fingerprint == whole.fingerprint
+
+
 def test_training_lowers_the_kl_on_other_text(frame, home):
     def kl(method):
         readings = frame.read_many(

@@ -5,8 +5,11 @@ import json
 import numpy as np
 import pytest
 import reference
+import scipy
+import torch
 from numpy.testing import assert_allclose
 from scipy import sparse, stats
+from test_edits import shifted
 from tiny_models import DEPTH, random_sequences, save_tiny
 
 import lexframe_remote as lfr
@@ -136,21 +139,51 @@ def test_the_probe_recovers_a_linear_map(frame, model):
     )
 
 
+def sampled_positions(count):
+    """One seeded position in each test sequence, past its first eighth."""
+    allowed = np.arange(max(1, TEXT.shape[1] // 8), TEXT.shape[1])
+    draws = [np.random.default_rng([0, index]) for index in range(count)]
+    return [int(random.choice(allowed, 1, replace=False)[0]) for random in draws]
+
+
 def test_directions(frame):
-    found = lfr.studies.directions(frame, TEXT, methods=["logit", "order1", "native"], **SMALL)
-    cosines = [means(found, method)["cosine"] for method in ("probe", "order1", "native")]
-    assert cosines == sorted(cosines) and cosines[-1] == pytest.approx(1)
-    assert cosines[0] < means(found, "native")["bound"] < 1
-    assert set(found.details["fits"]) == {"native_to_last_layer", "order1_to_native"}
-
-
-def test_substitution(frame):
-    found = lfr.studies.substitution(frame, TEXT, methods=["native", "order1"], **SMALL)
-    assert means(found, "native")["spearman"] == pytest.approx(1)
-    assert all(
-        means(found, own)["spearman"] < means(found, "order1")["spearman"]
-        for own in ("cosine", "euclidean", "geodesic")
+    found = lfr.studies.directions(frame, TEXT, methods=["logit", "order1"], **SMALL)
+    tokens, angles, cosines = found.settings["tokens"], [], []
+    for ids, at in zip(TEXT, sampled_positions(SMALL["sequences"]), strict=False):
+        ours, native = (
+            torch.tensor(
+                frame.readout(ids, tokens, layers=found.layers, order=order, position=at).vectors
+            )
+            for order in (1, "inf")
+        )
+        cosines.append(torch.cosine_similarity(ours.double(), native.double(), dim=-1).clamp(max=1))
+        angles.append(cosines[-1].arccos().rad2deg().mean(1))
+    assert means(found, "order1")["cosine"] == pytest.approx(float(torch.stack(cosines).mean()))
+    fit = statistics.fit_exponential(
+        np.array(found.layers), torch.stack(angles).mean(0).numpy(), False
     )
+    assert found.details["fits"]["order1_to_native"]["rate"]["mean"] == pytest.approx(
+        fit[1], abs=1e-4
+    )
+    assert means(found, "probe")["cosine"] < means(found, "native")["bound"] < 1
+
+
+def test_substitution(frame, model):
+    """Against hooks, with every other state of the text as a donor."""
+    size = {"sequences": 2, "pairs": 2 * (TEXT.shape[1] - 1) - 1, "layers": [2], "resamples": 300}
+    found = lfr.studies.substitution(frame, TEXT, methods=["order1"], **size)
+    states, logits = reference.run(model, TEXT[:2])
+    distances, effects = [], []
+    for index, at in enumerate(sampled_positions(2)):
+        host, true = states[2, index, at], logits[index, at].softmax(-1)
+        for donor in (each for each in states[2, :, 1:].flatten(0, 1) if not each.equal(host)):
+            hook = reference.on_state(model, 2, shifted(at, donor - host))
+            swapped = reference.run(model, TEXT[index], [hook])[1][0, at].softmax(-1)
+            effects.append(float((true * (true / swapped).log()).sum()))
+            distances.append(float((donor - host).norm()))
+    expected = scipy.stats.spearmanr(distances, effects).statistic
+    assert means(found, "euclidean")["spearman"] == pytest.approx(expected, abs=1e-3)
+    assert means(found, "order1")["spearman"] > expected
 
 
 def test_selectivity_and_steering(frame):
@@ -166,10 +199,17 @@ def test_selectivity_and_steering(frame):
     assert own["reach"] == own["clean"] == 1 and 0 < own["side"] < 0.1
 
 
-def test_attribution(frame):
-    found = lfr.studies.attribution(frame, TEXT, methods=["logit", "native"], **SMALL)
-    assert means(found, "native") == pytest.approx({"layer": 1, "attention": 1, "mlp": 1})
-    assert means(found, "logit")["layer"] < 0.95
+def test_attribution(frame, model):
+    found = lfr.studies.attribution(frame, TEXT, methods=["logit"], layers=[2], states=1, **SMALL)
+    ours, true = [], []
+    for ids, at in zip(TEXT, sampled_positions(SMALL["sequences"]), strict=False):
+        states, logits = reference.run(model, ids)
+        write, top = reference.write(model, ids, 2, "mlp")[at], logits[0, at].argmax()
+        removed = reference.run(model, ids, [reference.on_state(model, 2, shifted(at, -write))])[0]
+        for effects, layer in ((ours, 2), (true, -1)):
+            pair = reference.coefficients(model, torch.stack([states, removed])[:, layer, 0, at])
+            effects.append(float(pair[0, top] - pair[1, top]))
+    assert means(found, "logit")["mlp"] == pytest.approx(np.corrcoef(ours, true)[0, 1], abs=1e-4)
 
 
 def test_checkpoints_from_folders(lexframe, tmp_path):

@@ -1,5 +1,6 @@
 """Tokens and prompts stay text in the terminal, the notebook, the plot and the spreadsheet."""
 
+import dataclasses
 import io
 import sys
 from dataclasses import replace
@@ -105,3 +106,20 @@ def test_a_missing_extra_names_its_install_command(frame, package, method, monke
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(lfr.LexFrameError, match=f"pip install {package}"):
         getattr(frame.read("abc"), method)()
+
+
+def test_tick_labels_without_a_font_are_codes(frame, monkeypatch):
+    monkeypatch.setattr("lexframe_remote.views.canvas._font_for", lambda _: None)
+    patching = frame.patch("ab", source="cd")
+    prompt = dataclasses.replace(patching.prompt, tokens=["中", "b"])
+    with pytest.warns(lfr.LexFrameWarning, match="by code"):
+        figure = dataclasses.replace(patching, prompt=prompt).plot()
+    figure.draw_without_rendering()
+    assert "\\u4e2d 0" in [label.get_text() for label in figure.axes[0].get_xticklabels()]
+
+
+def test_the_colour_bars_label_fits_a_shallow_model(frame):
+    figure = frame.read("abc", positions="all").plot()
+    figure.draw_without_rendering()
+    label = figure.axes[-1].yaxis.label.get_window_extent()
+    assert label.y0 >= 0 and label.y1 <= figure.bbox.height

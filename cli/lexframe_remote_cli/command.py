@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import signal
 import warnings
 from collections.abc import Callable
 from typing import Any, get_type_hints
 
 import typer
 
-from lexframe_remote.errors import InputError, LexFrameError, LexFrameWarning
+from lexframe_remote.errors import InputError, LexFrameError, LexFrameWarning, first_line
 
-BAD_INPUT, FAILURE, INTERRUPTED = 2, 1, 130
+from .interrupts import stoppable
+from .paths import protect_inputs
+
+BAD_INPUT, FAILURE, BY_SIGNAL = 2, 1, 128
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -28,8 +32,9 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def run(**values: Any) -> None:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), stoppable():
                 warnings.showwarning = _warning_printer(warnings.showwarning)
+                protect_inputs(values)
                 for name, kind in groups.items():
                     values[name] = kind(
                         **{f.name: values.pop(f.name) for f in dataclasses.fields(kind)}
@@ -38,9 +43,13 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except LexFrameError as error:
             complain("Error", error)
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILURE) from None
-        except KeyboardInterrupt:
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            complain("Error", f"{where}{first_line(error)}. Check the path, and the free space.")
+            raise typer.Exit(FAILURE) from None
+        except KeyboardInterrupt as stop:
             typer.echo("Interrupted.", err=True)
-            raise typer.Exit(INTERRUPTED) from None
+            raise typer.Exit(BY_SIGNAL + getattr(stop, "number", signal.SIGINT)) from None
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {own.name: own.annotation for own in parameters}

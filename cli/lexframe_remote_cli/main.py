@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-import io
-import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -26,6 +24,7 @@ from .commands import (
     read,
     steer,
 )
+from .interrupts import outlive_readers
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -67,9 +66,7 @@ def _root(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    outlive_readers()
     # Importing torch makes millions of objects that never die. Searching them costs seconds.
     gc.set_threshold(200_000, 20, 100)
     try:

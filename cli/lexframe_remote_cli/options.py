@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,11 +16,15 @@ from lexframe_remote.errors import InputError
 from lexframe_remote.models.aliases import ALIASES, DEFAULT_MODEL
 
 PromptArgument = Annotated[str, Argument(help="The prompt, in quotes.", show_default=False)]
-Layers = Annotated[str | None, Option(help="Such as 0,8,16:24. Layer 0 is the embedding.")]
+Layers = Annotated[
+    str | None,
+    Option(help="Such as 0,8,16:24. Layer 0 is the embedding, and b9 what block 9 writes."),
+]
 Position = Annotated[int, Option(help="Negative positions count from the end.")]
 Timeout = Annotated[float | None, Option(help="Seconds to wait for a remote job (7200).")]
 AsJson = Annotated[bool, Option("--json", help="Print one line of JSON for each result.")]
 Text = Annotated[Path | None, Option(help="A text file. The default is a bundled text.")]
+Encoding = Annotated[str | None, Option(help="Of the file, such as cp1251 or gbk.")]
 OutputFile = Annotated[Path | None, Option(help="Also save it to this file.")]
 
 
@@ -67,10 +73,12 @@ class ModelOptions:
 @dataclass
 class MethodOptions:
     order: Annotated[str | None, Option(help="0, 1, 2, .. or inf. The default is 1.")] = None
-    method: Annotated[str | None, Option(help="In place of an order: logit, tuned, ..")] = None
+    method: Annotated[
+        str | None, Option(help="In place of an order: direct (attribute), logit, tuned, ..")
+    ] = None
 
     def __post_init__(self) -> None:
-        self.name = selection.resolve_method(self.method, parse_order(self.order))
+        self.name = selection.resolve_method(self.method, parse_order(self.order), attributes=True)
 
 
 @dataclass
@@ -78,10 +86,20 @@ class ChatOptions:
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
     system: Annotated[str | None, Option(help="A system prompt, with --chat.")] = None
     prefill: Annotated[str | None, Option(help="The start of the answer, with --chat.")] = None
+    template_option: Annotated[
+        list[str] | None, Option(help="For the chat template: enable_thinking=false. Repeatable.")
+    ] = None
 
     def __post_init__(self) -> None:
         if not self.chat and (self.system is not None or self.prefill is not None):
             raise InputError("--system and --prefill belong to a chat. Add --chat.")
+        self.template_options = dict(map(_template_option, self.template_option or [])) or None
+
+    def prompt(self, text: str) -> Any:
+        wrapped = self.wrap(text)
+        if self.template_options is None:
+            return wrapped
+        return lfr.Prompt(wrapped, template_options=self.template_options)
 
     def wrap(self, prompt: Any) -> Any:
         """A file's own system message, or its own start of an answer, is kept."""
@@ -115,6 +133,26 @@ class TargetOptions:
         return {"target": target, "heads": self.heads}
 
 
+def _template_option(text: str) -> tuple[str, Any]:
+    """A value is JSON where it can be, with true and false in any letter case, and else text."""
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip().isidentifier():
+        raise InputError(f"Cannot read --template-option {text!r}. Write it as name=value.")
+    try:
+        return name.strip(), json.loads(
+            value.lower() if value.lower() in ("true", "false") else value
+        )
+    except ValueError:
+        return name.strip(), value
+
+
+def parse_layer(text: str) -> int:
+    try:
+        return selection.parse_index(text, "layer")
+    except ValueError:
+        raise InputError(f"Cannot read {text!r} as a layer. Write 10, or b9 for a block.") from None
+
+
 def parse_order(order: str | None) -> int | str | None:
     return int(order) if order and order.isascii() and order.isdigit() else order
 
@@ -125,5 +163,5 @@ def check_indices(text: str | None, name: str) -> None:
 
 
 def require_file(path: Path) -> None:
-    if str(path) != "-" and not path.expanduser().exists():
+    if str(path) != "-" and not os.path.exists(path.expanduser()):
         raise InputError(f"There is no file at {path}. Check the path.")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,11 +12,12 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-import lexframe_remote as lfr
-from lexframe_remote.errors import InputError, LexFrameError, import_extra
+from lexframe_remote.errors import InputError, import_extra
+from lexframe_remote.files import whole_file
 from lexframe_remote.selection import PLOT_KINDS, one_of
 from lexframe_remote.version import JSON_SCHEMA
 
+from .interrupts import reader_has_left, uninterrupted
 from .options import AsJson
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -61,22 +61,6 @@ class Output:
             one_of(self.plot.suffix.lower(), PLOT_SUFFIXES, "picture format")
             if importlib.util.find_spec("matplotlib") is None:
                 import_extra("matplotlib", "plot")
-        self.protect()
-
-    def files(self) -> list[Path]:
-        return [path for path in vars(self).values() if isinstance(path, Path)]
-
-    def protect(self, *inputs: Path | None) -> None:
-        """Each file must be writable, and be neither an input nor another output."""
-        taken = [path.expanduser().resolve() for path in inputs if path]
-        for path in self.files():
-            from lexframe_remote.storage import require_writable
-
-            if require_writable(path).resolve() in taken:
-                raise InputError(
-                    f"{path} is named twice, and would be overwritten. Choose another."
-                )
-            taken.append(path.expanduser().resolve())
 
     def show(self, result: Any, **more_json: Any) -> None:
         self.stream([([result], more_json)], several=False)
@@ -85,23 +69,36 @@ class Output:
         self, groups: Iterable[tuple[list[Any], Any]], several: bool, top_k: int = 1
     ) -> None:
         """Each group is written as it comes. JSON and plots hold the last result of a group."""
+        from lexframe_remote.views.spreadsheet import Spreadsheet
+
         kept: list[Any] = []
+        sheet = self.csv and Spreadsheet(self.csv)
         try:
-            with self._spreadsheet() as write_rows:
-                for number, (results, more_json) in enumerate(groups, start=1):
+            for number, (results, more_json) in enumerate(groups, start=1):
+                with uninterrupted():
                     kept += results if self._keeps_results() else []
-                    for index, result in enumerate(results):
-                        write_rows(result.rows())
-                        if not self.as_json:
-                            typer.echo("\n" * (number + index > 1), nl=False)
-                            print_tables(result, top_k)
-                    if self.as_json:
-                        print_json(results[-1].to_json() | more_json)
+                    if sheet:
+                        sheet.write(row for result in results for row in result.rows())
+                    if not reader_has_left():
+                        self._print(results, more_json, top_k, is_first=number == 1)
                     if self.plot:
                         self._draw(results[-1], self.plot, f"-{number}" * several)
+                if reader_has_left() and not any(isinstance(v, Path) for v in vars(self).values()):
+                    raise typer.Exit(1)
         finally:
-            if kept:
-                self._write_whole(kept, several)
+            with uninterrupted():
+                if sheet:
+                    sheet.close()
+                if kept:
+                    self._write_whole(kept, several)
+
+    def _print(self, results: list[Any], more_json: Any, top_k: int, is_first: bool) -> None:
+        if self.as_json:
+            print_json(results[-1].to_json() | more_json)
+            return
+        for index, result in enumerate(results):
+            typer.echo("" if is_first and not index else "\n", nl=False)
+            print_tables(result, top_k)
 
     def _keeps_results(self) -> bool:
         return self.save is not None
@@ -118,33 +115,8 @@ class Output:
         return result.plot()
 
     def _draw(self, result: Any, path: Path, number: str) -> None:
-        from lexframe_remote.storage import atomically
-
-        with atomically(path.with_stem(path.stem + number)) as unfinished:
+        with whole_file(path.with_stem(path.stem + number)) as unfinished:
             self._figure(result).savefig(unfinished, format=path.suffix[1:].lower())
-
-    @contextmanager
-    def _spreadsheet(self) -> Iterator[Any]:
-        """An existing file is replaced only once there is a row to put in it."""
-        from lexframe_remote.views.spreadsheet import Spreadsheet
-
-        sheets: list[Spreadsheet] = []
-
-        def write(rows: Any) -> None:
-            try:
-                if self.csv and not sheets:
-                    # The byte-order mark makes Excel read UTF-8.
-                    file = self.csv.expanduser().open(
-                        "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
-                    )
-                    sheets.append(Spreadsheet(stack.enter_context(file)))
-                for sheet in sheets:
-                    sheet.write(rows)
-            except OSError as error:
-                raise LexFrameError(f"Cannot write {self.csv}: {error.strerror}.") from None
-
-        with ExitStack() as stack:
-            yield write
 
 
 @dataclass
@@ -165,11 +137,13 @@ class ReadingOutput(Output):
     def _write_whole(self, results: list[Any], several: bool) -> None:
         from lexframe_remote.views.page import write_page
 
-        super()._write_whole(results, several)
-        if self.html:
-            if not all(isinstance(own, lfr.Reading | lfr.Comparison) for own in results):
+        try:
+            super()._write_whole(results, several)
+        finally:  # one file's failure must not cost the other
+            if self.html and not all(hasattr(each, "as_comparison") for each in results):
                 raise InputError("Only readings have a page. Leave --html out.")
-            write_page([own.as_comparison() for own in results], self.html)
+            if self.html:
+                write_page([each.as_comparison() for each in results], self.html)
 
     def _figure(self, result: Any) -> Any:
         return result.plot(self.plot_kind) if self.plot_kind else super()._figure(result)

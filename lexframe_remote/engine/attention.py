@@ -17,6 +17,8 @@ from .rows import Rows, spans
 FUSED_FROM_ROWS = 24
 # Fused kernels want a head width that is a multiple of eight.
 EXTRA_WIDTH = 8
+# A score can pass float16's range, so it travels as a multiple of this power of two.
+SCORE_UNIT = 1024.0
 
 
 def attend(
@@ -88,7 +90,7 @@ def _fused(
     """
     starts, batch, count, key_heads, group, width = q.shape
     length = keys.shape[3]
-    own_score = (q.float() * k.float()).sum(-1).permute(1, 0, 3, 4, 2)
+    own_score = (q.float() * k.float()).sum(-1).permute(1, 0, 3, 4, 2) / SCORE_UNIT
     shape = (batch, starts, key_heads, group)
     # Some of CUDA's fused kernels cannot share a key among heads, so there each head gets a copy.
     copies = 1 if q.device.type == "cpu" else group
@@ -98,10 +100,10 @@ def _fused(
     wide_q[..., width] = own_score
     wide_q[..., width + 1] = own_score - wide_q[..., width]  # what half precision rounded off
     wide = []
-    for part in (keys, values):
+    for part, spare in ((keys, SCORE_UNIT), (values, 1.0)):
         widened = q.new_zeros((*shape[:3], copies, length, width + EXTRA_WIDTH))
         widened[..., 1:, :width] = part[..., :-1, :].transpose(0, 1)[:, :, :, None]
-        widened[..., 0, width : width + 2] = 1
+        widened[..., 0, width : width + 2] = spare
         wide.append(widened.flatten(1, 3))
 
     mask = None

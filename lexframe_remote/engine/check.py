@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .finite import require_finite
 from .forward import Truth, wanted_pass
 from .network import Network
 from .rows import pad_ids, whole_rows
@@ -29,15 +30,19 @@ def relative_error(ours: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
 def require_close(network: Network, errors: dict[str, torch.Tensor]) -> None:
     tolerance = FLOAT32_TOLERANCE if network.dtype.itemsize >= 4 else HALF_TOLERANCE
     for name, error in errors.items():
+        require_finite(error, network.dtype)
         if not float(error) <= tolerance:
             raise RuntimeError(f"{MISMATCH} {name} differs by {float(error):.2g} of its size")
 
 
+def check_ids(vocabulary: int, max_length: int | None) -> list[int]:
+    length = min(CHECK_TOKENS, max_length or CHECK_TOKENS)
+    return [(vocabulary // 97 + 37 * i * (i + 3)) % vocabulary for i in range(length)]
+
+
 def check(network: Network) -> Generator[Any, Truth, None]:
     """Also learns each layer's device, and whether the model applies its cap on scores."""
-    vocabulary = network.architecture["vocabulary"]
-    length = min(CHECK_TOKENS, network.architecture["max_length"])
-    ids = [(vocabulary // 97 + 37 * i * (i + 3)) % vocabulary for i in range(length)]
+    ids = check_ids(network.architecture["vocabulary"], network.architecture["max_length"])
     layers = range(1, network.depth + 1)
     wanted = wanted_pass([ids], states=[0, *layers], heads=layers)
     truth = yield {**wanted, "logits": True}
@@ -52,7 +57,7 @@ def check(network: Network) -> Generator[Any, Truth, None]:
         else:
             network.architecture["score_cap"] = cap
 
-    embedded = network.embed(pad_ids([ids]), whole_rows([length]))
+    embedded = network.embed(pad_ids([ids]), whole_rows([len(ids)]))
     errors["the embedding"] = relative_error(embedded, truth.states[0])
     logits = network.capped(network.logits(truth.states[network.depth]))
     assert truth.logits is not None
@@ -66,9 +71,10 @@ def _layer_errors(network: Network, truth: Truth) -> dict[str, torch.Tensor]:
     for layer in range(1, network.depth + 1):
         block = network.block(layer, rows.length)
         x, true = truth.states[layer - 1].to(network.devices[layer]), truth.attention[layer]
-        a = block.self_attention(block.apply("attention_norm", x), rows)
-        errors[f"the attention of layer {layer}"] = relative_error(a, true)
-        errors[f"the output of layer {layer}"] = relative_error(
-            block.finish(x, true), truth.states[layer]
-        )
+        twice = block.apply("attention_norm", x.repeat(1, 2, 1))
+        a = block.self_attention(twice, whole_rows([rows.length] * 2))
+        errors[f"the attention of layer {layer}"] = relative_error(a, true.repeat(1, 2, 1))
+        # In another order, as the engine packs them: a hook on one position would then miss it.
+        finished = block.finish(x.roll(1, 1), true.roll(1, 1)).roll(-1, 1)
+        errors[f"the output of layer {layer}"] = relative_error(finished, truth.states[layer])
     return errors

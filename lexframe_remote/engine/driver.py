@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .check import check
+from .finite import not_finite, require_finite
 from .forward import Truth, observe
 from .network import Network
 from .programs.attribution import attribute
@@ -17,6 +18,7 @@ from .programs.generation import generate
 from .programs.lenses import mean_jacobians, tuned_gradients
 from .programs.patching import patch
 from .programs.reading import read
+from .programs.spelling import spelling_odds
 from .programs.vectors import read_vectors, states
 from .rows import pad_ids
 
@@ -42,7 +44,10 @@ class Driver:
         # A server runs its jobs under autocast, which would round our float32 arithmetic.
         device = self.network.devices[self.network.depth]
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            self.wanted = self._steps.send(truth)
+            try:
+                self.wanted = self._steps.send(truth)
+            except torch.linalg.LinAlgError:  # how a solver says that it was given NaN
+                raise not_finite(self.network.dtype) from None
 
     def _run(self, request: dict[str, Any]) -> Generator[Any, Truth, None]:
         programs: dict[str, Any] = {
@@ -54,6 +59,7 @@ class Driver:
             "patch": patch,
             "read": read,
             "read_vectors": read_vectors,
+            "spelling_odds": spelling_odds,
             "states": states,
             "steer": steer,
             "tuned_gradients": tuned_gradients,
@@ -62,16 +68,17 @@ class Driver:
             yield from check(self.network)
         for name, arguments in request["programs"]:
             result = yield from programs[name](self.network, **arguments)
-            self.reply["results"].append(_on_cpu(result))
+            self.reply["results"].append(_delivered(result, self.network.dtype))
         self.reply["dtype"] = str(self.network.dtype).removeprefix("torch.")
         self.reply["score_cap"] = self.network.architecture["score_cap"]
         yield None
 
 
-def _on_cpu(value: Any) -> Any:
-    """Copies, since a view would travel with its whole storage."""
+def _delivered(value: Any, model_dtype: torch.dtype) -> Any:
+    """Finite, and copied to the CPU, since a view would travel with its whole storage."""
     if isinstance(value, torch.Tensor):
+        require_finite(value, model_dtype)
         return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
+        return {key: _delivered(item, model_dtype) for key, item in value.items()}
     return value

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from .finite import require_finite
 from .network import Network
-from .rows import Rows
+from .rows import Rows, whole_rows
 
 
 class Truth:
@@ -38,12 +39,14 @@ class Truth:
         """The model's log-probabilities at some of the rows."""
         if self.logits is None:
             final = rows.take(self.states[network.depth])[at]
-            return network.log_probabilities(network.logits(final))
-        sequence, position = (
-            rows.index(name, self.logits)[at] for name in ("sequence", "position")
-        )
-        logits = self.logits[sequence, position].to(network.devices[network.depth])
-        return logits.float().log_softmax(-1)
+            logits = network.capped(network.logits(final))
+        else:
+            sequence, position = (
+                rows.index(name, self.logits)[at] for name in ("sequence", "position")
+            )
+            logits = self.logits[sequence, position].to(network.devices[network.depth]).float()
+        require_finite(logits.amax(-1), network.dtype)  # a user's function may mask with -inf
+        return logits.log_softmax(-1)
 
 
 def wanted_pass(
@@ -85,6 +88,8 @@ def observe(network: Network, wanted: dict[str, Any]) -> Truth:
             truth.states[layer] = x.clone() if wanted["functions"] else x
     if wanted["logits"]:
         truth.logits = network.model.output.logits
+    unpadded = whole_rows([len(ids) for ids in truth.sequences])
+    require_finite(unpadded.take(truth.states[network.depth]), network.dtype)
     return truth
 
 

@@ -14,7 +14,7 @@ INT8_LIMIT = 127
 def place(affine: dict[str, torch.Tensor], device: torch.device) -> None:
     """Move a map in place, so that a local model's next call finds it on the device."""
     for name, tensor in affine.items():
-        affine[name] = tensor.to(device, non_blocking=True)
+        affine[name] = tensor.to(device)
 
 
 def apply_map(affine: dict[str, torch.Tensor], x: torch.Tensor) -> torch.Tensor:

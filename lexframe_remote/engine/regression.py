@@ -87,6 +87,14 @@ def solve(even: Moments, odd: Moments) -> tuple[torch.Tensor, torch.Tensor, Mome
     return torch.linalg.solve(regularised, even.ay, left=False), ridge, even
 
 
+def ridge_regression(y: torch.Tensor, a: torch.Tensor, sides: torch.Tensor) -> torch.Tensor:
+    """G in float32, for rows that fit in memory at once. ``sides`` is each row's half, 0 or 1."""
+    halves = (Moments(), Moments())
+    for side, half in enumerate(halves):
+        half.update(y[sides == side], a[sides == side])
+    return solve(*halves)[0].float()
+
+
 def fit(even: Moments, odd: Moments, rank: int | None) -> dict[str, torch.Tensor]:
     """The map in the form of ``maps``, full or compact, with its "a_mean" and "ridge"."""
     matrix, ridge, both = solve(even, odd)

@@ -29,7 +29,7 @@ class Rows:
         """Each row's "sequence", "slot" or "position", or the rows at the "first" position."""
         key = (name, like.device)
         if key not in self._placed:
-            self._placed[key] = self._indices[name].to(like.device, non_blocking=True)
+            self._placed[key] = self._indices[name].to(like.device)
         return self._placed[key]
 
     def take(self, batch: torch.Tensor) -> torch.Tensor:

@@ -69,7 +69,7 @@ def linear(envoy: Any) -> Any:
 def gated_mlp(envoy: Any, settings: dict[str, Any]) -> Any:
     module = envoy._module
     is_usual = _is_from_transformers(module) and not settings["experts"]
-    if not is_usual or settings["activation"] != "silu" or any(map(_is_hooked, module.modules())):
+    if not is_usual or settings["activation"] != "silu" or any(map(is_hooked, module.modules())):
         return None
     weights: list[Any] = [_held_weight(getattr(module, name)) for name in settings["parts"]]
     if len(weights) != 3 or any(weight is None for weight in weights):
@@ -122,7 +122,7 @@ def _held_weight(module: Any) -> torch.Tensor | None:
 def _plain_weight(module: Any) -> torch.Tensor | None:
     weight = module.weight
     is_plain = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32
-    is_usable = is_plain and weight.device.type == "cpu" and not _is_hooked(module)
+    is_usable = is_plain and weight.device.type == "cpu" and not is_hooked(module)
     return weight.detach() if is_usable else None
 
 
@@ -136,5 +136,5 @@ def _has_onednn() -> bool:
     return bool(is_x86 and is_on and hasattr(torch.ops.mkldnn, "_linear_pointwise"))
 
 
-def _is_hooked(module: Any) -> bool:
+def is_hooked(module: Any) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or hasattr(module, "_hf_hook"))

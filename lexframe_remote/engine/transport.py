@@ -169,7 +169,7 @@ class Transport:
             if layer > stream.read_until:
                 self._shrink(stream)
             if stream.x is not None:
-                stream.x = stream.x.to(self.network.devices[layer], non_blocking=True)
+                stream.x = stream.x.to(self.network.devices[layer])
                 if (a := self._attend(stream, block, layer, prefixes)) is not None:
                     attended.append((stream, a))
         _finish(block, attended)

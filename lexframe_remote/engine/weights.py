@@ -11,14 +11,17 @@ from typing import Any
 import torch
 
 from .block import Block, call
-from .check import MISMATCH
+from .check import MISMATCH, relative_error, require_close
 from .network import Network
 from .rows import spans
+from .shortcuts import is_hooked
 
 # A power of two is exact in every dtype, and lifts the weight clear of a bias's rounding.
 PROBE_SCALE = 256.0
 # The step of central differences, relative to the input's root mean square, by bytes a number.
 DIFFERENCE_STEPS = {2: 1.0, 4: 0.03, 8: 1e-4}
+# The same for the test of a Jacobian, relative to the input.
+TEST_STEPS = {2: 0.125, 4: 0.004, 8: 1e-4}
 
 
 class Weights:
@@ -33,9 +36,11 @@ class Weights:
         """A linear module's weight [outputs, inputs] and bias (or None), in the model's dtype."""
         module = envoy._module
         transposed = type(module).__name__ == "Conv1D"
-        if (transposed or type(module) is torch.nn.Linear) and not module.weight.is_meta:
+        is_bare = (transposed or type(module) is torch.nn.Linear) and not is_hooked(module)
+        if is_bare and not module.weight.is_meta:
             self.routes.add("autograd")
             weight = module.weight.detach()
+            weight = weight.clone() if weight.is_inference() else weight  # autograd refuses those
             bias = None if module.bias is None else module.bias.detach()
             return weight.T if transposed else weight, bias
 
@@ -104,13 +109,24 @@ class Weights:
             points = x.detach().flatten(0, -2).to(self.network.dtype)
             value = call(envoy, points[None]).float().view_as(x)
             jacobians = torch.stack([self._expert_jacobian(envoy, point) for point in points])
+            self._test_jacobians(envoy, points, jacobians)
         step = (x - x.detach()).flatten(0, -2)
         return value + (jacobians @ step[..., None]).view_as(x)
+
+    def _test_jacobians(self, envoy: Any, points: torch.Tensor, jacobians: torch.Tensor) -> None:
+        """Against the module's own change along its input, which keeps the choice of experts."""
+        step = TEST_STEPS[points.dtype.itemsize]
+        ends = torch.stack([points * (1 + step), points * (1 - step)])
+        plus, minus = call(envoy, ends).float()
+        predicted = (jacobians @ (ends[0].float() - ends[1].float())[..., None])[..., 0]
+        error = relative_error(predicted, plus - minus)
+        require_close(self.network, {"the derivative of its experts": error})
 
     def _expert_jacobian(self, envoy: Any, point: torch.Tensor) -> torch.Tensor:
         width = len(point)
         identity = torch.eye(width, dtype=point.dtype, device=point.device)
-        if not envoy.gate._module.weight.is_meta:
+        router = envoy.gate._module.weight
+        if not (router.is_meta or router.is_inference()):
             self.routes.add("autograd")
             with torch.enable_grad():
                 copies = point.repeat(1, width, 1).requires_grad_()

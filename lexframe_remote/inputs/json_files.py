@@ -8,32 +8,49 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InputError
-from .records import Record, missing_field, prompt_field, same_name
+from ..prompts import Prompt
+from .records import matching_fields, named_field
 
 DEEPEST_NESTING = 64
 LIST_NAMES = ("prompts", "data")
 SPACE = re.compile(r"\s*")
 
 
-def read_json(text: str, name: str, column: str | None) -> Iterator[Record]:
+def starts_as_json(text: str) -> bool:
+    start = "".join(text[:4096].split())
+    return start.startswith(('{"', '["', '[{"', "[[{", *(f"[[{digit}" for digit in range(10))))
+
+
+def read_json(text: str, name: str, column: str | None) -> Iterator[Prompt]:
     """One document holds a list of prompts, or a single prompt. Several hold one each."""
     documents = list(_documents(text, name))
-    if len(documents) > 1:
-        for line, document in documents:
-            yield _record(document, column, f"{name}, line {line}")
-        return
     for line, document in documents:
         origin = f"{name}, line {line}"
-        if isinstance(document, dict) and not prompt_field(document, column, origin):
-            lists = [
-                own for key, own in document.items() if any(same_name(key, n) for n in LIST_NAMES)
-            ]
-            document = lists[0] if len(lists) == 1 and isinstance(lists[0], list) else document
-        if isinstance(document, list) and not _is_chat(document) and not _is_ids(document):
+        if len(documents) == 1 and isinstance(document, dict):
+            document, column = _inner_list(document, column, origin)
+        if len(documents) == 1 and _is_collection(document):
             for index, item in enumerate(document):
                 yield _record(item, column, f"{name}, item {index + 1}")
         else:
             yield _record(document, column, origin)
+
+
+def _inner_list(document: dict[str, Any], column: str | None, origin: str) -> tuple[Any, Any]:
+    """The list of prompts in an object, and their field. ``column`` may be ``list.field``."""
+    lists = {key: each for key, each in document.items() if each and _is_collection(each)}
+    outer, _, inner = (column or "").partition(".")
+    if named := matching_fields(lists, outer):
+        return lists[named[0]], inner or None
+    records = [key for key, each in lists.items() if all(isinstance(item, dict) for item in each)]
+    found = [key for key in lists if key.strip().casefold() in LIST_NAMES] or records or list(lists)
+    if matching_fields(document, column) or not found:
+        return document, column
+    if len(found) > 1:
+        raise InputError(
+            f"{origin}: {', '.join(map(repr, found))} are all lists. Name one with "
+            f"--column {found[0]}, or its field too with --column {found[0]}.FIELD."
+        )
+    return lists[found[0]], column
 
 
 def _documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
@@ -58,21 +75,22 @@ def _documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
         yield line, document
 
 
-def _record(item: Any, column: str | None, origin: str) -> Record:
+def _record(item: Any, column: str | None, origin: str) -> Prompt:
     columns: dict[str, Any] = {}
     if isinstance(item, dict):
-        field = prompt_field(item, column, origin)
-        if field is None:
-            raise missing_field(item, column, origin)
         columns = dict(item)
-        item = columns.pop(field)
+        item = columns.pop(named_field(item, column, origin))
     if _is_chat(item):
         item = [{key.strip().casefold(): value for key, value in own.items()} for own in item]
     elif not (isinstance(item, str) or _is_ids(item)):
         raise InputError(
             f"{origin}: {json.dumps(item)[:40]} is no prompt. Give text, ids or chat messages."
         )
-    return Record(origin, item, columns)
+    return Prompt(item, columns=columns, origin=origin)
+
+
+def _is_collection(item: Any) -> bool:
+    return isinstance(item, list) and not _is_chat(item) and not _is_ids(item)
 
 
 def _is_chat(item: Any) -> bool:

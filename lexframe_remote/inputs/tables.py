@@ -5,106 +5,83 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-import re
 from collections.abc import Iterator
+from typing import Any
 
 from ..errors import InputError, warn
-from .records import Record, missing_field, prompt_field
+from ..prompts import Prompt
+from .records import matching_fields, named_field
 
 DELIMITERS = ",;\t|"
-# A title, notes or blank rows may come before the header.
 HEADER_WITHIN_ROWS = 20
 LONGEST_CELL = 10**7
 
 
-def read_table(text: str, name: str, column: str | None, is_tsv: bool) -> Iterator[Record]:
-    if not text.strip():
-        return
+def find_header(text: str, column: str | None, is_tsv: bool = False) -> tuple[str, int, list[str]]:
+    """The delimiter, line and cells of the early row that names the column, or else the widest."""
+    declared = text[:8].partition("\n")[0].strip('"').partition("sep=")[2]  # Excel's first line
+    named, others = [], [(",", 1, [""])]
+    for delimiter in declared if len(declared) == 1 else "\t" * is_tsv + DELIMITERS:
+        early = _rows(text[:100_000], "", delimiter=delimiter, strict=False)
+        rows = [*itertools.islice(early, HEADER_WITHIN_ROWS), (0, [])]
+        above, after_gap = 0, False
+        for (line, cells), (_, following) in itertools.pairwise(rows):
+            # A title fills fewer cells, or a blank row sets it apart from a table without any.
+            is_first = _filled(cells) > above or (after_gap and _filled(following))
+            is_header = is_first and matching_fields(cells, column)
+            (named if is_header else others).append((delimiter, line, cells))
+            above, after_gap = max(above, _filled(cells)), not _filled(cells)
+    near = [row for row in named if row[1] <= min(each[1] for each in named) + 2]
+    return max(near or others, key=lambda row: _filled(row[2]))  # a title may be "Prompt" too
+
+
+def read_table(text: str, name: str, column: str | None, is_tsv: bool) -> Iterator[Prompt]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    delimiter, header_line, header, field = _find_header(text, name, column, is_tsv)
-    named = [own for own in header if own]
-    if len(set(named)) < len(named):
-        twice = next(own for own in named if named.count(own) > 1)
-        raise InputError(f"{name}, line {header_line}: {twice!r} names two columns. Rename one.")
-    typed = next(cells for line, cells in _rows(text, delimiter, name) if line == header_line)
-    is_spaced = len(typed) > 1 and all(cell.startswith(" ") for cell in typed[1:])
-    if is_spaced:
-        warn(
-            f"{name}, line {header_line}: a space follows each separator, so such spaces are "
-            "dropped in every row. Put a prompt in double quotes to keep its own."
-        )
-    for line, cells in _rows(text, delimiter, name, is_spaced):
-        origin = f"{name}, line {line}"
-        if line <= header_line or not any(cell.strip() for cell in cells):
+    delimiter, first, typed = find_header(text, column, is_tsv)
+    header, origin = [cell.strip() for cell in typed], f"{name}, line {first}"
+    if twice := [cell for cell in header if cell and header.count(cell) > 1]:
+        raise InputError(f"{origin}: {twice[0]!r} names two columns. Rename one.")
+    field = named_field(header, column, origin)
+    if spaced := len(header) > 1 and all(cell.startswith(" ") for cell in typed[1:]):
+        warn(f"{origin}: a space follows each separator, so unquoted cells lose theirs.")
+    for line, cells in _rows(text, name, delimiter=delimiter, strict=True, skipinitialspace=spaced):
+        origin, extra = f"{name}, line {line}", cells[len(header) :]
+        if line <= first or not _filled(cells):
             continue
-        if any(cells[len(header) :]) or len(cells) < len(header) - _trailing_blanks(header):
+        if sorted(stripped := [cell.strip() for cell in cells]) == sorted(header):
+            warn(f"{origin}: the header stands here again, as in joined files, so it is no prompt.")
+            header = stripped
+            continue
+        if any(extra) or (extra and header[-1] == field) or len(cells) < _filled(header):
             raise InputError(
                 f"{origin}: {len(cells)} cells under a header of {len(header)}. Fill the row, and "
                 f"put a cell that holds {delimiter!r} in double quotes."
             )
-        row = {
-            own or f"column {i + 1}": cell
-            for i, (own, cell) in enumerate(zip(header, cells, strict=False))
-            if own or cell
-        }
-        yield Record(origin, row.pop(field), row)
+        counts = [each.count(delimiter) for each in delimiter.join(cells).split("\n") if each]
+        if len(counts) > 1 and set(counts) == {len(cells) - 1} and (is_tsv or counts[0]):
+            cause = f"{origin}: a quote opens here, and joins {len(counts)} lines into one row"
+            if is_tsv and counts[0]:
+                raise InputError(f"{cause}. Close it, or if that is meant give --input-format csv.")
+            warn(f"{cause}. If that is not meant, close it.")
+        pairs = enumerate(zip(header, cells, strict=False), start=1)
+        row = {key or f"column {number}": cell for number, (key, cell) in pairs if key or cell}
+        yield Prompt(row.pop(field), columns=row, origin=origin)
 
 
-def _find_header(
-    text: str, name: str, column: str | None, is_tsv: bool
-) -> tuple[str, int, list[str], str]:
-    """The delimiter is the one under which an early row names the prompts' column."""
-    declared = re.match(r'"?sep=(.)"?\n', text)  # Excel's own first line
-    delimiters = declared[1] if declared else ("\t" if is_tsv else ",") + DELIMITERS
-    candidates, widest, fault = [], (0, []), None  # type: ignore[var-annotated]
-    for delimiter in dict.fromkeys(delimiters):
-        try:
-            for line, cells in itertools.islice(_rows(text, delimiter, name), HEADER_WITHIN_ROWS):
-                header = [cell.strip() for cell in cells]
-                widest = max(widest, (line, header), key=lambda own: len(own[1]))
-                if field := prompt_field(header, column, f"{name}, line {line}"):
-                    candidates.append((delimiter, line, header, field))
-        except _BrokenQuotes as error:
-            fault = fault or error
-    if not candidates:
-        raise (
-            fault
-            if fault and not widest[0]
-            else missing_field(widest[1], column, f"{name}, line {widest[0] or 1}")
-        )
-    first = min(candidates, key=lambda own: own[1])
-    if len(first[2]) - _trailing_blanks(first[2]) > 1:
-        return first
-    # A lone "Prompt" may be a title above the real header, which then follows at once.
-    later = [own for own in candidates if first[1] < own[1] <= first[1] + 2]
-    return next((own for own in later if sum(map(bool, own[2])) > 1), first)
-
-
-class _BrokenQuotes(InputError):
-    pass
-
-
-def _rows(
-    text: str, delimiter: str, name: str, is_spaced: bool = False
-) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, name: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """Each row with the line on which it starts."""
-    reader = csv.reader(
-        io.StringIO(text, newline="\n"),
-        delimiter=delimiter,
-        strict=True,
-        skipinitialspace=is_spaced,
-    )
-    line = 1
+    reader, line = csv.reader(io.StringIO(text, newline="\n"), **dialect), 1
     try:
         for cells in reader:
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise _BrokenQuotes(
+        raise InputError(
             f"{name}, line {line}: the row cannot be read ({error}). Close each quoted cell, and "
             "double any quote inside it."
         ) from None
 
 
-def _trailing_blanks(header: list[str]) -> int:
-    return len(list(itertools.takewhile(lambda own: not own, reversed(header))))
+def _filled(cells: list[str]) -> int:
+    """Up to the last cell that is not blank."""
+    return max((number for number, cell in enumerate(cells, start=1) if cell.strip()), default=0)

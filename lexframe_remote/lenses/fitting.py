@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..cache import locked
+from ..cache import discard, if_writable, locked, place, recall
 from ..calibration import Maps
 from ..corpus import SEQUENCE_LENGTH, require_sequences, sequences_of
 from ..engine.programs.lenses import SKIPPED_POSITIONS
 from ..errors import InputError, LexFrameError
 from ..selection import LENS_METHODS, one_of, resolve_layers, whole_number
-from ..storage import FORMAT_VERSION, cache_folder, digest, read_file, write_file
+from ..storage import digest, read_file, write_file
 from ..subjects.base import Subject
 from ..subjects.local import LocalSubject
 from .lens import Lens
@@ -40,6 +40,11 @@ def fit_lens(
             "Fit it on a machine that holds the model, or take a published file, and pass it with "
             "--lens (lenses=). Order 0 and order 1 need no gradients."
         )
+    if any(weight.is_inference() for weight in subject.held_weights()):
+        raise InputError(
+            "This model was loaded under torch.inference_mode(), and fitting a lens needs "
+            "gradients through it. Load it outside that mode."
+        )
     first = 1 if kind == "jacobian" else 0
     asked = resolve_layers(layers, subject.depth)
     chosen = sorted(layer for layer in set(asked) if first <= layer < subject.depth)
@@ -61,14 +66,17 @@ def fit_lens(
         settings["steps"] = whole_number(DEFAULT_STEPS if steps is None else steps, "steps")
         settings["seed"] = whole_number(seed, "seed", 0)
     name = digest([subject.identity().key(), settings])
-    path = cache_folder("lenses") / f"{kind}-{name}-v{FORMAT_VERSION}.safetensors"
+    path = place("lenses", f"{kind}-{name}-v1.safetensors")
     with locked(path, subject.reporter):
-        if not path.exists():
+        lens = recall(path, Lens.load)
+        if lens is None:
             fit = _fit_jacobian if kind == "jacobian" else fit_tuned
             maps = fit(subject, ids, settings, path.with_suffix(".partial"))
-            Lens(kind, subject.identity(), settings, maps).save(path)
-            path.with_suffix(".partial").unlink(missing_ok=True)
-    return Lens.load(path)
+            lens = Lens(kind, subject.identity(), settings, maps)
+            with if_writable():
+                lens.save(path)
+                discard(path.with_suffix(".partial"))
+    return lens
 
 
 def _fit_jacobian(
@@ -76,8 +84,10 @@ def _fit_jacobian(
 ) -> Maps:
     width, layers = subject.width, settings["layers"]
     header, sums = {"done": 0}, {str(k): np.zeros((width, width), np.float32) for k in layers}
-    if partial.exists():
-        header, sums = read_file(partial, "unfinished lens")
+    header, sums = recall(partial, lambda path: read_file(path, "unfinished lens")) or (
+        header,
+        sums,
+    )
     total, done = len(ids) * width, header["done"]
     with subject.reporter.bar("Fitting the Jacobian lens", total, done * width) as reach:
         for index in range(done, len(ids)):
@@ -85,6 +95,7 @@ def _fit_jacobian(
             arguments["on_progress"] = lambda rows, before=index * width: reach(before + rows)
             jacobians = subject.run([("mean_jacobians", arguments)], {})["results"][0]
             sums = {name: own + jacobians[int(name)].numpy() for name, own in sums.items()}
-            write_file(partial, "unfinished lens", {"done": index + 1}, sums)
+            with if_writable():
+                write_file(partial, "unfinished lens", {"done": index + 1}, sums)
     bias = np.zeros(width, np.float32)
     return {int(name): {"matrix": own / len(ids), "bias": bias} for name, own in sums.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import warnings
 from pathlib import Path
@@ -16,7 +17,7 @@ ZIP_START, PICKLE_START = b"PK\x03\x04", b"\x80\x02\x8a"
 
 
 def is_foreign(path: Path) -> bool:
-    if path.is_dir() or (path.name == "config.json" and path.is_file()):
+    if os.path.isdir(path) or (path.name == "config.json" and os.path.isfile(path)):
         return True
     try:
         with path.open("rb") as file:

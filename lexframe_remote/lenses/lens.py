@@ -9,11 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..cache import place
 from ..calibration import Maps, flatten_maps, freeze_maps, header_of, read_maps
 from ..errors import InputError
+from ..files import PathLike
 from ..models.identity import Identity
 from ..progress import Reporter
-from ..storage import PathLike, cache_folder, read_header, write_file
+from ..storage import read_header, write_file
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +70,7 @@ class Lens:
 def cached_lens(kind: str, model: Identity, reporter: Reporter) -> Lens:
     """The one lens of this kind that was fitted for the model. Several are never chosen among."""
     paths = []
-    for path in sorted(cache_folder("lenses").glob(f"{kind}-*.safetensors")):
+    for path in sorted(place("lenses", "").glob(f"{kind}-*.safetensors")):
         with suppress(InputError):
             other = Identity(**read_header(path, "lens")["model"])
             names = ["weights" if model.weights and other.weights else "files", "configuration"]
@@ -85,4 +87,7 @@ def cached_lens(kind: str, model: Identity, reporter: Reporter) -> Lens:
             + ", ".join(map(str, paths))
         )
     reporter.say(f"Using the {kind} lens {paths[0]}")
-    return Lens.load(paths[0])
+    try:
+        return Lens.load(paths[0])
+    except InputError:
+        raise InputError(f"{paths[0]} is damaged. `lexframe fit {kind}` makes it again.") from None

@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..cache import if_writable, recall
 from ..calibration import Maps
-from ..engine.regression import Moments, solve
+from ..engine.regression import ridge_regression
+from ..halves import halves_of
 from ..storage import read_file, write_file
 from ..subjects.base import Subject
 
@@ -33,8 +35,8 @@ def fit_tuned(
 ) -> Maps:
     """Adds the "losses" [step, layer] to ``settings``."""
     layers, steps = settings["layers"], settings["steps"]
-    if partial.exists():
-        losses, stored = read_file(partial, "unfinished lens")
+    if unfinished := recall(partial, lambda path: read_file(path, "unfinished lens")):
+        losses, stored = unfinished
         state = {name: torch.tensor(array) for name, array in stored.items()}
     else:
         losses, state = [], _start(subject, ids[:REGRESSION_SEQUENCES], layers)
@@ -61,7 +63,8 @@ def fit_tuned(
             losses.append([result["losses"][layer] for layer in layers])
             if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
                 arrays = {name: tensor.numpy() for name, tensor in state.items()}
-                write_file(partial, "unfinished lens", losses, arrays)
+                with if_writable():
+                    write_file(partial, "unfinished lens", losses, arrays)
                 saved = time.monotonic()
             reach(step + 1)
     settings["losses"] = losses
@@ -91,14 +94,11 @@ def _start(subject: Subject, ids: list[list[int]], layers: list[int]) -> dict[st
         for own in ids
     ]
     states = torch.cat([own["states"] for own in subject.run(programs, {})["results"]], 1).float()
-    last = states[-1]
+    last, sides = states[-1], torch.tensor(halves_of([each[1:] for each in ids]).flat())
     state = {"output mean": last.mean(0), "output size": last.std(0).median()}
     for layer, x in zip(layers, states, strict=False):
         spread = x.std(0).clamp_min(x.std(0).mean() / 10 + 1e-9)
-        halves = (Moments(), Moments())
-        for half, inputs, outputs in zip(halves, (x / spread).chunk(2), last.chunk(2), strict=True):
-            half.update(inputs, outputs)
-        start = solve(*halves)[0].float().contiguous() / spread
+        start = ridge_regression(x / spread, last, sides).contiguous() / spread
         own = {"start": start, "mean": x.mean(0), "spread": spread}
         own |= {"matrix": torch.zeros_like(start), "bias": torch.zeros_like(spread)}
         state |= {f"{layer}.{name}": tensor for name, tensor in own.items()}

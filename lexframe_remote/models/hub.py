@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,9 +94,11 @@ class Source:
 
 def locate(model: str, revision: str | None) -> Source:
     """An alias, a folder or a Hub id. What is in the Hub's cache needs no network."""
-    name = model if Path(model, "config.json").exists() else ALIASES.get(model.lower(), model)
+    name = (
+        model if os.path.exists(Path(model, "config.json")) else ALIASES.get(model.lower(), model)
+    )
     folder = Path(name).expanduser()
-    if name and folder.is_dir():
+    if name and os.path.isdir(folder):
         if revision is not None:
             raise InputError(
                 f"{model} is a folder, which has no revisions. Leave the revision out."

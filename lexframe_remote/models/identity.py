@@ -38,7 +38,6 @@ IDENTIFYING_ROTARY_FIELDS = (
     "mscale_all_dim",
     "truncate",
 )
-SAMPLES_PER_TENSOR = 16
 NUMBERS_PER_CHUNK = 1 << 22
 
 
@@ -60,7 +59,7 @@ class Identity:
         if self.configuration != other.configuration:
             difference = "another configuration"
         elif self.weights and other.weights:
-            difference = "other weights" if self.weights != other.weights else ""
+            difference = "other weights, adapters or hooks" if self.weights != other.weights else ""
         elif self.files and other.files:
             difference = "another revision or other weights" if self.files != other.files else ""
         elif self.revision and other.revision and self.revision != other.revision:
@@ -91,32 +90,44 @@ def configuration_digest(architecture: dict[str, Any]) -> str:
     return digest([[architecture[name] for name in IDENTIFYING_FIELDS], rotary, layers, mlp])
 
 
-def weights_digest(module: Any) -> str:
-    """Exact sums over each row's bits in bfloat16: the same on any device, and in float32."""
+def weight_hashes(module: Any) -> list[tuple[str, bool]]:
+    """Each parameter's hash, and whether it is in memory and not offloaded.
+
+    Exact sums over each row's bits in bfloat16: the same on any device, and in float32. They come
+    in the order of the names, which varies less between versions than that of the modules.
+    """
     import torch
 
-    tensors = []
-    for parameter in _held_parameters(module):
-        rows = parameter.reshape(-1, parameter.shape[-1] if parameter.dim() > 1 else 1)
-        own = hashlib.sha256()
+    hashes = []
+    for name, parameter in _named_parameters(module):
+        tensor = _offloaded(module, name) if parameter.is_meta else parameter.detach()
+        if tensor is None:
+            continue
+        rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
+        content = hashlib.sha256()
         for chunk in rows.split(max(1, NUMBERS_PER_CHUNK // rows.shape[1])):
             bits = chunk.to(torch.bfloat16).view(torch.int16)
-            own.update(bits.sum(1, dtype=torch.int32).cpu().numpy().tobytes())
-        tensors.append(own.hexdigest())
-    return digest(tensors)
+            content.update(bits.sum(1, dtype=torch.int32).cpu().numpy().tobytes())
+        hashes.append((content.hexdigest(), not parameter.is_meta))
+    return hashes
 
 
-def weights_stamp(module: Any) -> list[Any]:
-    """Cheap to take, and changes when weights are trained, replaced or rescaled."""
-    stamp = []
-    for parameter in _held_parameters(module):
-        sample = parameter.reshape(-1)[:: max(1, parameter.numel() // SAMPLES_PER_TENSOR)]
-        version = 0 if parameter.is_inference() else parameter._version
-        stamp.append((version, sample.tolist()))
-    return stamp
+def first_broken_weight(module: Any) -> str | None:
+    for name, parameter in _named_parameters(module):
+        if not parameter.is_meta and not parameter.detach().float().isfinite().all():
+            return name
+    return None
 
 
-def _held_parameters(module: Any) -> list[Any]:
-    """In the order of their names, which varies less between versions than that of the modules."""
-    named = sorted(module.named_parameters())
-    return [parameter.detach() for _, parameter in named if not parameter.is_meta]
+def _named_parameters(module: Any) -> list[tuple[str, Any]]:
+    return sorted(module.named_parameters(), key=lambda pair: pair[0])
+
+
+def _offloaded(module: Any, name: str) -> Any:
+    from accelerate.utils import align_module_device
+
+    path, _, attribute = name.rpartition(".")
+    owner = module.get_submodule(path)
+    with align_module_device(owner, "cpu"):
+        tensor = getattr(owner, attribute).detach()
+    return None if tensor.is_meta else tensor

@@ -130,11 +130,16 @@ def load(source: Source, placement: Placement, reporter: Reporter) -> Any:
     return module
 
 
+def uncompiled(model: Any) -> Any:
+    """The model inside a ``torch.compile``: the engine calls its modules one by one."""
+    return getattr(getattr(model, "_module", model), "_orig_mod", model)
+
+
 def wrap(module: Any, tokenizer: Any) -> Any:
     """The nnsight model. Its pipeline writes into the configurations, so those are put back."""
     kept = {name: getattr(module, name, None) for name in ("config", "generation_config")}
     contents = {name: dict(vars(own)) for name, own in kept.items() if own is not None}
-    device = {} if hasattr(module, "hf_device_map") else {"device": module.device}
+    device = {} if getattr(module, "hf_device_map", None) else {"device": module.device}
     try:
         with _quietly():
             return nnsight.TransformersModel(module, task=TASK, tokenizer=tokenizer, **device)

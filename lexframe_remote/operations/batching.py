@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from .. import budget
-from ..errors import InputError
-from ..prompts import Prompt, content_of, warn_of_trailing_space
 from ..results.base import Tokenized
-from ..results.interventions import Generation
-from ..selection import resolve_indices
 from ..subjects.base import Subject
-from .editing import CompiledEdits, Extent, compile_edits, listed_edits
-from .plan import ids_of
+from .editing import CompiledEdits, Extent, beyond_carried, compile_edits
+from .resolving import Resolved
 
 # A batch ends where padding would outweigh its tokens this much, unless it is small anyway.
 MOST_PADDING = 1.5
@@ -40,37 +36,15 @@ class Piece:
     slots: list[int]
 
 
-def listed_prompts(prompts: Any) -> Iterable[Any]:
-    if isinstance(prompts, str | Prompt | Mapping | Generation) or not isinstance(
-        prompts, Iterable
-    ):
-        raise InputError("This takes several prompts. Put a single one in a list.")
-    return prompts
-
-
-def option_of(prompt: Any, name: str, default: Any) -> Any:
-    own = getattr(prompt, name) if isinstance(prompt, Prompt) else None
-    return default if own is None else own
-
-
-def prepare(prompt: Any, positions: Any, edits: Any, subject: Subject) -> Item:
-    tokenized = subject.tokenize(prompt)
-    warn_of_trailing_space(prompt)
-    positions = option_of(prompt, "positions", positions)
-    edits = listed_edits(option_of(prompt, "edits", edits))
-    extent = Extent(len(tokenized), len(tokenized))
-    inner = content_of(prompt)
-    if isinstance(inner, Generation):
-        edits = [*inner.edits, *edits]
-        extent = Extent(len(inner.prompt), subject.architecture["max_length"])
-    if isinstance(positions, str) and positions == "generated":
-        if not isinstance(inner, Generation):
-            raise InputError(
-                'positions="generated" reads a Generation. Pass the result of generate.'
-            )
-        positions = range(extent.prompt - 1, len(tokenized) - 1)
-    found = resolve_indices(positions, len(tokenized), "position")
-    return Item(tokenized, found, compile_edits(edits, extent, subject), extent.prompt)
+def prepare(prompt: Resolved, subject: Subject) -> Item:
+    edits, length = prompt.edits, len(prompt.prompt)
+    extent = Extent(length, length)
+    if prompt.generation is not None:
+        extent = Extent(len(prompt.generation.prompt), subject.architecture["max_length"])
+        carried = prompt.generation.edits
+        edits = [*carried, *beyond_carried(edits, carried, extent, subject)]
+    compiled = compile_edits(edits, extent, subject)
+    return Item(prompt.prompt, prompt.positions, compiled, extent.prompt)
 
 
 def batches_of(items: list[Item], subject: Subject) -> list[list[Piece]]:
@@ -118,7 +92,7 @@ def rows_by_item(owners: list[list[list[int]]]) -> list[list[int]]:
 
 
 def _pieces(index: int, item: Item) -> Iterator[Piece]:
-    ids, slots = ids_of(item.prompt), range(len(item.positions))
+    ids, slots = item.prompt.ids.tolist(), range(len(item.positions))
     if not item.edits.functions:
         yield Piece(index, ids[: max(item.positions) + 1], list(slots))
         return

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..budget import require_few_tokens
 from ..edits import Add, as_vectors
 from ..errors import InputError, warn
 from ..fitted import Fitted
@@ -21,8 +22,9 @@ from ..selection import (
     resolve_layers,
     whole_number,
 )
-from .plan import Outcome, Plan, as_asked, ids_of, unedited
-from .reading import listed_tokens
+from .plan import Outcome, Plan, as_asked
+from .resolving import Resolved, listed_tokens, resolve
+from .spelling import doubts_about
 
 # From 0.01 to 1 times |x|, twelve to a decade.
 STEERING_STEPS = np.geomspace(0.01, 1, 25).tolist()
@@ -37,8 +39,10 @@ def plan_directions(
     position: int,
     solver: str | None,
 ) -> Plan:
-    arguments, fields = _at_state(fitted, prompt, position, method)
-    ids = [fitted.subject.vocabulary.id_of(token) for token in listed_tokens(tokens)]
+    resolved = resolve(prompt, fitted.subject, positions=position)
+    arguments, fields = _at_state(resolved, method)
+    tokens = listed_tokens(tokens)
+    ids = [resolved.spell(token).id for token in tokens]
     if not ids:
         raise InputError("No token is given. Give at least one.")
     chosen = resolve_layers(layers, fitted.subject.depth)
@@ -50,7 +54,8 @@ def plan_directions(
         "ids": ids,
     }
     context = {"fields": fields, "method": method, "defined": fitted.defined_layers(method, chosen)}
-    return Plan("directions", [("directions", arguments)], context, [method], chosen)
+    doubts = doubts_about([(resolved, resolved.position, tokens)])
+    return Plan("directions", [("directions", arguments)], context, [method], chosen, doubts)
 
 
 def assemble_directions(outcome: Outcome) -> Directions:
@@ -73,7 +78,8 @@ def plan_steering(
     solver: str,
     top_k: int,
 ) -> Plan:
-    arguments, fields = _at_state(fitted, prompt, position, method)
+    resolved = resolve(prompt, fitted.subject, positions=position)
+    arguments, fields = _at_state(resolved, method)
     vocabulary = fitted.subject.vocabulary
     one_of(solver, SOLVERS, "solver")
     is_basis = one_of(direction, DIRECTIONS, "direction") == "basis"
@@ -82,13 +88,14 @@ def plan_steering(
         "solver": solver if is_basis else None,
     }
     arguments |= shared | {
-        "toward": None if toward is None else vocabulary.id_of(toward),
+        "toward": None if toward is None else resolved.spell(toward).id,
         "steps": STEERING_STEPS,
         "top_k": whole_number(top_k, "top_k", 1, vocabulary.size),
     }
     fields |= shared | {"direction": direction, "steps": STEERING_STEPS}
     context = {"fields": fields, "method": method}
-    return Plan("steer", [("steer", arguments)], context, [method], [arguments["layer"]])
+    doubts = doubts_about([(resolved, resolved.position, [toward])])
+    return Plan("steer", [("steer", arguments)], context, [method], [arguments["layer"]], doubts)
 
 
 def assemble_steering(outcome: Outcome) -> Steering:
@@ -130,7 +137,8 @@ def plan_vector_reading(
     method: str,
     top_k: int,
 ) -> Plan:
-    arguments, fields = _at_state(fitted, prompt, position, method)
+    resolved = resolve(prompt, fitted.subject, positions=position)
+    arguments, fields = _at_state(resolved, method)
     subject, array = fitted.subject, np.atleast_2d(as_vectors(vectors))
     if array.ndim != 2 or array.shape[1] != subject.width or not len(array):
         raise InputError(
@@ -148,6 +156,7 @@ def plan_vector_reading(
         "scale": finite_number(scale, "scale") if adds else None,
     }
     top_k = whole_number(top_k, "top_k", 1, subject.vocabulary.size)
+    require_few_tokens(2 * len(array), top_k, subject.memory_budget)
     arguments |= shared | {"vectors": torch.tensor(array), "top_k": top_k}
     context = {"fields": fields | shared | {"mode": mode}, "method": method}
     return Plan(
@@ -169,14 +178,11 @@ def assemble_vector_reading(outcome: Outcome) -> VectorReading:
     return VectorReading(info=outcome.info(), kl=kl, **changes, **outcome.context["fields"])
 
 
-def _at_state(
-    fitted: Fitted, prompt: Any, position: int, method: str
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def _at_state(prompt: Resolved, method: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The program's arguments, and the result's fields, that name one state."""
-    tokenized = unedited(prompt, fitted.subject)
-    here = resolve_index(position, len(tokenized), "position")
-    arguments = {"ids": ids_of(tokenized)[: here + 1], "position": here, "method": method}
-    return arguments, {"prompt": tokenized, "position": here}
+    here = prompt.position
+    arguments = {"ids": prompt.ids[: here + 1], "position": here, "method": method}
+    return arguments, {"prompt": prompt.prompt, "position": here}
 
 
 def _defined_layer(fitted: Fitted, layer: int, method: str) -> int:

@@ -11,9 +11,9 @@ import torch
 
 from ..edits import Ablate, Add, Edit, Patch, describe_edit
 from ..errors import InputError
-from ..selection import parse_indices, resolve_index, resolve_indices, whole_number
+from ..selection import parse_indices, plain, resolve_index, resolve_indices, whole_number
 from ..subjects.base import Subject
-from .plan import ids_of, unedited
+from .resolving import resolve_source
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,25 @@ class CompiledEdits:
         return [step | {"sequence": index} for step in self.steps]
 
 
-def listed_edits(edits: Any) -> list[Edit]:
-    edits = list(edits) if isinstance(edits, Iterable) else [] if edits is None else [edits]
+def beyond_carried(
+    edits: list[Edit], carried: Iterable[Edit], extent: Extent, subject: Subject
+) -> list[Edit]:
+    """The edits that a generation does not carry already, however they are spelt."""
+
+    def effect(edit: Edit) -> Any:
+        if callable(edit):
+            return edit
+        return [
+            step | {"value": plain(step.get("value"))} for step in _steps(edit, extent, subject)
+        ]
+
+    unmatched, new = [effect(edit) for edit in carried], []
     for edit in edits:
-        if isinstance(edit, type) or not (isinstance(edit, Ablate | Patch | Add) or callable(edit)):
-            raise InputError(f"{edit!r} is no edit. Give an Ablate, a Patch, an Add or a function.")
-    return list(edits)
+        if (found := effect(edit)) in unmatched:
+            unmatched.remove(found)
+        else:
+            new.append(edit)
+    return new
 
 
 def compile_edits(edits: list[Edit], extent: Extent, subject: Subject) -> CompiledEdits:
@@ -125,19 +138,18 @@ def _where(position: Any, extent: Extent) -> dict[str, Any]:
 
 
 def _source(edit: Patch, step: dict[str, Any], extent: Extent, subject: Subject) -> dict[str, Any]:
-    source = ids_of(unedited(edit.source, subject))
+    resolved, in_source = resolve_source(edit.source, subject, edit.source_position)
+    source = resolved.ids
     position, positions = edit.position, step["positions"]
     if step["onward"] is not None:
         position = -1 if step["onward"] else "all"
-        if edit.source_position is not None or step["onward"]:
-            chosen = position if edit.source_position is None else edit.source_position
+        if in_source is not None or step["onward"]:
+            chosen = position if in_source is None else in_source
             single = resolve_indices(chosen, len(source), "source position")
             if len(single) == 1:  # one value serves every position, the new ones too
                 return {"source": source, "source_positions": single}
         positions = list(range(step["onward"], extent.prompt))
-    paired = source_positions(
-        edit.source_position, position, len(positions), extent.prompt, len(source)
-    )
+    paired = source_positions(in_source, position, len(positions), extent.prompt, len(source))
     return {"source": source, "source_positions": paired, "positions": positions, "onward": None}
 
 

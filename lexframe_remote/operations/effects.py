@@ -14,13 +14,13 @@ from ..selection import (
     PATCH_PARTS,
     WRITE_PARTS,
     one_of,
-    resolve_index,
-    resolve_indices,
     resolve_layers,
 )
 from ..subjects.base import Subject
 from .editing import source_positions
-from .plan import Outcome, Plan, as_asked, ids_of, unedited
+from .plan import Outcome, Plan, as_asked
+from .resolving import resolve, resolve_source
+from .spelling import doubts_about
 
 
 def plan_attribution(
@@ -35,32 +35,37 @@ def plan_attribution(
     source_position: int | None,
 ) -> Plan:
     subject = fitted.subject
-    tokenized = unedited(prompt, subject)
-    here = resolve_index(position, len(tokenized), "position")
-    other = None if source is None else unedited(source, subject)
-    there = None
-    if other is not None:
-        chosen = position if source_position is None else source_position
-        there = resolve_index(chosen, len(other), "source position")
+    resolved = resolve(prompt, subject, positions=position)
+    here, other, there = resolved.position, None, None
+    if source is not None:
+        other, chosen = resolve_source(source, subject, source_position)
+        chosen = resolved.selection if chosen is None else chosen
+        there = source_positions(chosen, chosen, 1, len(resolved.prompt), len(other.prompt))[0]
     elif source_position is not None:
         raise InputError("A source position needs a source prompt. Give source= too.")
     layers = list(range(1, subject.depth + 1))
     arguments = {
-        "ids": ids_of(tokenized)[: here + 1],
+        "ids": resolved.ids[: here + 1],
         "position": here,
-        "target": _target_ids(target, subject),
+        "target": [resolved.spell(token).id for token in _tokens_of(target)],
         "method": method,
         "linear": bool(linear),
         "heads": bool(heads),
-        "source": None if other is None else ids_of(other),
+        "source": other and other.ids,
         "source_position": there,
     }
     context = {
-        "fields": {"prompt": tokenized, "source": other, "position": here, "linear": bool(linear)},
+        "fields": {
+            "prompt": resolved.prompt,
+            "source": other and other.prompt,
+            "position": here,
+            "linear": bool(linear),
+        },
         "method": method,
         "defined": fitted.defined_layers(method, layers),
     }
-    return Plan("attribute", [("attribute", arguments)], context, [method], layers)
+    doubts = doubts_about([(resolved, here, _tokens_of(target))])
+    return Plan("attribute", [("attribute", arguments)], context, [method], layers, doubts)
 
 
 def assemble_attribution(outcome: Outcome) -> Attribution:
@@ -75,6 +80,8 @@ def assemble_attribution(outcome: Outcome) -> Attribution:
         layers=np.arange(1, len(effects) + 1),
         effects=effects[:, :parts],
         head_effects=effects[:, parts:] if effects.shape[1] > parts else None,
+        embedding=float(result["embedding"]) if "embedding" in result else None,
+        bias=float(result["bias"]) if "bias" in result else None,
         **outcome.context["fields"],
     )
 
@@ -90,26 +97,30 @@ def plan_patching(
     chosen_in_source: Any,
     heads: bool,
 ) -> Plan:
-    tokenized, other = unedited(prompt, subject), unedited(source, subject)
-    here = resolve_indices(positions, len(tokenized), "position")
-    there = source_positions(chosen_in_source, positions, len(here), len(tokenized), len(other))
+    resolved = resolve(prompt, subject, positions=positions)
+    origin, chosen_in_source = resolve_source(source, subject, chosen_in_source)
+    tokenized, other, here = resolved.prompt, origin.prompt, resolved.positions
+    there = source_positions(
+        chosen_in_source, resolved.selection, len(here), len(tokenized), len(other)
+    )
     chosen = resolve_layers(layers, subject.depth)
     arguments = {
-        "ids": ids_of(tokenized),
-        "source": ids_of(other),
+        "ids": resolved.ids,
+        "source": origin.ids,
         "positions": here,
         "source_positions": there,
         "layers": sorted(set(chosen)),
         "part": one_of(part, PATCH_PARTS, "part"),
         "heads": bool(heads),
-        "target": _target_ids(target, subject),
+        "target": [resolved.spell(token).id for token in _tokens_of(target)],
     }
     fields = {"prompt": tokenized, "source_prompt": other, "part": part, "layers": chosen}
     context = {
         "fields": fields | {"positions": here, "source_positions": there},
         "method": "native",
     }
-    return Plan("patch", [("patch", arguments)], context, [], chosen)
+    doubts = doubts_about([(resolved, len(tokenized) - 1, _tokens_of(target))])
+    return Plan("patch", [("patch", arguments)], context, [], chosen, doubts)
 
 
 def assemble_patching(outcome: Outcome) -> Patching:
@@ -131,7 +142,7 @@ def assemble_patching(outcome: Outcome) -> Patching:
     )
 
 
-def _target_ids(target: Any, subject: Subject) -> list[int]:
+def _tokens_of(target: Any) -> list[Any]:
     if isinstance(target, Contrast):
-        return [subject.vocabulary.id_of(token) for token in (target.token, target.against)]
-    return [] if target is None else [subject.vocabulary.id_of(target)]
+        return [target.token, target.against]
+    return [] if target is None else [target]

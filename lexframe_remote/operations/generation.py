@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import secrets
-from dataclasses import replace
 from typing import Any
 
 from ..edits import describe_edit
 from ..errors import InputError
-from ..prompts import Prompt
 from ..results.interventions import Generation
 from ..selection import finite_number, whole_number
 from ..subjects.base import Subject
-from .batching import option_of
-from .editing import Extent, compile_edits, listed_edits
-from .plan import Outcome, Plan, ids_of, unedited
+from .editing import Extent, compile_edits
+from .plan import Outcome, Plan
+from .resolving import resolve
 
 
 def plan_generation(
@@ -25,9 +23,13 @@ def plan_generation(
     temperature: float,
     seed: int | None,
 ) -> Plan:
-    tokenized = unedited(
-        replace(prompt, edits=None) if isinstance(prompt, Prompt) else prompt, subject
-    )
+    resolved = resolve(prompt, subject, edits=edits)
+    if resolved.generation is not None and resolved.generation.edits:
+        raise InputError(
+            "This generation carries edits, whose positions count in its first prompt. "
+            "Generate from that prompt again, with more new tokens."
+        )
+    tokenized, listed = resolved.prompt, resolved.edits
     count = whole_number(max_new_tokens, "max_new_tokens")
     most = subject.architecture["max_length"]
     if len(tokenized) + count > most:
@@ -40,10 +42,9 @@ def plan_generation(
         seed = whole_number(seed, "seed", 0, 2**63 - 1)
     elif temperature > 0:
         seed = secrets.randbits(32)  # recorded, so that the sample can be drawn again
-    listed = listed_edits(option_of(prompt, "edits", edits))
     compiled = compile_edits(listed, Extent(len(tokenized), len(tokenized) + count), subject)
     arguments = {
-        "ids": ids_of(tokenized),
+        "ids": resolved.ids,
         "edits": compiled.for_sequence(0),
         "functions": compiled.functions,
         "max_new_tokens": count,

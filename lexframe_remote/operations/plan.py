@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, LexFrameError
-from ..prompts import Prompt, content_of, warn_of_trailing_space
-from ..results.base import Info, Tokenized
-from ..results.interventions import Generation, Target
-from ..subjects.base import Subject
+from ..results.base import Info
+from ..results.interventions import Target
 from ..tokens import Vocabulary
 
 
 @dataclass(frozen=True)
 class Plan:
-    """``context`` can be stored, so that another process can assemble a job's result."""
+    """``context`` can be stored, so that another process can assemble a job's result.
+
+    ``doubts`` are about the spelling of the caller's tokens.
+    """
 
     kind: str
     programs: list[tuple[str, dict[str, Any]]]
     context: dict[str, Any]
     methods: list[str]
     layers: list[int]
+    doubts: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,30 +48,9 @@ class Outcome:
         return Target(ids, self.vocabulary.texts(ids))
 
     def numbers(self, tensor: Any) -> np.ndarray:
-        """NaN means "undefined" in a result, so an overflow must not pass for it."""
-        array = tensor.float().numpy()
-        if np.isnan(array).any():
-            raise LexFrameError(
-                f"The model gave NaN in {self.base_info.dtype}. Use float32, or a smaller edit."
-            )
-        return array
+        return tensor.float().numpy()
 
 
 def as_asked(layers: list[int]) -> np.ndarray:
     """The engine answers for sorted, distinct layers. This indexes that in the caller's order."""
     return np.searchsorted(np.unique(layers), layers)
-
-
-def ids_of(prompt: Tokenized) -> list[int]:
-    return list(prompt.ids.tolist())
-
-
-def unedited(prompt: Any, subject: Subject) -> Tokenized:
-    """For operations that take no edits, which must not drop a prompt's own in silence."""
-    inner = content_of(prompt)
-    if any(isinstance(own, Prompt | Generation) and own.edits for own in (prompt, inner)):
-        raise InputError(
-            "This prompt carries edits, and this call takes none. Give its text alone."
-        )
-    warn_of_trailing_space(prompt)
-    return subject.tokenize(prompt)

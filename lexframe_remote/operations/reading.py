@@ -9,32 +9,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import InputError
+from ..answers import Answer
+from ..budget import require_few_tokens
 from ..fitted import Fitted
 from ..results.readings import Comparison, Reading
 from ..results.vectors import States, states_with_info
-from ..selection import plain, resolve_layers, whole_number
+from ..selection import resolve_layers, whole_number
 from ..subjects.base import Subject
-from .batching import (
-    Item,
-    batch_arguments,
-    batches_of,
-    option_of,
-    prepare,
-    row_owners,
-    rows_by_item,
-)
+from .batching import Item, batch_arguments, batches_of, prepare, row_owners, rows_by_item
 from .plan import Outcome, Plan, as_asked
+from .resolving import Resolved, Spelt, naming_origin, resolve
+from .spelling import doubts_about
 
 # A window is read before the next is begun. A remote one is a request, with its own upload.
 WINDOW_PROMPTS = {"local": 64, "remote": 512}
 WINDOW_TOKENS = {"local": 1024, "remote": 16_384}
+WINDOW_TOP_TOKENS = 10**7
 
 
 @dataclass(frozen=True)
 class Entry:
+    resolved: Resolved
     item: Item
-    tracked: dict[Any, int]  # ids by the caller's spelling
+    tracked: list[Spelt]
 
 
 class Reader:
@@ -58,28 +55,45 @@ class Reader:
         )
 
     def entry(self, prompt: Any) -> Entry:
-        item = prepare(prompt, self.positions, self.edits, self.subject)
-        tokens = listed_tokens(option_of(prompt, "track", self.track))
-        return Entry(item, {token: self.subject.vocabulary.id_of(token) for token in tokens})
+        taken: dict[str, Any] = {
+            "positions": self.positions,
+            "track": self.track,
+            "edits": self.edits,
+        }
+        resolved = resolve(prompt, self.subject, **taken)
+        with naming_origin(prompt):
+            states = len(self.methods) * len(self.layers) * len(resolved.positions)
+            require_few_tokens(states, self.top_k, self.subject.memory_budget)
+            tracked = {spelt.name: spelt for spelt in map(resolved.spell, resolved.track)}
+            return Entry(resolved, prepare(resolved, self.subject), list(tracked.values()))
 
-    def entries(self, prompts: Iterable[Any]) -> Iterator[Entry]:
+    def entries(self, prompts: Iterable[Any], tells: bool = True) -> Iterator[Entry]:
+        """With ``tells``, one notice at the end says how many answers got a space."""
+        answers = spaced = 0
         for index, prompt in enumerate(prompts):
-            try:
-                yield self.entry(prompt)
-            except InputError as error:
-                where = getattr(prompt, "origin", None) or f"Prompt {index + 1}"
-                raise InputError(f"{where}: {error}") from None
+            with naming_origin(prompt, f"Prompt {index + 1}"):
+                entry = self.entry(prompt)
+            answers += sum(isinstance(token, Answer) for token in entry.resolved.track)
+            spaced += sum(spelt.got_space for spelt in entry.tracked)
+            yield entry
+        if spaced and tells:
+            self.subject.reporter.say_once(
+                f"{spaced} of {answers} answers got a space in front, as in running text. "
+                "--answers as-typed adds none."
+            )
 
-    def windows(self, prompts: Iterable[Any]) -> Iterator[list[Entry]]:
+    def windows(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
         place = "remote" if self.subject.is_remote else "local"
         window: list[Entry] = []
-        tokens = 0
-        for entry in self.entries(prompts):
+        tokens = kept = 0
+        for entry in entries:
             window.append(entry)
             tokens += len(entry.item.prompt)
-            if len(window) >= WINDOW_PROMPTS[place] or tokens >= WINDOW_TOKENS[place]:
+            kept += len(self.methods) * len(self.layers) * len(entry.item.positions) * self.top_k
+            is_full = len(window) >= WINDOW_PROMPTS[place] or tokens >= WINDOW_TOKENS[place]
+            if is_full or kept >= WINDOW_TOP_TOKENS:
                 yield window
-                window, tokens = [], 0
+                window, tokens, kept = [], 0, 0
         if window:
             yield window
 
@@ -104,23 +118,16 @@ class Reader:
                     "prompt": entry.item.prompt,
                     "positions": entry.item.positions,
                     "edits": entry.item.edits.descriptions,
-                    "tracked": list(entry.tracked.items()),
+                    "tracked": [(spelt.name, spelt.id) for spelt in entry.tracked],
+                    "first_of": [spelt.first_of for spelt in entry.tracked],
                 }
                 for entry in entries
             ],
         }
-        return Plan(kind, programs, context, self.methods, layers)
-
-
-def listed_tokens(tokens: Any) -> list[Any]:
-    tokens = plain(tokens)
-    if isinstance(tokens, str) or not isinstance(tokens, Iterable):
-        return [] if tokens is None else [tokens]
-    listed = [plain(token) for token in tokens]
-    for token in listed:
-        if not isinstance(token, str | int):
-            raise InputError(f"{token!r} is no token. Give a flat list of token texts or ids.")
-    return listed
+        doubts = doubts_about(
+            (entry.resolved, max(entry.item.positions), entry.resolved.track) for entry in entries
+        )
+        return Plan(kind, programs, context, self.methods, layers, doubts)
 
 
 def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
@@ -168,7 +175,7 @@ def _watched(entry: Entry, slot: int, columns: int) -> list[int]:
     """The token that follows, then the tracked ones. Zeros fill the rest."""
     ids, position = entry.item.prompt.ids, entry.item.positions[slot]
     following = int(ids[position + 1]) if position + 1 < len(ids) else 0
-    return [following, *entry.tracked.values(), *[0] * columns][:columns]
+    return [following, *(spelt.id for spelt in entry.tracked), *[0] * columns][:columns]
 
 
 def _reading(
@@ -206,4 +213,5 @@ def _reading(
         tracked_probability=arrays["probability"][..., tracked],
         tracked_rank=arrays["rank"][..., tracked],
         tracked_coefficient=arrays["coefficient"][..., tracked],
+        tracked_first_of=tuple(own.get("first_of", ())),
     )

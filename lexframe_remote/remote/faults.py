@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from ..engine.check import MISMATCH
+from ..engine.finite import NOT_FINITE
 from ..errors import RemoteError
 
 KEY_PAGE = "https://login.ndif.us"
@@ -73,6 +74,8 @@ def failure(server: Any, text: str, model: str, function_files: list[str]) -> Ex
         return own
     if MISMATCH in text:
         return RemoteError(f"On {host}: {mismatch_message(last)}")
+    if NOT_FINITE in last:
+        return RemoteError(f"On {host}: {not_finite_message(last)}")
     if DEPLOYMENT_SIGNS.search(text):
         cause = f"{model} is not hosted on {host}, or does not start there"
         return RemoteError(f"{cause} ({last.partition('. ')[0]}). {server.suggest(model)}")
@@ -86,6 +89,18 @@ def mismatch_message(text: str) -> str:
         f"{text[text.find(MISMATCH) :].splitlines()[0]}. Its readings would be wrong. "
         "Use the model as transformers builds it, without hooks or quantisation, in float32."
     )
+
+
+def not_finite_message(text: str, broken_weight: str | None = None) -> str:
+    if broken_weight:
+        return f"The model's weight {broken_weight} holds NaN or infinity. Load an undamaged copy."
+    dtype = text.partition(NOT_FINITE)[2].split()[0]
+    fix = (
+        "Use a smaller edit, or check the model"
+        if dtype == "float32"
+        else "Use float32, or a smaller edit"
+    )
+    return f"The model gave NaN or infinity in {dtype}. {fix}."
 
 
 def _misfit(server: Any, detail: str) -> RemoteError:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import InputError, import_extra
-from ..storage import PathLike
+from ..files import PathLike
 from ..version import JSON_SCHEMA, VERSION
 
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ..answers import Answer
 from ..edits import Ablate, Add, Patch, describe_edit
 from ..errors import InputError
+from ..files import PathLike
 from ..prompts import Prompt
 from ..selection import plain
-from ..storage import PathLike, read_file, write_file
+from ..storage import read_file, write_file
 from .base import Info, Tokenized
 from .interventions import Attribution, Generation, Patching, Steering, Target
 from .readings import Comparison, Reading
@@ -21,7 +23,7 @@ from .vectors import Directions, States, TokenChanges, VectorReading, states_wit
 
 # Stored files name these classes and their fields, so neither can be renamed.
 RESULTS = (Attribution, Directions, Generation, Patching, Reading, Steering, Study, VectorReading)
-PIECES = (Ablate, Add, Info, Patch, Prompt, Target, TokenChanges, Tokenized)
+PIECES = (Ablate, Add, Answer, Info, Patch, Prompt, Target, TokenChanges, Tokenized)
 RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (*RESULTS, *PIECES)}
 
 

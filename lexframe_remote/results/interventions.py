@@ -24,9 +24,41 @@ class Target(Frozen):
         return jsonable({"ids": self.ids, "tokens": self.tokens})
 
 
+class ByBlock(Plottable):
+    """Effects of the parts of layers, which papers number by block."""
+
+    layers: np.ndarray
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """Each row's index in the model's own list of blocks. The embedding has -1."""
+        return self.layers - 1
+
+    @property
+    def caption(self) -> str:
+        """What the numbers are, and what their sign means."""
+        raise NotImplementedError
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"blocks": self.blocks.tolist(), "caption": self.caption}
+
+
+def head_name(layer: int, head: int) -> str:
+    """As papers write it: the block, then the head, both counted from 0."""
+    return f"{layer - 1}.{head}"
+
+
+def _part_columns(layer: int, part: str, head: int | None) -> dict[str, Any]:
+    return {"part": part, "head": head, "name": None if head is None else head_name(layer, head)}
+
+
 @dataclass(frozen=True, eq=False)
-class Attribution(Plottable):
-    """How much each write adds to the target. ``base`` is the target at the model's output."""
+class Attribution(ByBlock):
+    """How much each write adds to the target. ``base`` is the target at the model's output.
+
+    Direct attribution also has the ``embedding``'s share, and the ``bias`` of the final norm and
+    the head. With the layers' writes they add up to ``base``.
+    """
 
     info: Info
     prompt: Tokenized
@@ -39,19 +71,33 @@ class Attribution(Plottable):
     effects: np.ndarray  # [layer, part]
     head_effects: np.ndarray | None  # [layer, head]
     parts: tuple[str, ...] = WRITE_PARTS
+    embedding: float | None = None
+    bias: float | None = None
+
+    @property
+    def caption(self) -> str:
+        if self.info.method == "direct":
+            what = "the write" if self.source is None else "the write minus the source's"
+            return f"Direct effect, in logits: positive if {what} itself raises the target."
+        if self.source is None:
+            return "Intact minus removed, in logits: positive if the write raises the target."
+        return (
+            "Unpatched minus patched, in logits: positive if the source's write lowers the "
+            "target. Patching from the same source has the opposite sign."
+        )
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for i, layer in enumerate(self.layers.tolist()):
-            for part, effect in zip(self.parts, self.effects[i].tolist(), strict=True):
-                yield {"layer": layer, "part": part, "head": None, "effect": effect}
-            for head, effect in enumerate(
-                [] if self.head_effects is None else self.head_effects[i]
-            ):
-                yield {"layer": layer, "part": "head", "head": head, "effect": float(effect)}
+            cells: list[Any] = list(zip(self.parts, [None] * 3, self.effects[i], strict=True))
+            if self.head_effects is not None:
+                cells += [("head", *pair) for pair in enumerate(self.head_effects[i])]
+            for part, head, effect in cells:
+                place = {"layer": layer, "block": layer - 1, **_part_columns(layer, part, head)}
+                yield place | {"effect": float(effect)}
 
 
 @dataclass(frozen=True, eq=False)
-class Patching(Plottable):
+class Patching(ByBlock):
     """The change at the last position when one place takes the source's state or write.
 
     ``base`` and ``source`` are the target's values for the two prompts, unpatched.
@@ -72,20 +118,27 @@ class Patching(Plottable):
     head_effects: np.ndarray | None  # [layer, position, head]
     head_kl: np.ndarray | None
 
+    @property
+    def caption(self) -> str:
+        return (
+            "Patched minus unpatched, in logits: positive if the source raises the target. "
+            "Attribution against the same source has the opposite sign."
+        )
+
     def rows(self) -> Iterator[dict[str, Any]]:
         for i, j in np.ndindex(self.effects.shape):
-            position = int(self.positions[j])
+            layer, position = int(self.layers[i]), int(self.positions[j])
             cells: list[Any] = [(self.part, None, self.effects[i, j], self.kl[i, j])]
             if self.head_effects is not None and self.head_kl is not None:
                 pairs = zip(self.head_effects[i, j], self.head_kl[i, j], strict=True)
                 cells += [("head", head, *pair) for head, pair in enumerate(pairs)]
             for part, head, effect, kl in cells:
                 yield {
-                    "layer": int(self.layers[i]),
+                    "layer": layer,
+                    "block": layer - 1,
                     "position": position,
                     "input_token": self.prompt.tokens[position],
-                    "part": part,
-                    "head": head,
+                    **_part_columns(layer, part, head),
                     "effect": float(effect),
                     "kl": float(kl),
                 }

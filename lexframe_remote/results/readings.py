@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..errors import InputError
+from ..files import PathLike
 from ..selection import whole_number
-from ..storage import PathLike
 from ..tokens import Token
 from .base import Info, Plottable, Tokenized, jsonable
 
@@ -44,6 +44,13 @@ class Reading(Plottable):
     tracked_probability: np.ndarray
     tracked_rank: np.ndarray
     tracked_coefficient: np.ndarray
+    # [tracked]: the whole answer, where the token is only its first, and else None
+    tracked_first_of: tuple[str | None, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole = self.tracked_first_of or (None,) * len(self.tracked_ids)
+        object.__setattr__(self, "tracked_first_of", whole)
 
     def probability(self, token: Token) -> np.ndarray:
         """Of a tracked token, [layer, position]."""
@@ -88,12 +95,16 @@ class Reading(Plottable):
             ranks = np.where(top[0] >= 0, np.arange(1, len(top[0]) + 1), np.nan)
             tracked = (self.tracked_ids, self.tracked_tokens, self.tracked_probability[i, j])
             for kind, own in (
-                ("top", (*top, ranks)),
-                ("tracked", (*tracked, self.tracked_rank[i, j])),
+                ("top", (*top, ranks, [None] * len(ranks))),
+                ("tracked", (*tracked, self.tracked_rank[i, j], self.tracked_first_of)),
             ):
-                for token_id, token, probability, rank in zip(*own, strict=True):
+                for token_id, token, probability, rank, first_of in zip(*own, strict=True):
                     row = state | {"kind": kind, "token_id": int(token_id), "token": token}
-                    row |= {"probability": float(probability), "rank": _whole(rank)}
+                    row |= {
+                        "probability": float(probability),
+                        "rank": _whole(rank),
+                        "first_of": first_of,
+                    }
                     yield _with_columns(row, self.prompt)
 
     def to_json(self) -> dict[str, Any]:
@@ -192,7 +203,10 @@ def _reading_json(reading: Reading) -> dict[str, Any]:
             "rank": ranks(reading.tracked_rank[..., column]),
             "coefficient": reading.tracked_coefficient[..., column],
         }
-        for column, token_id in enumerate(reading.tracked_ids)
+        | ({"first_of": whole} if whole else {})
+        for column, (token_id, whole) in enumerate(
+            zip(reading.tracked_ids, reading.tracked_first_of, strict=True)
+        )
     ]
     defined = reading.ids >= 0
     return jsonable(

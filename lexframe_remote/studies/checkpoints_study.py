@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..cache import discard, if_writable, place
 from ..corpus import CALIBRATION_SEQUENCES
 from ..errors import InputError
 from ..frame import LexFrame
 from ..results.files import load, save_result
 from ..results.study import Study
-from ..storage import cache_folder, digest
+from ..storage import digest
 from ..version import VERSION
 from .directions_study import directions
 from .readings_study import readings
@@ -50,7 +51,7 @@ def checkpoints(
         )
         ids = [frame.sequences(own, most=most) for own in texts]
         name = digest([frame.fingerprint, ids, tokens, repr(options), repr(frame_options), VERSION])
-        stored.append(cache_folder("studies") / f"{name}.result")
+        stored.append(place("studies", f"{name}.result"))
         with suppress(InputError):
             studies[revision] = load(stored[-1])
         if revision not in studies:
@@ -59,11 +60,11 @@ def checkpoints(
                 readings(frame, text, **options | {"layers": turned.layers}),
                 turned,
             ]
-            save_result(studies[revision], stored[-1])
+            with if_writable():
+                save_result(studies[revision], stored[-1])
         del frame
         gc.collect()  # nnsight's cycles would keep this checkpoint's weights
-    for path in stored:
-        path.unlink(missing_ok=True)
+    discard(*stored)
     return _merged(studies)
 
 

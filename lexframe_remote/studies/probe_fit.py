@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from ..corpus import SEQUENCE_LENGTH, require_sequences
-from ..engine.regression import Moments, solve
+from ..engine.regression import ridge_regression
 from ..frame import LexFrame
+from ..halves import halves_of
 from ..selection import Indices, resolve_layers
 from ..tokens import Token
 
@@ -30,10 +31,6 @@ def probe(
     )
     targets = [np.stack([own.coefficient(token)[0] for token in tokens], axis=1) for own in outputs]
     states = [frame.states_by_position(ids, layers=chosen)[1:] for ids in sequences]
-    directions = []
-    for layer in range(len(chosen)):
-        folds = (Moments(), Moments())
-        for index, (own, target) in enumerate(zip(states, targets, strict=True)):
-            folds[index % 2].update(torch.tensor(own[:, layer]), torch.tensor(target))
-        directions.append(solve(*folds)[0].float().numpy())
-    return np.stack(directions)
+    sides = torch.tensor(halves_of([ids[1:] for ids in sequences]).flat())
+    by_layer, wanted = torch.tensor(np.concatenate(states)), torch.tensor(np.concatenate(targets))
+    return np.stack([ridge_regression(x, wanted, sides).numpy() for x in by_layer.unbind(1)])

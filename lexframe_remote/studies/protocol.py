@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cache import locked
+from ..cache import if_writable, locked, place
 from ..calibration import Calibration
 from ..corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences
 from ..errors import InputError, warn
@@ -28,7 +28,7 @@ from ..selection import (
     resolve_methods,
     whole_number,
 )
-from ..storage import cache_folder, digest, read_file, write_file
+from ..storage import digest, read_file, write_file
 from .statistics import bootstrap
 
 Measured = dict[str, np.ndarray]
@@ -157,9 +157,8 @@ class Run:
         self.settings |= own
         self.info = self.frame.read(self.sequences[0][:1], method="logit", layers=0).info
         name = digest([self.name, self.settings, self.frame.fingerprint, self.info.to_json()])
-        folder = cache_folder("studies") / name
+        folder = place("studies", name)
         with locked(folder, self.reporter):
-            folder.mkdir(exist_ok=True)
             done = {}
             for index in range(self.count):
                 with suppress(InputError):
@@ -169,10 +168,12 @@ class Run:
             left = [index for index in range(self.count) if index not in done]
             with self.reporter.bar(f"Measuring {self.name}", self.count, len(done)) as reach:
                 for index, measured in zip(left, work(left), strict=True):
-                    write_file(folder / str(index), "unfinished study", {}, measured)
+                    with if_writable():
+                        folder.mkdir(exist_ok=True)
+                        write_file(folder / str(index), "unfinished study", {}, measured)
                     done[index] = measured
                     reach(len(done))
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)
         return [done[index] for index in range(self.count)]
 
     def interval(self, statistic: Callable[[np.ndarray], Any], count: int | None = None) -> Any:

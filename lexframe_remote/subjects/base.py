@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,9 +60,16 @@ class Subject:
             raise InputError("A loaded model needs its tokenizer. Pass it as tokenizer=.")
         return Vocabulary(tokenizer, self.architecture["vocabulary"])
 
-    @cached_property
+    @property
     def model(self) -> Any:
         raise NotImplementedError
+
+    def turn(self) -> AbstractContextManager[None]:
+        """One call's hold on the model, during which it is taken not to change."""
+        return nullcontext()
+
+    def require_made_for_it(self, made_for: Identity, what: str) -> None:
+        self.identity().require_same(made_for, what)
 
     def identity(self) -> Identity:
         files = self.source.files_digest() if self.source else None

@@ -10,6 +10,7 @@ from typing import Any
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter
 
 from ..errors import warn
 from .text import escape
@@ -64,15 +65,29 @@ def finish(figure: Picture) -> Picture:
         if fonts:
             text.set_fontfamily(list(dict.fromkeys([BASE_FONT, *filter(None, fonts.values())])))
         if absent:
-            text.set_text("".join(escape(own) if own in absent else own for own in text.get_text()))
+            text.set_text(_by_code(text.get_text()))
             text.set_fontsize(0.7 * float(text.get_fontsize()))
         missing |= absent
+    for axes in figure.axes:  # a fixed label is written anew at each drawing, from its formatter
+        for axis in (axes.xaxis, axes.yaxis):
+            if isinstance(formatter := axis.get_major_formatter(), FuncFormatter):
+                axis.set_major_formatter(_formatter_by_code(formatter))
     if missing:
         warn(
             f"No font here has {min(missing)!r}, so the plot shows such characters by code. "
             "Install one, such as Noto Sans CJK, and clear matplotlib's font cache."
         )
     return figure
+
+
+def _formatter_by_code(usual: FuncFormatter) -> FuncFormatter:
+    return FuncFormatter(lambda value, index: _by_code(usual(value, index)))
+
+
+def _by_code(text: object) -> str:
+    return "".join(
+        each if each.isascii() or _font_for(each) else escape(each) for each in str(text)
+    )
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from ..results.interventions import Attribution, Patching
 from ..results.study import Study
 from .canvas import COLOURS, Picture, kl_scale, layer_axis, line_styles, new_figure
 from .sheet import full_scale
-from .text import inert, method_title, shorten, target_title, visible
+from .text import block_label, inert, method_title, shorten, target_title, visible
 
 SIGNED_SHADES = "RdBu"
 MOST_LABELS = 64
@@ -18,7 +19,7 @@ MOST_LABELS = 64
 
 def attribution(result: Attribution) -> Picture:
     has_heads = result.head_effects is not None
-    figure = new_figure(7 + 3 * has_heads, max(2.6, 1.2 + 0.11 * len(result.layers)))
+    figure = new_figure(7 + 3 * has_heads, max(3.2, 1.6 + 0.13 * len(result.layers)))
     axes = figure.subplots(1, 3 + has_heads, sharey=True)
     limit = 1.05 * full_scale(result.effects)
     for own, title, effects in zip(
@@ -33,8 +34,8 @@ def attribution(result: Attribution) -> Picture:
         _signed_image(axes[3], result.head_effects, "effect (logits)", extent=extent)
         axes[3].set(title="heads", xlabel="head")
         axes[3].xaxis.get_major_locator().set_params(integer=True)
-    axes[0].set_ylabel("layer")
-    axes[0].yaxis.get_major_locator().set_params(integer=True)
+    _label_layers(axes[0], result.layers, result.layers)
+    _caption(figure, result.caption)
     figure.suptitle(f"Effect on {target_title(result.target)}, {method_title(result.info.method)}")
     return figure
 
@@ -42,18 +43,18 @@ def attribution(result: Attribution) -> Picture:
 def patching(result: Patching) -> Picture:
     count, has_heads = len(result.positions), result.head_effects is not None
     width = max(4.5, 2 + 0.2 * min(count, MOST_LABELS))
-    figure = new_figure(width + 3 * has_heads, max(3, 1.8 + 0.12 * len(result.layers)))
+    figure = new_figure(width + 3 * has_heads, max(3.8, 2.3 + 0.13 * len(result.layers)))
     ratios = [width, 3][: 1 + has_heads]
     axes = figure.subplots(1, len(ratios), sharey=True, squeeze=False, width_ratios=ratios)[0]
-    _signed_image(axes[0], result.effects, "change in the target (logits)")
+    _signed_image(axes[0], result.effects, "change (logits)")
     ticks = range(count - 1, -1, -max(1, -(-count // MOST_LABELS)))
     tokens = result.prompt.tokens[result.positions]
     labels = [f"{shorten(visible(tokens[j]), 12)} {result.positions[j]}" for j in ticks]
     axes[0].set_xticks(ticks, labels, rotation=90, fontsize=7)
-    axes[0].set_yticks(range(len(result.layers)), result.layers, fontsize=7)
-    axes[0].set_ylabel("layer")
+    _label_layers(axes[0], range(len(result.layers)), result.layers)
+    _caption(figure, result.caption)
     if result.head_effects is not None:
-        _signed_image(axes[1], result.head_effects[:, -1], "change in the target (logits)")
+        _signed_image(axes[1], result.head_effects[:, -1], "change (logits)")
         axes[1].set_xlabel(f"head, at position {result.positions[-1]}")
         axes[1].xaxis.get_major_locator().set_params(integer=True)
     figure.suptitle(f"Patching the {result.part}: {target_title(result.target)}", fontsize=10)
@@ -85,6 +86,15 @@ def study(result: Study) -> Picture:
     figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=8)
     figure.suptitle(f"{result.name}: {inert(result.info.model)}", fontsize=10)
     return figure
+
+
+def _label_layers(axes: Any, places: Any, layers: np.ndarray) -> None:
+    axes.set_yticks(places, [f"{layer} ({block_label(layer)})" for layer in layers], fontsize=7)
+    axes.set_ylabel("layer (block)")
+
+
+def _caption(figure: Picture, text: str) -> None:
+    figure.supxlabel(textwrap.fill(text, int(15 * figure.get_figwidth())), fontsize=8)
 
 
 def _signed_image(axes: Any, values: np.ndarray, label: str, **options: Any) -> None:

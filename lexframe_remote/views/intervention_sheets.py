@@ -7,11 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ..results.interventions import Attribution, Generation, Patching, Steering
+from ..results.interventions import Attribution, Generation, Patching, Steering, head_name
 from ..results.vectors import Directions, VectorReading
 from .reading_sheets import LAYER_WIDTH, position_header
 from .sheet import Cell, Sheet, full_scale, pages
-from .text import inert, method_title, number, prompt_line, provenance, target_title, visible
+from .text import (
+    block_label,
+    edit_line,
+    method_title,
+    number,
+    prompt_line,
+    provenance,
+    target_title,
+    visible,
+)
 
 HALF_BAR = 8
 VALUE_COLUMN = 8
@@ -21,17 +30,23 @@ MOST_LISTED = 40
 
 def attribution_sheets(result: Attribution, width: int) -> Iterator[Sheet]:
     largest = full_scale(result.effects)
-    half = max(1, min(HALF_BAR, ((width - LAYER_WIDTH) // 3 - 9) // 2))
+    half = max(1, min(HALF_BAR, ((width - 2 * LAYER_WIDTH) // 3 - 9) // 2))
     rows = [
-        [Cell(str(layer)), *(Cell(_bar(effect, largest, half)) for effect in effects)]
+        [*_layer_cells(layer), *(Cell(_bar(effect, largest, half)) for effect in effects)]
         for layer, effects in zip(result.layers, result.effects, strict=True)
     ]
     form = "linear form" if result.linear else "difference"
+    how = f"{method_title(result.info.method)}, {form}"
+    notes = [result.caption]
+    if result.embedding is not None:
+        how = "direct attribution"
+        notes.append(
+            f"The embedding adds {result.embedding:+z.2f}, and the biases {result.bias:+z.2f}."
+        )
     what = f"Effect on {target_title(result.target)} ({result.base:+.2f} at the output)"
-    above = [*_heading(result), f"{what}, {method_title(result.info.method)}, {form}"]
-    against = "removed" if result.source is None else "replaced by the source's"
-    note = f"In logits: how much the target falls when the write is {against}."
-    yield Sheet(above, ["layer", "whole layer", "attention", "MLP"], rows, [note], left=(1, 2, 3))
+    above = [*_heading(result), f"{what}, {how}"]
+    header = ["layer", "block", "whole layer", "attention", "MLP"]
+    yield Sheet(above, header, rows, notes, left=(2, 3, 4))
     if result.head_effects is not None:
         yield _strongest_heads(result.head_effects, {"layer": result.layers})
 
@@ -40,26 +55,26 @@ def patching_sheets(result: Patching, width: int) -> Iterator[Sheet]:
     target = target_title(result.target)
     ends = f"{target} is {result.base:+.2f} here, and {result.source:+.2f} in the source"
     source = f"source: {prompt_line(result.source_prompt.text)}"
-    yield Sheet([*_heading(result), source, ends])
+    yield Sheet([*_heading(result), source, ends, result.caption])
     tables = {
         f"Change in the target when the {result.part} is patched": (result.effects, "+z.2f"),
         "KL from the unpatched output": (result.kl, ".2f"),
     }
     for title, (values, form) in tables.items():
         largest = full_scale(values)
-        for page in pages(len(result.positions), (width - LAYER_WIDTH) // VALUE_COLUMN):
+        for page in pages(len(result.positions), (width - 2 * LAYER_WIDTH) // VALUE_COLUMN):
             header = [
                 position_header(result.prompt.tokens, result.positions[j], VALUE_COLUMN - 1)
                 for j in page
             ]
             rows = [
                 [
-                    Cell(str(layer)),
+                    *_layer_cells(layer),
                     *(Cell(f"{number(own[j], form):>7}", own[j] / largest) for j in page),
                 ]
                 for layer, own in zip(result.layers, values, strict=True)
             ]
-            yield Sheet([title], ["layer", *header], rows)
+            yield Sheet([title], ["layer", "block", *header], rows)
     if result.head_effects is not None:
         yield _strongest_heads(
             result.head_effects, {"layer": result.layers, "position": result.positions}
@@ -98,7 +113,7 @@ def steering_sheets(result: Steering, width: int) -> Iterator[Sheet]:
 
 
 def generation_sheets(result: Generation, width: int) -> Iterator[Sheet]:
-    rows = [[Cell(inert(f"with {edit}")), Cell("")] for edit in result.info.edits]
+    rows = [[Cell(f"with {edit_line(edit)}"), Cell("")] for edit in result.info.edits]
     rows.append([Cell("continuation"), Cell(prompt_line(result.text, 10_000))])
     yield Sheet(_heading(result), ["", ""], rows, left=(0, 1))
 
@@ -139,6 +154,10 @@ def _heading(result: Any) -> list[str]:
     return [prompt_line(result.prompt.text), provenance(result.info)]
 
 
+def _layer_cells(layer: int) -> list[Cell]:
+    return [Cell(str(layer)), Cell(block_label(layer))]
+
+
 def _bar(effect: float, largest: float, half: int) -> str:
     if np.isnan(effect):
         return "-"
@@ -148,10 +167,13 @@ def _bar(effect: float, largest: float, half: int) -> str:
 
 
 def _strongest_heads(effects: np.ndarray, axes: dict[str, np.ndarray]) -> Sheet:
-    order = np.argsort(-np.abs(np.nan_to_num(effects)), axis=None)[:STRONGEST_HEADS]
+    defined = min(STRONGEST_HEADS, np.isfinite(effects).sum())
+    order = np.argsort(-np.abs(effects), axis=None)[:defined]
     rows = []
     for *place, head in zip(*np.unravel_index(order, effects.shape), strict=True):
         labels = [own[index] for own, index in zip(axes.values(), place, strict=True)]
         bar = _bar(effects[(*place, head)], full_scale(effects), HALF_BAR)
-        rows.append([*(Cell(str(label)) for label in (*labels, head)), Cell(bar)])
-    return Sheet(["The strongest heads"], [*axes, "head", "effect"], rows, left=(len(axes) + 1,))
+        name = head_name(labels[0], head)
+        rows.append([*(Cell(str(label)) for label in (*labels, name)), Cell(bar)])
+    title = "The strongest heads, named block.head as in papers"
+    return Sheet([title], [*axes, "head", "effect"], rows, left=(len(axes) + 1,))

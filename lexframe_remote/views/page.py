@@ -7,10 +7,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from ..files import PathLike, whole_file
 from ..results.base import jsonable
 from ..results.readings import Comparison, Reading
-from ..storage import PathLike, atomically
-from .text import ORDERS_NOTE, method_title, prompt_line, provenance, visible
+from .text import ORDERS_NOTE, edit_line, method_title, prompt_line, provenance, visible
 
 
 def template(name: str) -> jinja2.Template:
@@ -30,7 +30,7 @@ def write_page(comparisons: list[Comparison], path: PathLike) -> None:
     }
     title = prompt_line(readings[0].prompt.text, 60)
     page = template("page.html").render(data=jsonable(data), title=title, note=ORDERS_NOTE)
-    with atomically(path) as unfinished:
+    with whole_file(path) as unfinished:
         unfinished.write_text(page, encoding="utf-8")
 
 
@@ -38,7 +38,7 @@ def _prompt(comparison: Comparison) -> dict[str, Any]:
     first = comparison.first
     return {
         "text": prompt_line(first.prompt.text, 600),
-        "about": "; ".join([provenance(comparison.info), *first.info.edits]),
+        "about": "; ".join([provenance(comparison.info), *map(edit_line, first.info.edits)]),
         "layers": first.layers,
         "positions": first.positions,
         "inputs": [visible(token) for token in first.prompt.tokens[first.positions]],

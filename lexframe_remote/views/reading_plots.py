@@ -38,12 +38,14 @@ def grid(comparison: Comparison) -> Picture:
         }
     columns = len(next(iter(panels.values())))
     width = max(5.0, 1.5 + CELL_WIDTH * columns * (1.8 if len(shown) == 1 else 1))
-    figure = new_figure(width, 0.5 + len(panels) * (0.8 + CELL_HEIGHT * len(first.layers)))
+    figure = new_figure(
+        width, max(2.6, 0.5 + len(panels) * (0.8 + CELL_HEIGHT * len(first.layers)))
+    )
     axes = figure.subplots(len(panels), squeeze=False)[:, 0]
     for own, (title, content) in zip(axes, panels.items(), strict=True):
         image = _draw_grid(own, content, 16 if len(shown) == 1 else 9)
         own.set_title(title, fontsize=9)
-    label = "probability (bold: the model's answer)"
+    label = "probability\n(bold: the model's answer)"
     figure.colorbar(
         image, ax=axes, label=label, shrink=min(1, 1.5 / len(panels)), aspect=40, pad=0.01
     )

@@ -12,6 +12,7 @@ from ..results.readings import Comparison, Reading
 from .sheet import Cell, Sheet, pages
 from .text import (
     ORDERS_NOTE,
+    edit_line,
     inert,
     method_title,
     number,
@@ -24,6 +25,7 @@ from .text import (
 LAYER_WIDTH = 6
 NARROWEST_METHOD, WIDEST_METHOD = 24, 32
 GRID_COLUMN = 10
+MOST_TOKENS_SHOWN = 500
 BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -31,7 +33,7 @@ def reading_sheets(comparison: Comparison, width: int, top_k: int) -> list[Sheet
     first = comparison.first
     above = [prompt_line(first.prompt.text), provenance(comparison.info)]
     above += [inert(f"{name}: {value}") for name, value in first.prompt.columns.items()]
-    above += [inert(f"with {edit}") for edit in first.info.edits]
+    above += [f"with {edit_line(edit)}" for edit in first.info.edits]
     if len(first.positions) == 1:
         sheets = list(_side_by_side(comparison, width, top_k))
         answer = f"{visible(first.output_tokens[0, 0])} {first.output_probs[0, 0]:.2f}"
@@ -42,6 +44,8 @@ def reading_sheets(comparison: Comparison, width: int, top_k: int) -> list[Sheet
     for column in range(len(first.tracked_ids)):
         sheets += _tracked(comparison, column, width)
     notes = [key, ORDERS_NOTE] if any(own.startswith("order") for own in comparison) else [key]
+    if top_k > MOST_TOKENS_SHOWN and len(first.positions) == 1:
+        notes.append(f"The table shows {MOST_TOKENS_SHOWN} tokens of each state; files have all.")
     sheets[0] = replace(sheets[0], above=above + sheets[0].above)
     sheets[-1] = replace(sheets[-1], below=notes)
     return sheets
@@ -57,7 +61,9 @@ def _side_by_side(comparison: Comparison, width: int, top_k: int) -> Iterator[Sh
             " *0.00  00.00"
         )
         rows = []
-        for i, k in np.ndindex(len(first.layers), min(top_k, first.ids.shape[2])):
+        for i, k in np.ndindex(
+            len(first.layers), min(top_k, first.ids.shape[2], MOST_TOKENS_SHOWN)
+        ):
             rows.append([Cell("" if k else str(first.layers[i]))])
             for own in shown:
                 is_answer = own.ids[i, 0, k] == own.output_ids[0, 0]
@@ -100,7 +106,11 @@ def _tracked(comparison: Comparison, column: int, width: int) -> Iterator[Sheet]
         )
 
     first = comparison.first
-    title = f"{visible(first.tracked_tokens[column])}: probability and rank"
+    whole = first.tracked_first_of[column]
+    token = visible(first.tracked_tokens[column]) + (
+        f", the first token of {visible(whole)}" if whole else ""
+    )
+    title = f"{token}: probability and rank"
     layers, positions = range(len(first.layers)), range(len(first.positions))
     if len(positions) > 1:
         for method, own in comparison.items():

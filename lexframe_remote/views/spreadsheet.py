@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import csv
+import io
 import json
 import math
 import re
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import Any
+
+from ..files import GrowingFile, PathLike
 
 # A spreadsheet would run these as formulas. A leading apostrophe is doubled, so it can be undone.
 FORMULA = re.compile(r"['\t\r]|\s*[=+\-@]")
@@ -17,17 +20,24 @@ PLAIN_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 class Spreadsheet:
     """The first row that is written sets the columns."""
 
-    def __init__(self, file: TextIO) -> None:
-        self.file, self.writer = file, csv.writer(file)
+    def __init__(self, path: PathLike) -> None:
+        self.file = GrowingFile(path)
         self.columns: list[str] = []
 
     def write(self, rows: Iterable[dict[str, Any]]) -> None:
+        """All of the rows, or none."""
+        text = io.StringIO()
+        writer = csv.writer(text)
         for row in rows:
             if not self.columns:
                 self.columns = list(row)
-                self.writer.writerow(map(as_cell, self.columns))
-            self.writer.writerow(as_cell(row[name]) for name in self.columns)
-        self.file.flush()
+                text.write("\ufeff")  # the byte-order mark makes Excel read UTF-8
+                writer.writerow(map(as_cell, self.columns))
+            writer.writerow(as_cell(row[name]) for name in self.columns)
+        self.file.append(text.getvalue().encode("utf-8", "backslashreplace"))
+
+    def close(self) -> None:
+        self.file.close()
 
 
 def as_cell(value: Any) -> Any:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 import unicodedata
 
 from rich.cells import cell_len, set_cell_size
 
 from ..results.base import Info
-from ..results.interventions import Target
+from ..results.interventions import Target, head_name
 
 GLYPHS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 # Controls, invisible formatting, unassigned code points and unusual spaces.
@@ -61,6 +62,21 @@ def method_title(method: str | None) -> str:
 
 def target_title(target: Target) -> str:
     return " over ".join(map(visible, target.tokens))
+
+
+def block_label(layer: int) -> str:
+    return f"b{layer - 1}" if layer > 0 else "-"
+
+
+def edit_line(description: str) -> str:
+    """With the block, and a head's name as papers write it."""
+    found = re.match(r"(Ablate|Patch|Add)\(layer=([1-9]\d*),", description)
+    if not found:
+        return inert(description)
+    head = re.search(r"head=(\d+), propagate=\w+\)$", description)
+    layer = int(found[2])
+    place = f"head {head_name(layer, int(head[1]))}" if head else f"block {layer - 1}"
+    return inert(f"{description}: {place}")
 
 
 def provenance(info: Info) -> str:

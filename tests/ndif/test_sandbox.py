@@ -54,6 +54,9 @@ OPERATIONS = {
         ).values()
     ],
     "attribution": lambda f: f.attribute(IDS, order="inf", heads=True, source=SOURCE).head_effects,
+    "direct attribution": lambda f: (
+        f.attribute(IDS, method="direct", target="x", heads=True).head_effects
+    ),
     "patching": lambda f: f.patch(IDS, source=SOURCE, part="attention", heads=True).head_effects,
     "states": lambda f: f.states([IDS, SOURCE[:5]]),
     "vectors": lambda f: f.read_vectors(np.eye(WIDTH), layer=1, prompt=IDS).promoted.change,
@@ -109,6 +112,11 @@ def test_an_error_in_a_function_is_the_users_own(pair):
         pair[0].read(IDS, edits=[broken])
 
 
+def test_an_overflow_is_named(pair):
+    with pytest.raises(lfr.RemoteError, match="NaN or infinity in float32"):
+        pair[0].generate(IDS, edits=[lfr.Add(1, np.full(WIDTH, 3e38))] * 2)
+
+
 def test_a_calibration_in_several_jobs_resumes(pair, home, monkeypatch):
     frame, usual = pair[0].with_calibration(), calibrating._as_arrays
     before = requests_of(frame)
@@ -123,9 +131,7 @@ def test_a_calibration_in_several_jobs_resumes(pair, home, monkeypatch):
         patched.setattr(calibrating, "_as_arrays", interrupted)
         frame.calibrate(random_sequences())
     fitted = []
-    monkeypatch.setattr(
-        calibrating, "_as_arrays", lambda reply: fitted.extend(usual(reply)) or usual(reply)
-    )
+    monkeypatch.setattr(calibrating, "_as_arrays", lambda maps: fitted.extend(maps) or usual(maps))
     resumed = frame.calibrate(random_sequences())
     assert fitted == [3, 4]
     for layer, own in pair[0].calibration.maps.items():

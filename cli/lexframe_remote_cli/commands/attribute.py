@@ -32,7 +32,7 @@ def attribute(
     source_position: Annotated[int | None, Option(help="The default is --position.")] = None,
 ) -> None:
     """Show how much each layer's attention and MLP add to a token."""
-    clean, corrupt = chatting.wrap(prompt), None if source is None else chatting.wrap(source)
+    clean, corrupt = chatting.prompt(prompt), None if source is None else chatting.prompt(source)
     result = where.open().attribute(
         clean,
         method=how.name,

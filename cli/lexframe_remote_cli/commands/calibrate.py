@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,8 +11,8 @@ from typer import Option
 
 from lexframe_remote.errors import InputError
 
-from ..options import AsJson, ModelOptions, OutputFile, Text
-from ..output import Output, print_json
+from ..options import AsJson, Encoding, ModelOptions, OutputFile, Text
+from ..output import print_json
 
 Column = Annotated[str | None, Option(help="The column or field of --text that holds it.")]
 
@@ -20,13 +21,13 @@ def calibrate(
     where: ModelOptions,
     text: Text = None,
     column: Column = None,
+    encoding: Encoding = None,
     sequences: Annotated[int | None, Option(min=2, help="Of 128 tokens (up to 256).")] = None,
     output: OutputFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Fit a model's typical attention on a text. A first reading does this by itself."""
-    Output(save=output).protect(text)
-    corpus = read_text(text, column)
+    corpus = read_text(text, column, encoding)
     frame = where.open()
     from lexframe_remote.calibrating import cache_path
     from lexframe_remote.corpus import CALIBRATION_SEQUENCES
@@ -42,13 +43,14 @@ def calibrate(
         print_json({**model, "calibration": own, "path": path})
         return
     typer.echo(f"Calibrated {made.model.name} on {made.tokens:,} tokens, at rank {made.rank}.")
-    typer.echo(f"Use it with --calibration {path}")
+    if os.path.exists(path):
+        typer.echo(f"Use it with --calibration {path}")
 
 
-def read_text(path: Path | None, column: str | None) -> Any:
+def read_text(path: Path | None, column: str | None, encoding: str | None) -> Any:
     """Before the model is opened, so that a bad file fails at once."""
     from lexframe_remote.inputs.prompt_files import read_corpus
 
     if path is None and column is not None:
         raise InputError("--column names a part of a file. Give --text too.")
-    return None if path is None else read_corpus(path, column)
+    return None if path is None else read_corpus(path, column, encoding)

@@ -13,7 +13,7 @@ import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
 from lexframe_remote.selection import one_of, resolve_methods
 
-from ..options import Layers, ModelOptions, Text, check_indices, require_file
+from ..options import Encoding, Layers, ModelOptions, Text, check_indices, require_file
 from ..output import Output
 from .calibrate import Column, read_text
 
@@ -76,6 +76,7 @@ def evaluate(
     where: ModelOptions,
     text: Text = None,
     column: Column = None,
+    encoding: Encoding = None,
     calibration_text: Annotated[list[Path] | None, Option(help="Repeatable, to compare.")] = None,
 ) -> None:
     """Run one of the paper's studies on a model and a text. An interrupted study resumes."""
@@ -87,12 +88,13 @@ def evaluate(
         require_file(path)
     if where.calibration and (calibration_text or protocol.calibration_sequences):
         raise InputError("Both a calibration and a text for one are given. Give one.")
-    output.protect(text, where.calibration, *(calibration_text or []))
     options |= vars(protocol) | {
-        "calibration_texts": calibration_text or [],
+        "calibration_texts": [
+            read_text(each, None, encoding) if encoding else each for each in calibration_text or []
+        ],
         "progress": not where.quiet,
     }
-    corpus = read_text(text, column) if column else text
+    corpus = read_text(text, column, encoding) if column or encoding else text
     if study != "checkpoints":
         output.show(getattr(lfr.studies, study)(where.open(), corpus, **options))
         return

@@ -9,8 +9,8 @@ from typer import Option
 
 from lexframe_remote.selection import LENS_METHODS, one_of
 
-from ..options import AsJson, Layers, ModelOptions, OutputFile, Text, check_indices
-from ..output import Output, print_json, print_records
+from ..options import AsJson, Encoding, Layers, ModelOptions, OutputFile, Text, check_indices
+from ..output import print_json, print_records
 from .calibrate import Column, read_text
 
 CURVE_POINTS = 10
@@ -21,6 +21,7 @@ def fit(
     where: ModelOptions,
     text: Text = None,
     column: Column = None,
+    encoding: Encoding = None,
     sequences: Annotated[
         int | None, Option(min=1, help="8 for jacobian, up to 200 for tuned.")
     ] = None,
@@ -36,8 +37,7 @@ def fit(
     """Fit the Jacobian lens or the tuned lens. An interrupted fit resumes."""
     one_of(kind, LENS_METHODS, "lens")
     check_indices(layers, "layer")
-    Output(save=output).protect(text)
-    corpus = read_text(text, column)
+    corpus = read_text(text, column, encoding)
     lens = where.open().fit_lens(
         kind, corpus, sequences=sequences, length=length, layers=layers, steps=steps, seed=seed
     )

@@ -37,6 +37,7 @@ def submit(
     """Send a reading, with the options of `read`, and print the job's id."""
     prompts = source.prompts(prompt, chatting, what.track or [])
     frame = replace(where, remote=True).open()
+    source.warn_of_numbers(prompts, frame)
     call = ("compare_many", prompts) if source.input else ("compare", prompts[0])
     job = frame.submit(*call, edits=what.edits, **what.keywords())
     if as_json:

@@ -36,7 +36,7 @@ def patch(
     check_indices(layers, "layer")
     check_indices(source_positions, "position")
     check_indices(positions, "position")
-    clean, other = chatting.wrap(prompt), chatting.wrap(source)
+    clean, other = chatting.prompt(prompt), chatting.prompt(source)
     result = where.open().patch(
         clean,
         source=other,

@@ -30,13 +30,13 @@ def read(
     ] = None,
 ) -> None:
     """Show what each layer holds about the next token."""
-    output.protect(source.input, where.calibration, *(where.lens or []))
     is_typed = prompt is None and source.input is None and sys.stdin.isatty()
     if is_typed:
         groups = _typed(where.open(), what, chatting)
     else:
         prompts = source.prompts(prompt, chatting, what.track or [])
         frame = where.open()
+        source.warn_of_numbers(prompts, frame)
         groups = _several(frame, prompts, what) if source.input else _one(frame, prompts[0], what)
     output.stream(groups, several=is_typed or len(prompts) > 1, top_k=what.top_k or 1)
 
@@ -60,7 +60,7 @@ def _typed(frame: lfr.LexFrame, what: ReadingOptions, chatting: ChatOptions) -> 
     while True:
         try:
             if text := input("> " if sys.stdout.isatty() else ""):
-                yield from _one(frame, chatting.wrap(text), what)
+                yield from _one(frame, chatting.prompt(text), what)
         except EOFError:
             return
         except lfr.InputError as error:

@@ -9,7 +9,7 @@ from typer import Option
 
 from lexframe_remote.selection import DIRECTIONS, SOLVERS, one_of
 
-from ..options import AsJson, ChatOptions, MethodOptions, ModelOptions, PromptArgument
+from ..options import AsJson, ChatOptions, MethodOptions, ModelOptions, PromptArgument, parse_layer
 from ..output import Output
 
 
@@ -19,7 +19,9 @@ def steer(
     chatting: ChatOptions,
     where: ModelOptions,
     toward: Annotated[str | None, Option(help="One token. The default is the runner-up.")] = None,
-    layer: Annotated[int | None, Option(help="The default is the middle one.")] = None,
+    layer: Annotated[
+        str | None, Option(help="Such as 10 or b9. The default is the middle one.")
+    ] = None,
     direction: Annotated[str, Option(help="basis or readout.")] = "basis",
     solver: Annotated[str, Option(help="For the basis: exact or lsmr.")] = "exact",
     max_new_tokens: Annotated[int, Option(min=1, help="The length of the continuations.")] = 20,
@@ -28,13 +30,14 @@ def steer(
     """Make another token the top one, and show the continuation before and after."""
     one_of(direction, DIRECTIONS, "direction")
     one_of(solver, SOLVERS, "solver")
-    text = chatting.wrap(prompt)
+    text = chatting.prompt(prompt)
+    chosen = None if layer is None else parse_layer(layer)
     frame = where.open()
     from lexframe_remote.views.text import prompt_line
 
-    layer = frame.depth // 2 if layer is None else layer
+    chosen = frame.depth // 2 if chosen is None else chosen
     result = frame.steer(
-        text, toward=toward, layer=layer, direction=direction, method=how.name, solver=solver
+        text, toward=toward, layer=chosen, direction=direction, method=how.name, solver=solver
     )
     continuations = {
         name: frame.generate(text, edits=edits, max_new_tokens=max_new_tokens).text

@@ -1,4 +1,7 @@
-"""The effect of each write q of layer k:  c(x_k) - c(x_k - q),  both carried from layer k."""
+"""The effect of each write q of layer k:  c(x_k) - c(x_k - q),  both carried from layer k.
+
+The direct effect is instead q through the final norm, at the scale of the true x_L, and the head.
+"""
 
 from __future__ import annotations
 
@@ -29,15 +32,23 @@ def attribute(
     """Effects [layer 1..L, part]: the layer, attention, the MLP, then each head if asked."""
     layers = list(range(1, network.depth + 1))
     baseline: Any = 0
+    other_embedding: Any = 0
     if source is not None and source_position is not None:
-        truth = yield wanted_pass([source], [], layers, layers if heads else [])
+        truth = yield wanted_pass([source], [0], layers, layers if heads else [])
         baseline = _writes(network, truth, source_position, heads)
+        other_embedding = truth.states[0][0, source_position].float()
     truth = yield wanted_pass([ids], [0, *layers], layers, layers if heads else [])
     writes = _writes(network, truth, position, heads) - baseline
     target = resolve_target(network, truth, target, position)
     logits = network.logits(truth.states[network.depth][0, position])
     result = {"target": target, "base": coefficient(logits, target)}
 
+    if method == "direct":
+        embedding = truth.states[0][0, position].float() - other_embedding
+        pieces = torch.cat([embedding[None].to(writes), writes.flatten(0, 1)])
+        effects, bias = _direct(network, truth.states[network.depth][0, position], pieces, target)
+        ends = {"embedding": effects[0], "bias": bias if source is None else 0 * bias}
+        return {**result, **ends, "effects": effects[1:].view(writes.shape[:2])}
     if linear:
         directions = Directions(network, target, None, needs_basis=False)
         readouts = directions.readouts(truth, layers, position, method)
@@ -48,13 +59,32 @@ def attribute(
     x = torch.stack([truth.states[layer][0, position].to(writes) for layer in layers])[:, None]
     moved = torch.cat([x, x - writes], dim=1)
     rows = Rows([[position] * moved.shape[1]])
-    pieces = [
+    carried = [
         coefficient(logits, target)
         for _, finals in carry(network, truth, layers, rows, [method], moved)
         for logits in network.logits_in_chunks(finals)
     ]
-    coefficients = torch.cat(pieces).view(len(layers), -1)
+    coefficients = torch.cat(carried).view(len(layers), -1)
     return {**result, "effects": coefficients[:, :1] - coefficients[:, 1:]}
+
+
+def _direct(
+    network: Network, final: torch.Tensor, pieces: torch.Tensor, target: list[int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """What each of the ``pieces`` [n, d] says to the target, and what the biases do.
+
+    Stretched to the size of the final state, a piece gets that state's scale from the norm itself.
+    """
+
+    def size(x: torch.Tensor) -> torch.Tensor:
+        is_centred = network.architecture["norm_centres"]
+        return (x - x.mean(-1, keepdim=True) if is_centred else x).norm(dim=-1)
+
+    shares = size(pieces) / size(final.float())
+    stretched = pieces / torch.where(shares > 0, shares, 1)[:, None]
+    chunks = network.logits_in_chunks(torch.cat([0 * pieces[:1], stretched]))
+    values = torch.cat([coefficient(logits, target) for logits in chunks])
+    return (values[1:] - values[0]) * shares, values[0]
 
 
 def _writes(network: Network, truth: Truth, position: int, heads: bool) -> torch.Tensor:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
+import torch
+
+from ..finite import require_finite
 from ..forward import Truth, wanted_pass
 from ..network import Network
 from ..regression import Moments, fit
@@ -14,6 +17,7 @@ from ..rows import pad_ids, spans, whole_rows
 def calibrate(
     network: Network,
     sequences: list[list[int]],
+    halves: list[list[int]],
     first: int,
     rank: int | None,
     batch_rows: int,
@@ -21,7 +25,9 @@ def calibrate(
     pause: dict[str, Any] | None = None,
     on_layer: Any = None,
 ) -> Generator[Any, Truth, dict[str, Any]]:
-    """The "maps" of the layers from ``first`` on.
+    """The "maps" of the layers from ``first`` on. ``halves`` gives each token's side, 0 or 1.
+
+    ``on_layer`` gets each finished layer's "resume", and its map if it was fitted.
 
     With ``pause``, it stops before ``pause["seconds"]`` pass on ``pause["clock"]``. A server keeps
     nothing for us, so if ``pause["keep"]`` it then returns the states as "resume". Without
@@ -32,14 +38,17 @@ def calibrate(
     yield wanted_pass([sequences[0][:1]], range(network.depth + 1))
 
     longest = max(len(ids) for ids in sequences)
-    folds = [sorted(sequences[fold::2], key=len) for fold in (0, 1)]
-    batches = [
-        (fold, own[at], whole_rows([len(ids) for ids in own[at]]))
-        for fold, own in enumerate(folds)
-        for at in spans(len(own), batch_rows // longest)
-    ]
+    by_side = sorted(
+        zip(sequences, halves, strict=True), key=lambda pair: (pair[1][0], len(pair[0]))
+    )
+    groups = [by_side[at] for at in spans(len(by_side), batch_rows // longest)]
+    batches = [[ids for ids, _ in group] for group in groups]
+    all_rows = [whole_rows([len(ids) for ids in batch]) for batch in batches]
+    all_sides = [torch.tensor([side for _, sides in group for side in sides]) for group in groups]
     if resume is None:
-        states = [network.embed(pad_ids(own), rows) for _, own, rows in batches]
+        states = [
+            network.embed(pad_ids(ids), rows) for ids, rows in zip(batches, all_rows, strict=True)
+        ]
         resume = {"layer": 0, "states": dict(enumerate(states))}
         del states
 
@@ -47,18 +56,19 @@ def calibrate(
     for layer in range(resume["layer"] + 1, network.depth + 1):
         block = network.block(layer, longest)
         moments = (Moments(), Moments())
-        for index, (fold, _, rows) in enumerate(batches):
-            x = resume["states"][index].to(network.devices[layer])
+        for index, (rows, sides) in enumerate(zip(all_rows, all_sides, strict=True)):
+            x = resume["states"][index].to(network.devices[layer], network.dtype)
             y = block.apply("attention_norm", x)
             a = block.self_attention(y, rows)
-            if layer >= first:
-                moments[fold].update(y[0], a[0])
+            require_finite(a, network.dtype)
+            for side in sides.unique().tolist() if layer >= first else []:
+                moments[side].update(y[0, sides == side], a[0, sides == side])
             if layer < network.depth:
                 resume["states"][index] = block.finish(x, a)
         if layer >= first:
             maps[layer] = fit(moments[0], moments[1], rank)
         if on_layer is not None:
-            on_layer(layer)
+            on_layer({"layer": layer, "states": dict(resume["states"])}, maps.get(layer))
         if pause and layer < network.depth:
             now = pause["clock"]()
             if now - began + (now - last) > pause["seconds"] and (maps or pause["keep"]):

@@ -1,0 +1,20 @@
+"""The model's own log-probabilities of some tokens after a text."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+from ..forward import Truth, wanted_pass
+from ..network import Network
+from ..rows import Rows
+
+
+def spelling_odds(
+    network: Network, ids: list[int], pairs: list[list[int]]
+) -> Generator[Any, Truth, dict[str, Any]]:
+    """For each pair of tokens, the log of how many times likelier the second is."""
+    truth = yield wanted_pass([ids], [])
+    log_probs = truth.output(network, Rows([[len(ids) - 1]]))[0]
+    typed, other = map(list, zip(*pairs, strict=True))
+    return {"log_odds": log_probs[other] - log_probs[typed]}

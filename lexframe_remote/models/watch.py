@@ -1,0 +1,166 @@
+"""The one place that decides whether a model has changed since it was checked and calibrated.
+
+Every call takes a stamp of the modules, their settings, their hooks and every weight. A new stamp
+means a new check. It means a new fingerprint only if the model now computes something else.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..engine.check import check_ids, relative_error
+from ..storage import digest
+from .identity import weight_hashes
+
+# A prime, so that no swap of rows or columns leaves every sum as it was.
+SUMS_PER_TENSOR = 4099
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+# Relative changes of the logits: above what reruns differ by, and above rounding to bfloat16.
+RERUN_NOISE, ROUNDING_NOISE = 1e-5, 0.05
+Plain = bool | int | float | str | None
+
+
+class Watch:
+    """``weights`` identifies what the model computes. ``changes`` counts new stamps."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.changes = 0
+        self.weights = ""
+        self.weights_in_memory = ""  # what format version 1 stored for an offloaded model
+        self.modules = self._modules()
+        self._stamp: Any = None
+        self._sums: Any = None
+        self._first_logits: dict[str, torch.Tensor] = {}
+        self._altered: tuple[torch.Tensor, str] | None = None
+
+    def look(self, nnsight_edits: int) -> None:
+        self.modules = self._modules()
+        sums = [_sums_of(tensor) for tensor in self.module.state_dict().values()]
+        hooks = [list(table) for table in self._hook_tables()]
+        # What a hook does can change with a variable of the caller's, which no stamp shows.
+        hooked = self._logits() if any(hooks) else None
+        settings = [_settings(each) for each in self.module.modules()]
+        config = repr(vars(self.module.config))
+        stamp = [self.modules, settings, config, sums, hooks, nnsight_edits, _hash(hooked)]
+        if stamp == self._stamp:
+            return
+        if sums != self._sums:
+            self._hashes = weight_hashes(self.module)
+        self._fingerprint(hooked)
+        self._stamp, self._sums, self.changes = stamp, sums, self.changes + 1
+
+    def _fingerprint(self, hooked: torch.Tensor | None) -> None:
+        adapters = _unusual_adapters(self.module)
+        weights = digest([each for each, _ in self._hashes] + adapters)
+        with self._without_hooks():
+            bare = self._logits()
+        logits = bare if hooked is None else hooked
+        first = self._first_logits.setdefault(weights, bare)
+        if _differ(logits, bare, RERUN_NOISE) or _differ(bare, first, ROUNDING_NOISE):
+            if self._altered is None or _differ(logits, self._altered[0], RERUN_NOISE):
+                self._altered = (logits, _hash(logits))
+            self.weights = self.weights_in_memory = digest([weights, self._altered[1]])
+        else:
+            self.weights = weights
+            held = [each for each, is_held in self._hashes if is_held]
+            self.weights_in_memory = digest(held + adapters)
+
+    def _modules(self) -> list[tuple[str, Any, type]]:
+        return [(name, each, type(each)) for name, each in self.module.named_modules()]
+
+    def _logits(self) -> torch.Tensor:
+        table = self.module.get_input_embeddings().weight
+        ids = check_ids(len(table), getattr(self.module.config, "max_position_embeddings", None))
+        device = "cpu" if table.is_meta else table.device
+        with evaluating(self.module):
+            output = self.module(input_ids=torch.tensor([ids], device=device), use_cache=False)
+        return output.logits.float().cpu()
+
+    def _hook_tables(self) -> list[dict[int, Any]]:
+        everywhere = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
+        return everywhere + [vars(m)[name] for m in self.module.modules() for name in HOOK_TABLES]
+
+    @contextmanager
+    def _without_hooks(self) -> Iterator[None]:
+        kept = [(table, dict(table)) for table in self._hook_tables() if table]
+        try:
+            for table, _ in kept:
+                table.clear()
+            yield
+        finally:
+            for table, hooks in kept:
+                table.update(hooks)
+
+
+@contextmanager
+def evaluating(module: Any) -> Iterator[None]:
+    """Uncompiled, without gradients or dropout. Each module then gets its own mode back."""
+    training = [each for each in module.modules() if each.training]
+    try:
+        for each in training:
+            each.training = False
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for each in training:
+            each.training = True
+
+
+def _sums_of(tensor: Any) -> bytes | None:
+    """Exact sums over a tensor's bits, since a write through ``.data`` shows nowhere else."""
+    if type(tensor) is not torch.Tensor or tensor.is_meta:
+        return None
+    raw = tensor.reshape(-1).view(torch.uint8)
+    aligned = raw.storage_offset() % 4 == 0
+    whole = len(raw) // (4 * SUMS_PER_TENSOR) * (4 * SUMS_PER_TENSOR) * aligned
+    content = hashlib.sha1(raw[whole:].cpu().numpy().data)
+    if whole:
+        rows = raw[:whole].view(torch.int32).view(-1, SUMS_PER_TENSOR)
+        content.update(rows.sum(0, dtype=torch.int32).cpu().numpy().data)
+    return content.digest()
+
+
+def _settings(module: Any) -> list[Any]:
+    """Its plain attributes, such as a scale or which adapter is on, and its own ``forward``."""
+    found: list[Any] = [vars(module).get("forward")]
+    for name, value in vars(module).items():
+        items = value.values() if type(value) is dict else value if type(value) is list else [value]
+        if name != "training" and all(isinstance(item, Plain) for item in items):
+            found.append((name, repr(value)))
+    return found
+
+
+def _unusual_adapters(module: Any) -> list[Any]:
+    """PEFT's layers whose adapters are not all on at their own scale. Usually none."""
+    found = []
+    for name, layer in module.named_modules():
+        scales = getattr(layer, "scaling", None)
+        if not hasattr(layer, "adapter_layer_names"):
+            continue
+        present = {key for each in layer.adapter_layer_names for key in getattr(layer, each, ())}
+        active = set() if layer.disable_adapters else present & set(layer.active_adapters)
+        rescaled = {
+            key: scale
+            for key, scale in (scales.items() if isinstance(scales, dict) else ())
+            if hasattr(layer, "lora_alpha")
+            and scale
+            not in [layer.lora_alpha[key] / r for r in (layer.r[key], math.sqrt(layer.r[key]))]
+        }
+        if active != present or rescaled:
+            found.append([name, sorted(active), rescaled])
+    return found
+
+
+def _differ(one: torch.Tensor, other: torch.Tensor, noise: float) -> bool:
+    return one.shape != other.shape or bool(relative_error(one, other) > noise)
+
+
+def _hash(logits: torch.Tensor | None) -> str:
+    return "" if logits is None else hashlib.sha256(logits.contiguous().numpy().data).hexdigest()
