@@ -69,6 +69,6 @@ def read_text(path: PathLike, encoding: str | None) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{name}, line {line}: a zero byte, so this is not {chosen} text. {fix}")
     if encoding is None and chosen == "cp1252" and not text.isascii():
-        warn(f"{name} is not UTF-8, so it is read as Windows-1252. If that is wrong: {fix}")
+        warn(f"{name} is not UTF-8, so it is read as Windows-1252. --encoding names another.")
     # Files that were joined have a byte-order mark at the start of each.
     return re.sub("\r\n?\ufeff*|\n\ufeff+", "\n", text.lstrip("\ufeff"))

@@ -20,7 +20,8 @@ LONGEST_CELL = 10**7
 def find_header(text: str, column: str | None, is_tsv: bool = False) -> tuple[str, int, list[str]]:
     """The delimiter, line and cells of the early row that names the column, or else the widest."""
     declared = text[:8].partition("\n")[0].strip('"').partition("sep=")[2]  # Excel's first line
-    named, others = [], [(",", 1, [""])]
+    named: list[tuple[str, int, list[str]]] = []
+    others = [(",", 1, [""])]
     for delimiter in declared if len(declared) == 1 else "\t" * is_tsv + DELIMITERS:
         early = _rows(text[:100_000], "", delimiter=delimiter, strict=False)
         rows = [*itertools.islice(early, HEADER_WITHIN_ROWS), (0, [])]
