@@ -57,6 +57,6 @@ def _first_occurrences(sequences: list[list[int]]) -> np.ndarray:
             links += [(here + step, here + step - gap) for step in range(linked, size) if gap]
             last_gap = gap
         offset += len(ids)
-    graph = sparse.coo_array((np.ones(len(links)), np.transpose(links)), shape=(offset, offset))
+    graph = sparse.coo_matrix((np.ones(len(links)), np.transpose(links)), shape=(offset, offset))
     groups = sparse.csgraph.connected_components(graph, directed=False)[1]
     return np.unique(groups, return_index=True)[1][groups]
