@@ -27,7 +27,7 @@ from shared import MODEL, load, make_opaque, open_frame, print_header, print_row
 from speed import matrix_rate
 
 import lexframe_remote as lfr
-from lexframe_remote import budget
+from lexframe_remote.models import budget
 from lexframe_remote.models.families import describe
 
 OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 100278}

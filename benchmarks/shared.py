@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import lexframe_remote as lfr
-from lexframe_remote.corpus import bundled_text
+from lexframe_remote.text.corpus import bundled_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TEST_TEXT = Path(lfr.__file__).parent / "data" / "held_out" / "prose.txt"
@@ -44,7 +44,7 @@ def open_peer(model: Any, tokenizer: Any, order: int | str, cache: bool = True) 
     """The authors' package, calibrated on the same text."""
     import lexframe
 
-    from lexframe_remote.storage import cache_folder
+    from lexframe_remote.support.storage import cache_folder
 
     where = {"cache": cache, "cache_dir": str(cache_folder("peer")), "progress": False}
     peer = lexframe.LexFrame(model, tokenizer, order=order)

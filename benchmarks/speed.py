@@ -28,7 +28,7 @@ from shared import (
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.engine.shortcuts import times_transposed
+from lexframe_remote.engine.layers.shortcuts import times_transposed
 
 TOLERANCE = 0.08
 BASIS_LAYER = 15

@@ -16,38 +16,38 @@ from .version import VERSION as __version__
 
 if TYPE_CHECKING:
     from . import studies
-    from .answers import Answer
-    from .calibration import Calibration
-    from .edits import Ablate, Add, Contrast, Patch
+    from .fitting.calibration import Calibration
+    from .fitting.lens import Lens
     from .frame import LexFrame
-    from .inputs.prompt_files import read_prompts
-    from .jobs import Job
-    from .lenses.lens import Lens
-    from .prompts import Prompt
+    from .operations.jobs import Job
+    from .results import load
     from .results.base import Info
-    from .results.files import load
     from .results.interventions import Attribution, Generation, Patching, Steering
     from .results.readings import Comparison, Reading
     from .results.study import Study
     from .results.vectors import Directions, VectorReading
-    from .selection import block
+    from .support.selection import block
+    from .text.answers import Answer
+    from .text.edits import Ablate, Add, Contrast, Patch
+    from .text.inputs.prompt_files import read_prompts
+    from .text.prompts import Prompt
 
 _MODULES = {
-    "answers": ["Answer"],
-    "calibration": ["Calibration"],
-    "edits": ["Ablate", "Add", "Contrast", "Patch"],
+    "text.answers": ["Answer"],
+    "fitting.calibration": ["Calibration"],
+    "text.edits": ["Ablate", "Add", "Contrast", "Patch"],
     "frame": ["LexFrame"],
-    "inputs.prompt_files": ["read_prompts"],
-    "jobs": ["Job"],
-    "lenses.lens": ["Lens"],
-    "prompts": ["Prompt"],
+    "text.inputs.prompt_files": ["read_prompts"],
+    "operations.jobs": ["Job"],
+    "fitting.lens": ["Lens"],
+    "text.prompts": ["Prompt"],
     "results.base": ["Info"],
-    "results.files": ["load"],
+    "results": ["load"],
     "results.interventions": ["Attribution", "Generation", "Patching", "Steering"],
     "results.readings": ["Comparison", "Reading"],
     "results.study": ["Study"],
     "results.vectors": ["Directions", "VectorReading"],
-    "selection": ["block"],
+    "support.selection": ["block"],
 }
 
 __all__ = [

@@ -8,30 +8,28 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from . import budget
-from .calibration import Calibration
-from .corpus import sequences_of
-from .edits import Contrast, Edit, listed_edits
+from .backends.base import Options, Subject
+from .backends.hosted import RemoteSubject
+from .backends.local import LocalSubject
+from .backends.server import Server
 from .errors import InputError
-from .files import PathLike
-from .fitted import Fitted
-from .jobs import Job
-from .lenses.fitting import fit_lens
-from .lenses.lens import Lens
+from .fitting.calibration import Calibration
+from .fitting.lens import Lens
+from .fitting.lens_fit import fit_lens
+from .fitting.supply import Fitted
+from .models import budget
 from .models.aliases import DEFAULT_MODEL
 from .models.loading import dtype_name
 from .operations import directions, effects, generation, reading
 from .operations.batching import prepare
-from .operations.resolving import listed_prompts, resolve
-from .progress import Reporter
-from .prompts import find
-from .remote.server import Server
-from .results.base import Tokenized
+from .operations.jobs import Job
+from .operations.runner import Runner, Submitter
 from .results.interventions import Attribution, Generation, Patching, Steering
 from .results.readings import Comparison, Reading
 from .results.vectors import Directions, States, VectorReading
-from .runner import Runner, Submitter
-from .selection import (
+from .support.files import PathLike
+from .support.progress import Reporter
+from .support.selection import (
     DEFAULT_METHODS,
     LENS_METHODS,
     SOLVERS,
@@ -41,10 +39,11 @@ from .selection import (
     resolve_methods,
     resolve_size,
 )
-from .subjects.base import Options, Subject
-from .subjects.hosted import RemoteSubject
-from .subjects.local import LocalSubject
-from .tokens import Token
+from .text.corpus import sequences_of
+from .text.edits import Contrast, Edit, listed_edits
+from .text.prompts import Tokenized, find
+from .text.resolving import listed_prompts, resolve
+from .text.tokens import Token
 
 Order = int | str | None
 SUBMITTABLE = (

@@ -12,9 +12,10 @@ from numpy.testing import assert_allclose
 from tiny_models import DEPTH, WIDTH, random_ids, random_sequences, tiny_model, tiny_tokenizer
 
 import lexframe_remote as lfr
-from lexframe_remote import budget, calibrating
 from lexframe_remote.engine.programs import calibration as program
 from lexframe_remote.engine.regression import Moments
+from lexframe_remote.fitting import calibration_fit as calibrating
+from lexframe_remote.models import budget
 
 
 def fresh_frame(family="llama", adds_bos=False, **changes):

@@ -11,7 +11,8 @@ from test_edits import shifted
 from tiny_models import DEPTH, WIDTH, random_ids, random_sequences, tiny_model, tiny_tokenizer
 
 import lexframe_remote as lfr
-from lexframe_remote.engine import solvers, vocabulary, weights
+from lexframe_remote.engine.derivatives import copies as weights
+from lexframe_remote.engine.derivatives import solvers, vocabulary
 
 IDS, TOKENS = random_ids(8), [5, 60, 200]
 

@@ -39,7 +39,7 @@ def test_the_library_knows_nothing_of_the_command_and_opens_traces_in_one_place(
         "typer",
         "lexframe_remote_cli",
     }
-    assert [path.name for path in files if ".trace(" in path.read_text()] == ["execution.py"]
+    assert [path.name for path in files if ".trace(" in path.read_text()] == ["trace.py"]
 
 
 def test_every_public_name_exists():

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny_models import DEPTH, VOCABULARY, WIDTH, random_ids, random_sequences
 
 import lexframe_remote as lfr
-from lexframe_remote.lenses import tuning
-from lexframe_remote.subjects.local import LocalSubject
+from lexframe_remote.backends.local import LocalSubject
+from lexframe_remote.fitting import tuning
 
 IDS = random_ids(6)
 TUNED_LENS = Path(__file__).parent / "stored" / "tuned_lens_package"

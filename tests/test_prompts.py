@@ -8,7 +8,7 @@ from tiny_models import MAX_LENGTH, tiny_model, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import lexframe_remote as lfr
-from lexframe_remote.tokens import Vocabulary
+from lexframe_remote.text.tokens import Vocabulary
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 

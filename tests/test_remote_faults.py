@@ -10,9 +10,9 @@ import pytest
 from stand_in import StandIn
 
 import lexframe_remote as lfr
-from lexframe_remote import budget
-from lexframe_remote.subjects.hosted import RemoteSubject
-from lexframe_remote.subjects.local import LocalSubject
+from lexframe_remote.backends.hosted import RemoteSubject
+from lexframe_remote.backends.local import LocalSubject
+from lexframe_remote.models import budget
 
 KEY = "not-a-real-key-0123"
 JOB = "/response/job1"
@@ -97,7 +97,7 @@ def test_a_fault(server, read, name, home):
 
 
 def test_a_job_that_outlives_the_servers_own_limit(server, read, folder, monkeypatch):
-    monkeypatch.setattr("lexframe_remote.remote.server.PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("lexframe_remote.backends.server.PATIENCE_SECONDS", 0.3)
     server.answers |= hosted(folder, execution_timeout_seconds=0.1)
     server.answers[JOB] = [(200, {"status": "RUNNING"})]
     assert "frozen" in read("--timeout", 60, status=1).stderr

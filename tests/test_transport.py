@@ -20,7 +20,7 @@ from tiny_models import (
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.engine import shortcuts
+from lexframe_remote.engine.layers import shortcuts
 
 EVERYTHING = {"positions": "all", "top_k": VOCABULARY}
 ORDERS = ["order0", "order1", "order2"]

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import lexframe_remote as lfr
-from lexframe_remote import selection
 from lexframe_remote.errors import InputError
 from lexframe_remote.models.aliases import ALIASES, DEFAULT_MODEL
+from lexframe_remote.support import selection
 
 PromptArgument = Annotated[str, Argument(help="The prompt, in quotes.", show_default=False)]
 Layers = Annotated[

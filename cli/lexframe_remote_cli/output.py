@@ -13,8 +13,8 @@ import typer
 from typer import Option
 
 from lexframe_remote.errors import InputError, import_extra
-from lexframe_remote.files import whole_file
-from lexframe_remote.selection import PLOT_KINDS, one_of
+from lexframe_remote.support.files import whole_file
+from lexframe_remote.support.selection import PLOT_KINDS, one_of
 from lexframe_remote.version import JSON_SCHEMA
 
 from .interrupts import reader_has_left, uninterrupted
@@ -104,7 +104,7 @@ class Output:
         return self.save is not None
 
     def _write_whole(self, results: list[Any], several: bool) -> None:
-        from lexframe_remote.results.files import save_result
+        from lexframe_remote.support.records import save_result
 
         if self.save:
             save_result(results if several or len(results) > 1 else results[0], self.save)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lexframe_remote.errors import InputError
-from lexframe_remote.files import regular_file_id, require_writable
+from lexframe_remote.support.files import regular_file_id, require_writable
 
 # Every other option that holds a path is an input.
 OUTPUT_OPTIONS = ("csv", "plot", "save", "html", "output")

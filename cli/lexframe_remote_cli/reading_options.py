@@ -12,8 +12,8 @@ from typing import Annotated, Any
 from typer import Option
 
 import lexframe_remote as lfr
-from lexframe_remote import selection
 from lexframe_remote.errors import InputError, warn
+from lexframe_remote.support import selection
 
 from .options import ChatOptions, Encoding, Layers, check_indices, parse_layer, parse_order
 
@@ -150,7 +150,7 @@ class InputOptions:
         return [lfr.Answer(text, as_typed=self.answers == "as-typed")]
 
     def _cell(self, prompt: lfr.Prompt) -> Any:
-        from lexframe_remote.inputs.records import matching_fields
+        from lexframe_remote.text.inputs.records import matching_fields
 
         if self.track_column is None:
             return None

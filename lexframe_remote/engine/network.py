@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .block import Block, call
+from .layers.opened import Block, call
+from .layers.shortcuts import head, quicker_part
 from .rows import Rows, spans
-from .shortcuts import head, quicker_part
 
 GPTJ_ROTARY_BASE = 10_000.0
 

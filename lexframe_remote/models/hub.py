@@ -14,7 +14,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from ..errors import InputError, LexFrameError, first_line
-from ..storage import digest
+from ..support.storage import digest
 from .aliases import ALIASES
 from .families import family_of
 

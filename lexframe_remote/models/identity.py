@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError, warn
-from ..storage import digest
+from ..support.storage import digest
 
 # Stored files hold a digest of these fields, so the list can never change.
 IDENTIFYING_FIELDS = (

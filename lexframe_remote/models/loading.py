@@ -14,8 +14,8 @@ import torch
 import transformers
 
 from ..errors import InputError, LexFrameError, first_line
-from ..progress import Reporter
-from ..selection import DTYPES, one_of, size_text
+from ..support.progress import Reporter
+from ..support.selection import DTYPES, one_of, size_text
 from .families import count_parameters
 from .hub import Source, explain_hub_error
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..engine.check import check_ids, relative_error
-from ..storage import digest
+from ..support.storage import digest
 from .identity import weight_hashes
 
 # A prime, so that no swap of rows or columns leaves every sum as it was.

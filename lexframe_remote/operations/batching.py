@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .. import budget
-from ..results.base import Tokenized
-from ..subjects.base import Subject
+from ..backends.base import Subject
+from ..models import budget
+from ..text.prompts import Tokenized
+from ..text.resolving import Resolved
 from .editing import CompiledEdits, Extent, beyond_carried, compile_edits
-from .resolving import Resolved
 
 # A batch ends where padding would outweigh its tokens this much, unless it is small anyway.
 MOST_PADDING = 1.5

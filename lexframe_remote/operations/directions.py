@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..budget import require_few_tokens
-from ..edits import Add, as_vectors
 from ..errors import InputError, warn
-from ..fitted import Fitted
+from ..fitting.supply import Fitted
+from ..models.budget import require_few_tokens
 from ..results.interventions import Steering
 from ..results.vectors import Directions, TokenChanges, VectorReading
-from ..selection import (
+from ..support.selection import (
     DIRECTIONS,
     SOLVERS,
     finite_number,
@@ -22,8 +21,9 @@ from ..selection import (
     resolve_layers,
     whole_number,
 )
+from ..text.edits import Add, as_vectors
+from ..text.resolving import Resolved, listed_tokens, resolve
 from .plan import Outcome, Plan, as_asked
-from .resolving import Resolved, listed_tokens, resolve
 from .spelling import doubts_about
 
 # From 0.01 to 1 times |x|, twelve to a decade.

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..edits import Ablate, Add, Edit, Patch, describe_edit
+from ..backends.base import Subject
 from ..errors import InputError
-from ..selection import parse_indices, plain, resolve_index, resolve_indices, whole_number
-from ..subjects.base import Subject
-from .resolving import resolve_source
+from ..support.selection import parse_indices, plain, resolve_index, resolve_indices, whole_number
+from ..text.edits import Ablate, Add, Edit, Patch, describe_edit
+from ..text.resolving import resolve_source
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..edits import Contrast
+from ..backends.base import Subject
 from ..errors import InputError
-from ..fitted import Fitted
+from ..fitting.supply import Fitted
 from ..results.interventions import Attribution, Patching
-from ..selection import (
-    PATCH_PARTS,
-    WRITE_PARTS,
-    one_of,
-    resolve_layers,
-)
-from ..subjects.base import Subject
+from ..support.selection import PATCH_PARTS, WRITE_PARTS, one_of, resolve_layers
+from ..text.edits import Contrast
+from ..text.resolving import resolve, resolve_source
 from .editing import source_positions
 from .plan import Outcome, Plan, as_asked
-from .resolving import resolve, resolve_source
 from .spelling import doubts_about
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import secrets
 from typing import Any
 
-from ..edits import describe_edit
+from ..backends.base import Subject
 from ..errors import InputError
 from ..results.interventions import Generation
-from ..selection import finite_number, whole_number
-from ..subjects.base import Subject
+from ..support.selection import finite_number, whole_number
+from ..text.edits import describe_edit
+from ..text.resolving import resolve
 from .editing import Extent, compile_edits
 from .plan import Outcome, Plan
-from .resolving import resolve
 
 
 def plan_generation(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..results.base import Info
 from ..results.interventions import Target
-from ..tokens import Vocabulary
+from ..text.tokens import Vocabulary
 
 
 @dataclass(frozen=True)

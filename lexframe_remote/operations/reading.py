@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..answers import Answer
-from ..budget import require_few_tokens
-from ..fitted import Fitted
+from ..backends.base import Subject
+from ..fitting.supply import Fitted
+from ..models.budget import require_few_tokens
 from ..results.readings import Comparison, Reading
 from ..results.vectors import States, states_with_info
-from ..selection import resolve_layers, whole_number
-from ..subjects.base import Subject
+from ..support.selection import resolve_layers, whole_number
+from ..text.answers import Answer
+from ..text.resolving import Resolved, Spelt, naming_origin, resolve
 from .batching import Item, batch_arguments, batches_of, prepare, row_owners, rows_by_item
 from .plan import Outcome, Plan, as_asked
-from .resolving import Resolved, Spelt, naming_origin, resolve
 from .spelling import doubts_about
 
 # A window is read before the next is begun. A remote one is a request, with its own upload.

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import warn
-from ..tokens import Vocabulary
-from .resolving import Resolved
+from ..text.resolving import Resolved
+from ..text.tokens import Vocabulary
 
 FAR_LIKELIER = 20
 # Each costs a forward pass, and a few are enough to show the habit.

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
-import numpy as np
-
 from ..errors import InputError, import_extra
-from ..files import PathLike
+from ..support.files import PathLike
+from ..support.records import Frozen, jsonable, load, save_result, storable
 from ..version import JSON_SCHEMA, VERSION
 
 
+@storable
 @dataclass(frozen=True)
 class Info:
     """How a result was made. The calibration's fields are None where the method needs none."""
@@ -44,36 +44,6 @@ class Info:
         }
 
 
-class Frozen:
-    """For frozen dataclasses: fields annotated as arrays become read-only arrays."""
-
-    def __post_init__(self) -> None:
-        for own in fields(self):  # type: ignore[arg-type]
-            value = getattr(self, own.name)
-            if "ndarray" in str(own.type) and value is not None:
-                array = np.array(value)
-                array = array.astype(object) if array.dtype.kind == "U" else array
-                array.flags.writeable = False
-                object.__setattr__(self, own.name, array)
-
-
-@dataclass(frozen=True, eq=False)
-class Tokenized(Frozen):
-    """A prompt as the model sees it."""
-
-    text: str
-    ids: np.ndarray | Any
-    tokens: np.ndarray
-    columns: Mapping[str, Any] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def to_json(self) -> dict[str, Any]:
-        own = {"text": self.text, "ids": self.ids, "tokens": self.tokens, "columns": self.columns}
-        return jsonable(own)
-
-
 class Result(Frozen):
     """Subclasses give ``info`` and ``rows``; JSON holds their fields unless they say otherwise."""
 
@@ -94,14 +64,10 @@ class Result(Frozen):
         return import_extra("pandas", "pandas").DataFrame(self.rows())
 
     def save(self, path: PathLike) -> None:
-        from .files import save_result
-
         save_result(self, path)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        from .files import load
-
         result = load(path)
         if not isinstance(result, cls):
             raise InputError(
@@ -110,33 +76,18 @@ class Result(Frozen):
         return result
 
     def __rich__(self) -> Any:
-        from ..views.terminal import Tables
-
-        return Tables(self)
+        return view("terminal:Tables")(self)
 
     def _repr_html_(self) -> str:
-        from ..views.notebook import html_of
-
-        return html_of(self)
+        return str(view("notebook:html_of")(self))
 
 
 class Plottable(Result):
     def plot(self, kind: str | None = None) -> Any:
         """A matplotlib figure. Readings have the kinds "grid", "tracked" and "kl"."""
-        from ..views.plots import figure_of
-
-        return figure_of(self, kind)
+        return view("plots:figure_of")(self, kind)
 
 
-def jsonable(value: Any) -> Any:
-    if hasattr(value, "to_json"):
-        return value.to_json()
-    if isinstance(value, np.ndarray | np.generic):
-        return jsonable(value.tolist())
-    if isinstance(value, Mapping):
-        return {str(key): jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else repr(value)
+def view(name: str) -> Any:
+    """Views import results and heavy libraries, so a result finds its own only when it is shown."""
+    return pkgutil.resolve_name(f"lexframe_remote.views.{name}")

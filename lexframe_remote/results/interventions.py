@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..edits import Add, Edit
-from ..selection import WRITE_PARTS
-from .base import Frozen, Info, Plottable, Result, Tokenized, jsonable
+from ..support.records import Frozen, jsonable, storable
+from ..support.selection import WRITE_PARTS
+from ..text.edits import Add, Edit
+from ..text.prompts import Continuation, Tokenized
+from .base import Info, Plottable, Result
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Target(Frozen):
     """One token, measured against the mean logit, or a contrast of two."""
@@ -52,6 +55,7 @@ def _part_columns(layer: int, part: str, head: int | None) -> dict[str, Any]:
     return {"part": part, "head": head, "name": None if head is None else head_name(layer, head)}
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Attribution(ByBlock):
     """How much each write adds to the target. ``base`` is the target at the model's output.
@@ -96,6 +100,7 @@ class Attribution(ByBlock):
                 yield place | {"effect": float(effect)}
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Patching(ByBlock):
     """The change at the last position when one place takes the source's state or write.
@@ -144,6 +149,7 @@ class Patching(ByBlock):
                 }
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Steering(Result):
     """A sweep of steps, in units of |x|, toward ``target``'s first token and from its second.
@@ -177,8 +183,9 @@ class Steering(Result):
             yield {"step": step, "flipped": margin > 0, "margin": margin, "side": side}
 
 
+@storable
 @dataclass(frozen=True, eq=False)
-class Generation(Result):
+class Generation(Result, Continuation):
     """A continuation. ``text``, ``ids`` and ``tokens`` leave the prompt out."""
 
     info: Info

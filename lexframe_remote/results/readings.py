@@ -9,12 +9,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..errors import InputError
-from ..files import PathLike
-from ..selection import whole_number
-from ..tokens import Token
-from .base import Info, Plottable, Tokenized, jsonable
+from ..support.files import PathLike
+from ..support.records import jsonable, storable
+from ..support.selection import whole_number
+from ..text.prompts import Tokenized
+from ..text.tokens import Token
+from .base import Info, Plottable, view
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class Reading(Plottable):
     """One method's reading. Where a lens lacks a layer, numbers are NaN, ids -1 and tokens ""."""
@@ -129,6 +132,7 @@ class Reading(Plottable):
         raise InputError(f"{token!r} was not tracked. Read again with track=[{token!r}].")
 
 
+@storable
 class Comparison(dict[str, Reading], Plottable):
     """``{method: Reading}`` for one prompt, from one run."""
 
@@ -160,12 +164,13 @@ class Comparison(dict[str, Reading], Plottable):
 
     def save_html(self, path: PathLike) -> None:
         """One page that works offline."""
-        from ..views.page import write_page
-
-        write_page([self], path)
+        view("page:write_page")([self], path)
 
     def as_comparison(self) -> Comparison:
         return self
+
+    def stored_fields(self) -> dict[str, Reading]:
+        return dict(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Comparison, (dict(self),)

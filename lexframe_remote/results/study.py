@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .base import Info, Plottable, jsonable
+from ..support.records import jsonable, storable
+from .base import Info, Plottable
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Study(Plottable):
     """``methods[method][statistic]`` has a "mean" and its 95% interval from "low" to "high".

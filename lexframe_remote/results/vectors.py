@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .base import Frozen, Info, Result, Tokenized, jsonable
+from ..support.records import Frozen, jsonable, storable
+from ..text.prompts import Tokenized
+from .base import Info, Result
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Directions(Result):
     """Tokens' readouts, or their basis vectors together with the ``solver`` that made them."""
@@ -35,6 +38,7 @@ class Directions(Result):
             }
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class TokenChanges(Frozen):
     """Tokens and the change in their coefficients, each [vector, k], the largest first."""
@@ -47,6 +51,7 @@ class TokenChanges(Frozen):
         return jsonable({"ids": self.ids, "tokens": self.tokens, "change": self.change})
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class VectorReading(Result):
     """What each vector does to a state's reading. ``kl`` runs from the unmoved reading."""
@@ -74,10 +79,18 @@ class VectorReading(Result):
                 }
 
 
+@storable
 class States(np.ndarray):
     """A float32 array [prompt, layer, d] that also has ``info``."""
 
     info: Info | None
+
+    def stored_fields(self) -> dict[str, Any]:
+        return {"array": np.asarray(self), "info": self.info}
+
+    @staticmethod
+    def from_stored(array: np.ndarray, info: Info | None) -> States:
+        return states_with_info(array, info)
 
     def __array_finalize__(self, source: Any) -> None:
         self.info = getattr(source, "info", None)

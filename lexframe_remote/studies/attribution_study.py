@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import InputError
 from ..frame import LexFrame
 from ..results.study import Study
-from ..selection import WRITE_PARTS
+from ..support.selection import WRITE_PARTS
 from . import statistics
 from .protocol import Defaults, Measured, Protocol, Run
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..cache import discard, if_writable, place
-from ..corpus import CALIBRATION_SEQUENCES
 from ..errors import InputError
 from ..frame import LexFrame
-from ..results.files import load, save_result
 from ..results.study import Study
-from ..storage import digest
+from ..support.cache import discard, if_writable, place
+from ..support.records import load, save_result
+from ..support.storage import digest
+from ..text.corpus import CALIBRATION_SEQUENCES
 from ..version import VERSION
 from .directions_study import directions
 from .readings_study import readings

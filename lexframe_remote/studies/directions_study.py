@@ -9,7 +9,7 @@ import numpy as np
 
 from ..frame import LexFrame
 from ..results.study import Study
-from ..selection import whole_number
+from ..support.selection import whole_number
 from . import statistics
 from .probe_fit import probe
 from .protocol import Defaults, Measured, Protocol, Run

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..corpus import SEQUENCE_LENGTH, require_sequences
 from ..engine.regression import ridge_regression
 from ..frame import LexFrame
-from ..halves import halves_of
-from ..selection import Indices, resolve_layers
-from ..tokens import Token
+from ..support.selection import Indices, resolve_layers
+from ..text.corpus import SEQUENCE_LENGTH, require_sequences
+from ..text.halves import halves_of
+from ..text.tokens import Token
 
 
 def probe(

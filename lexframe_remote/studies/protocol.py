@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ..cache import if_writable, locked, place
-from ..calibration import Calibration
-from ..corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences
 from ..errors import InputError, warn
+from ..fitting.calibration import Calibration
 from ..frame import LexFrame
-from ..progress import Reporter
 from ..results.study import Study
-from ..selection import (
+from ..support.cache import if_writable, locked, place
+from ..support.progress import Reporter
+from ..support.selection import (
     LENS_METHODS,
     Indices,
     needs_calibration,
@@ -28,7 +27,8 @@ from ..selection import (
     resolve_methods,
     whole_number,
 )
-from ..storage import digest, read_file, write_file
+from ..support.storage import digest, read_file, write_file
+from ..text.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences
 from .statistics import bootstrap
 
 Measured = dict[str, np.ndarray]

@@ -85,7 +85,7 @@ def cosine(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 def pearson(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Along the last axis."""
-    return cosine(one - one.mean(-1, keepdims=True), other - other.mean(-1, keepdims=True))
+    return stats.pearsonr(one.astype(float), other.astype(float), axis=-1).statistic
 
 
 def spearman(one: np.ndarray, other: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from scipy import sparse
 from ..errors import InputError
 from ..frame import LexFrame
 from ..results.study import Study
-from ..selection import whole_number
+from ..support.selection import whole_number
 from . import statistics
 from .protocol import Defaults, Measured, Protocol, Run
 

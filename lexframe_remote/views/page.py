@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ..files import PathLike, whole_file
-from ..results.base import jsonable
 from ..results.readings import Comparison, Reading
+from ..support.files import PathLike, whole_file
+from ..support.records import jsonable
 from .text import ORDERS_NOTE, edit_line, method_title, prompt_line, provenance, visible
 
 

@@ -8,7 +8,7 @@ from ..errors import InputError, import_extra
 from ..results.interventions import Attribution, Patching
 from ..results.readings import Comparison, Reading
 from ..results.study import Study
-from ..selection import PLOT_KINDS, one_of
+from ..support.selection import PLOT_KINDS, one_of
 
 
 def figure_of(result: Any, kind: str | None) -> Any:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ..files import GrowingFile, PathLike
+from ..support.files import GrowingFile, PathLike
 
 # A spreadsheet would run these as formulas. A leading apostrophe is doubled, so it can be undone.
 FORMULA = re.compile(r"['\t\r]|\s*[=+\-@]")

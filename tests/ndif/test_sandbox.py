@@ -15,7 +15,7 @@ from reference import whole_distribution
 from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences
 
 import lexframe_remote as lfr
-from lexframe_remote import calibrating
+from lexframe_remote.fitting import calibration_fit as calibrating
 from lexframe_remote.studies.statistics import cosine
 
 IDS, SOURCE = random_ids(30), random_ids(30, seed=1)

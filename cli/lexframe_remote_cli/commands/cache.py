@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lexframe_remote.selection import one_of, size_text
+from lexframe_remote.support.selection import one_of, size_text
 
 from ..command import command
 from ..options import AsJson
@@ -25,7 +25,7 @@ def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 @command
 def list_entries(as_json: AsJson = False) -> None:
     """List the calibrations, lenses, unfinished studies and jobs."""
-    from lexframe_remote import cache, storage
+    from lexframe_remote.support import cache, storage
 
     records = [
         {"kind": own.kind, "model": own.model, "about": own.about}
@@ -45,7 +45,7 @@ def clear(
     as_json: AsJson = False,
 ) -> None:
     """Delete what can be made again. Work in progress is left alone."""
-    from lexframe_remote import cache
+    from lexframe_remote.support import cache
 
     chosen = [one_of(kind, cache.KINDS, "kind") for kind in kinds or cache.REMAKEABLE]
     removed = cache.clear(chosen)

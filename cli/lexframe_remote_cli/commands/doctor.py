@@ -28,7 +28,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check versions, the cache, the key and the host, and run a tiny job."""
-    from lexframe_remote.remote.faults import own_versions, versions_text
+    from lexframe_remote.backends.faults import own_versions, versions_text
 
     checks: dict[str, Callable[[], str]] = {
         "versions": lambda: versions_text({"lexframe-remote": lfr.__version__} | own_versions()),
@@ -56,7 +56,7 @@ def doctor(
 
 
 def _cache() -> str:
-    from lexframe_remote.storage import cache_folder, home
+    from lexframe_remote.support.storage import cache_folder, home
 
     try:
         tempfile.TemporaryFile(dir=cache_folder("calibrations")).close()
@@ -68,8 +68,8 @@ def _cache() -> str:
 
 
 def _server_checks(model: str | None, timeout: float) -> dict[str, Callable[[], str]]:
-    from lexframe_remote.remote.faults import KEY_PAGE, versions_text
-    from lexframe_remote.remote.server import Server
+    from lexframe_remote.backends.faults import KEY_PAGE, versions_text
+    from lexframe_remote.backends.server import Server
 
     server = Server(timeout=timeout)
 

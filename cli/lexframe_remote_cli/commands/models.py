@@ -24,8 +24,8 @@ def models(
         if not as_json:
             typer.echo(f"\nAny Hub id or folder of these families works: {', '.join(FAMILIES)}.")
         return
+    from lexframe_remote.backends.server import Server
     from lexframe_remote.models.hub import cached_family
-    from lexframe_remote.remote.server import Server
 
     server, records = Server(timeout=timeout), []
     for own in sorted(server.deployments(), key=lambda own: (not own.running, own.name)):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lexframe_remote.selection import PATCH_PARTS, one_of
+from lexframe_remote.support.selection import PATCH_PARTS, one_of
 
 from ..options import (
     ChatOptions,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from lexframe_remote.selection import DIRECTIONS, SOLVERS, one_of
+from lexframe_remote.support.selection import DIRECTIONS, SOLVERS, one_of
 
 from ..options import AsJson, ChatOptions, MethodOptions, ModelOptions, PromptArgument, parse_layer
 from ..output import Output

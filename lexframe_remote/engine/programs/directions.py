@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from ..derivatives.vocabulary import Directions
 from ..forward import Truth, wanted_pass
 from ..network import Network
 from ..rows import Rows
+from ..scheduling import carry
 from ..targets import divergence
-from ..transport import carry
-from ..vocabulary import Directions
 
 
 def directions(

@@ -11,8 +11,8 @@ from ..forward import Truth, wanted_pass
 from ..maps import apply_map
 from ..network import Network
 from ..rows import Rows, spans, whole_rows
+from ..scheduling import true_prefix
 from ..targets import divergence
-from ..transport import true_prefix
 
 # Attention sinks make the first positions unlike the rest, so the Jacobian lens skips them.
 SKIPPED_POSITIONS = 16

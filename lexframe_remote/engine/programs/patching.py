@@ -13,8 +13,8 @@ import torch
 from ..forward import Truth, wanted_pass
 from ..network import Network
 from ..rows import Rows, spans, whole_rows
+from ..scheduling import WORKING_COPIES, start_groups, true_prefix
 from ..targets import coefficient, divergence, resolve_target
-from ..transport import WORKING_COPIES, start_groups, true_prefix
 
 
 def patch(

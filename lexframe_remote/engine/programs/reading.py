@@ -10,7 +10,7 @@ import torch
 from ..forward import Truth, wanted_pass, with_sources
 from ..network import Network
 from ..rows import Rows, spans
-from ..transport import carry, order_of
+from ..scheduling import carry, order_of
 
 NUMBERS_IN_CACHE = 800_000
 BLOCK = 128

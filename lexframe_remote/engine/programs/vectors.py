@@ -10,8 +10,8 @@ import torch
 from ..forward import Truth, wanted_pass, with_sources
 from ..network import Network
 from ..rows import Rows, spans
+from ..scheduling import WORKING_COPIES, carry
 from ..targets import divergence
-from ..transport import WORKING_COPIES, carry
 
 
 def states(

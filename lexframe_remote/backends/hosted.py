@@ -1,0 +1,133 @@
+"""A model on an NDIF server. This machine holds its configuration and tokenizer alone."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from ..errors import InputError, LexFrameError
+from ..models import budget, hub, loading
+from ..support.progress import Reporter
+from ..support.selection import size_text
+from . import trace
+from .base import Options, Programs, Subject
+from .faults import failure
+from .server import Deployment, Server, model_key
+
+
+class RemoteSubject(Subject):
+    is_remote = True
+
+    def __init__(self, model: Any, server: Server, options: Options, reporter: Reporter) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise InputError("A server runs its own copy of a model. Give the model's name.")
+        if options.device is not None:
+            raise InputError("A server chooses its own device. Leave the device out.")
+        self.server = server
+        try:
+            source = hub.locate(os.fspath(model), options.revision)
+        except hub.UnknownModel as error:
+            raise LexFrameError(
+                f"{error.name} is not hosted on {server.host}, or the Hub does not give out its "
+                f"tokenizer. {server.suggest(error.name)}"
+            ) from None
+        super().__init__(source, source.config(), options, reporter)
+        self.memory_budget = options.memory_budget or budget.server_budget(self.architecture)
+
+    @cached_property
+    def model(self) -> Any:
+        assert self.source
+        return loading.weightless(self.source, self.vocabulary.copy_of_tokenizer())
+
+    @cached_property
+    def deployment(self) -> Deployment | None:
+        """A running one if there is one. The server does not list every model it could run."""
+        matching = [
+            each
+            for each in self.server.deployments()
+            if each.name.lower() == self.name.lower()
+            and (each.revision or "main") == (self.options.revision or "main")
+            and each.key
+        ]
+        found = max(matching, key=lambda each: each.running, default=None)
+        if found:
+            self.server.time_limit = found.time_limit
+        return found
+
+    def time_limit(self) -> float | None:
+        """None while the server does not list the model, which it does a minute after its start."""
+        if self.deployment is None:
+            del self.deployment  # ask again next time
+            return self.server.time_limit
+        return self.deployment.time_limit or math.inf
+
+    def generation_config(self) -> Any:
+        assert self.source
+        if (self.source.folder / "generation_config.json").is_file():
+            return GenerationConfig.from_pretrained(self.source.folder)
+        return super().generation_config()
+
+    def run(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
+        job_id, files = self.submit(programs, maps), function_files(programs)
+        with self.reporter.status() as show:
+            reply = collect(self.server, job_id, self.name, files, show, is_new=True)
+        self._require_dtype(reply["dtype"])
+        self.note_checked(reply)
+        return reply
+
+    def submit(self, programs: Programs, maps: dict[str, Any]) -> str:
+        hosted = self.deployment
+        self._require_dtype(hosted.dtype if hosted else None)
+        request = self.request(programs, maps)
+        size = sum(tensor.nbytes for tensor in _tensors(request))
+        if size > budget.LARGEST_REQUEST:
+            raise self.server.too_large(size)
+        payload = trace.pack(self.model, request, bool(function_files(programs)))
+        key = hosted.key if hosted and hosted.key else model_key(self.name, self.options.revision)
+        with self.reporter.status() as show:
+            show(f"sending {size_text(len(payload))} to {self.server.host}")
+            return self.server.submit(key, payload)
+
+    def _require_dtype(self, found: str | None) -> None:
+        if found and self.options.dtype not in (None, found):
+            raise InputError(
+                f"{self.server.host} runs {self.name} in {found}, not {self.options.dtype}. "
+                "Leave the dtype out."
+            )
+
+
+def collect(
+    server: Server,
+    job_id: str,
+    model: str,
+    files: list[str],
+    show: Callable[[str], None],
+    is_new: bool,
+) -> dict[str, Any]:
+    answer = server.wait(job_id, show, is_new)
+    if answer["status"] == "ERROR":
+        raise failure(server, answer["description"], model, files)
+    show(f"downloading from {server.host}")
+    return server.download(job_id, answer)
+
+
+def function_files(programs: Programs) -> list[str]:
+    """The source files of the user's edit functions."""
+    functions = [own for _, arguments in programs for own in arguments.get("functions", [])]
+    codes = [getattr(getattr(own, "func", own), "__code__", None) for own in functions]
+    return sorted({code.co_filename if code else "" for code in codes})
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            if not isinstance(item, int):
+                yield from _tensors(item)

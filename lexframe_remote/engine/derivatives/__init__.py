@@ -1,0 +1,1 @@
+"""Derivatives of the transport, and the directions that they give."""

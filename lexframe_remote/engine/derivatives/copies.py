@@ -1,0 +1,152 @@
+"""Plain float32 copies of the model's modules, which autograd can see through.
+
+In NDIF's sandbox a module call has no gradient, and a weight is a meta tensor. A linear map
+is then recovered by calling it on the identity. A norm's gain is always found by calling it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..check import MISMATCH, relative_error, require_close
+from ..layers.opened import Block, call
+from ..layers.shortcuts import is_hooked
+from ..network import Network
+from ..rows import spans
+
+# A power of two is exact in every dtype, and lifts the weight clear of a bias's rounding.
+PROBE_SCALE = 256.0
+# The step of central differences, relative to the input's root mean square, by bytes a number.
+DIFFERENCE_STEPS = {2: 1.0, 4: 0.03, 8: 1e-4}
+# The same for the test of a Jacobian, relative to the input.
+TEST_STEPS = {2: 0.125, 4: 0.004, 8: 1e-4}
+
+
+class Weights:
+    """Makes the copies, and remembers in ``routes`` how their derivatives were obtained."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.architecture = network.architecture
+        self.routes: set[str] = set()
+
+    def matrix(self, envoy: Any, inputs: int, device: torch.device) -> tuple[Any, Any]:
+        """A linear module's weight [outputs, inputs] and bias (or None), in the model's dtype."""
+        module = envoy._module
+        transposed = type(module).__name__ == "Conv1D"
+        is_bare = (transposed or type(module) is torch.nn.Linear) and not is_hooked(module)
+        if is_bare and not module.weight.is_meta:
+            self.routes.add("autograd")
+            weight = module.weight.detach()
+            weight = weight.clone() if weight.is_inference() else weight  # autograd refuses those
+            bias = None if module.bias is None else module.bias.detach()
+            return weight.T if transposed else weight, bias
+
+        self.routes.add("identity probes")
+        bias = call(envoy, torch.zeros(1, inputs, dtype=self.network.dtype, device=device))[0]
+        weight = bias.new_empty(inputs, len(bias))
+        for at in spans(inputs, self.network.limits["probe_numbers"] // len(bias)):
+            probe = bias.new_zeros(at.stop - at.start, inputs)
+            probe.diagonal(at.start).fill_(PROBE_SCALE)
+            weight[at] = (call(envoy, probe).float() - bias) / PROBE_SCALE
+        return weight.T, bias
+
+    def linear(self, envoy: Any, inputs: int, device: torch.device) -> Any:
+        weight, bias = self.matrix(envoy, inputs, device)
+        weight, bias = weight.float(), None if bias is None else bias.float()
+        return lambda x: torch.nn.functional.linear(x, weight, bias)
+
+    def norm(self, envoy: Any, width: int, device: torch.device) -> Any:
+        centred, epsilon = self.architecture["norm_centres"], self.architecture["epsilon"]
+
+        def normalise(x: torch.Tensor) -> torch.Tensor:
+            x = x - x.mean(-1, keepdim=True) if centred else x
+            return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+
+        signs = 1.0 - 2.0 * (torch.arange(width, device=device) % 2)
+        probes = torch.stack([signs, -signs, 0 * signs]).to(self.network.dtype)
+        plus, minus, bias = call(envoy, probes).float()
+        gain = (plus - minus) / (2 * normalise(signs))
+        return lambda x: normalise(x) * gain + bias
+
+    def block(self, layer: int, length: int) -> Block:
+        block = self.network.block(layer, length, modules_only=True)
+        device, width = self.network.devices[layer], self.network.width
+        head_width, heads = self.architecture["head_width"], self.architecture["heads"]
+        each_head = self.architecture["norms_each_head"]
+        widths = {
+            "output": heads * head_width,
+            "query_norm": head_width * (1 if each_head else heads),
+            "key_norm": head_width * (1 if each_head else self.architecture["key_heads"]),
+        }
+        parts = {}
+        for role, envoy in block.parts.items():
+            if role == "mlp":
+                parts[role] = self._mlp(envoy, device)
+            else:
+                copy = self.norm if role.endswith("norm") else self.linear
+                parts[role] = copy(envoy, widths.get(role, width), device)
+        rotary: Any = block.rotary and tuple(table.float() for table in block.rotary)
+        return Block(parts, self.architecture, block.layer, rotary, block.limits)
+
+    def _mlp(self, envoy: Any, device: torch.device) -> Any:
+        settings = self.architecture["mlp"]
+        if settings["experts"]:
+            return lambda x: self._linearised_experts(envoy, x)
+        activation = _activation(settings["activation"])
+        *first, last = (envoy.get(path) for path in settings["parts"])
+        ups = [self.linear(part, self.network.width, device) for part in first]
+        down = self.linear(last, settings["width"], device)
+        if len(ups) == 1:
+            return lambda x: down(activation(ups[0](x)))
+        return lambda x: down(activation(ups[0](x)) * ups[1](x))
+
+    def _linearised_experts(self, envoy: Any, x: torch.Tensor) -> torch.Tensor:
+        """A mixture of experts at x, with its Jacobian there. Experts are no modules to probe."""
+        with torch.no_grad():
+            points = x.detach().flatten(0, -2).to(self.network.dtype)
+            value = call(envoy, points[None]).float().view_as(x)
+            jacobians = torch.stack([self._expert_jacobian(envoy, point) for point in points])
+            self._test_jacobians(envoy, points, jacobians)
+        step = (x - x.detach()).flatten(0, -2)
+        return value + (jacobians @ step[..., None]).view_as(x)
+
+    def _test_jacobians(self, envoy: Any, points: torch.Tensor, jacobians: torch.Tensor) -> None:
+        """Against the module's own change along its input, which keeps the choice of experts."""
+        step = TEST_STEPS[points.dtype.itemsize]
+        ends = torch.stack([points * (1 + step), points * (1 - step)])
+        plus, minus = call(envoy, ends).float()
+        predicted = (jacobians @ (ends[0].float() - ends[1].float())[..., None])[..., 0]
+        error = relative_error(predicted, plus - minus)
+        require_close(self.network, {"the derivative of its experts": error})
+
+    def _expert_jacobian(self, envoy: Any, point: torch.Tensor) -> torch.Tensor:
+        width = len(point)
+        identity = torch.eye(width, dtype=point.dtype, device=point.device)
+        router = envoy.gate._module.weight
+        if not (router.is_meta or router.is_inference()):
+            self.routes.add("autograd")
+            with torch.enable_grad():
+                copies = point.repeat(1, width, 1).requires_grad_()
+                return torch.autograd.grad(envoy(copies), copies, identity[None])[0][0].float()
+
+        # The choice of experts is held fixed: a difference across a switch would be garbage.
+        self.routes.add("central differences")
+        step = DIFFERENCE_STEPS[point.dtype.itemsize] * point.float().square().mean().sqrt()
+        probes = torch.cat([point + step * identity, point - step * identity])
+        chosen = envoy.gate(point[None].clone())[2].repeat(len(probes), 1)
+        shares = envoy.gate(probes)[0].float().gather(1, chosen).softmax(-1)
+        plus, minus = envoy.experts(probes, chosen, shares).float().chunk(2)
+        taken = probes[:width].diagonal().float() - probes[width:].diagonal().float()
+        return (plus - minus).T / taken
+
+
+def _activation(name: str) -> Any:
+    functional = torch.nn.functional
+    if name in ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"):
+        return lambda x: functional.gelu(x, approximate="tanh")
+    if name in ("silu", "gelu", "relu"):
+        return getattr(functional, name)
+    raise RuntimeError(f"{MISMATCH} it has no derivative for the activation {name}")

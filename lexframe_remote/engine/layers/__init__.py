@@ -1,0 +1,1 @@
+"""The two routes through a layer, each of which serves the recurrence."""

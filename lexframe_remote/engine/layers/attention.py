@@ -1,0 +1,123 @@
+"""Attention in which a row brings its own key and value, and reads the prefix from elsewhere.
+
+    out(t) = softmax([q(t) . k_prefix(s) for s < t] + [q(t) . k(t)]) . [v_prefix(s), v(t)]
+
+Shapes: q [S, N, H, D]; k, v [S, N, K, D]; prefix keys and values [S or 1, B, T, K, D].
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..rows import Rows, spans
+
+# With fewer rows a sequence, copying the prefix for the fused kernel costs more than it saves.
+FUSED_FROM_ROWS = 24
+# Fused kernels want a head width that is a multiple of eight.
+EXTRA_WIDTH = 8
+# A score can pass float16's range, so it travels as a multiple of this power of two.
+SCORE_UNIT = 1024.0
+
+
+def attend(
+    own: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+    prefix: tuple[torch.Tensor, torch.Tensor],
+    rows: Rows,
+    layer: dict[str, Any],
+    most_scores: int,
+) -> torch.Tensor:
+    """The heads' outputs side by side, [S, N, H * D], before the output projection."""
+    q, k, v = (rows.pad(part).unflatten(3, (own[1].shape[2], -1)) for part in own)
+    keys, values = (part[:, :, : rows.length].transpose(2, 3) for part in prefix)
+    positions = rows.pad(rows.index("position", q)[None])[0]
+    if rows.most >= FUSED_FROM_ROWS and layer["score_cap"] is None and not q.requires_grad:
+        causal = rows.is_whole and (layer["window"] or rows.length) >= rows.length
+        mixed = _fused(q, k, v, keys, values, None if causal else positions, layer)
+    else:
+        scores_per_row = q[:, :, 0, :, :, 0].numel() * rows.length
+        pieces = [
+            _explicit(q[:, :, at], k[:, :, at], v[:, :, at], keys, values, positions[:, at], layer)
+            for at in spans(rows.most, most_scores // scores_per_row)
+        ]
+        mixed = torch.cat(pieces, dim=2)
+    return rows.unpad(mixed).flatten(2).to(q.dtype)
+
+
+def _visible(positions: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
+    """[B, rows] -> [B, rows, T]: the earlier positions that each row may read."""
+    distance = positions[..., None] - torch.arange(length, device=positions.device)
+    return (distance > 0) & (distance < window) if window else distance > 0
+
+
+def _explicit(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    positions: torch.Tensor,
+    layer: dict[str, Any],
+) -> torch.Tensor:
+    q, k, v = (part.float().transpose(2, 3) for part in (q, k, v))  # [S, B, K, rows, group, D]
+    q = q * layer["scale"]
+    earlier = (q.flatten(3, 4) @ keys.float().mT).unflatten(3, q.shape[3:5])
+    scores = torch.cat([earlier, (q * k).sum(-1, keepdim=True)], dim=-1)
+    if layer["score_cap"] is not None:
+        scores = torch.tanh(scores / layer["score_cap"]) * layer["score_cap"]
+    visible = _visible(positions, keys.shape[3], layer["window"])
+    visible = torch.nn.functional.pad(visible, (0, 1), value=True)
+    weights = scores.masked_fill(~visible[:, None, :, None], -torch.inf).softmax(-1)
+    mixed = (weights[..., :-1].flatten(3, 4) @ values.float()).unflatten(3, q.shape[3:5])
+    return (mixed + weights[..., -1:] * v).transpose(2, 3)
+
+
+def _fused(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    positions: torch.Tensor | None,
+    layer: dict[str, Any],
+) -> torch.Tensor:
+    """The same in one fused kernel, which has no place for a key that differs by row.
+
+    One extra key stands in for all own keys. Each query carries its own score in spare
+    coordinates that only that key reads, and the key's value reports the weight that it got.
+    With the extra key first, the prefix moves up by one and the mask is the plain causal one.
+    """
+    starts, batch, count, key_heads, group, width = q.shape
+    length = keys.shape[3]
+    own_score = (q.float() * k.float()).sum(-1).permute(1, 0, 3, 4, 2) / SCORE_UNIT
+    shape = (batch, starts, key_heads, group)
+    # Some of CUDA's fused kernels cannot share a key among heads, so there each head gets a copy.
+    copies = 1 if q.device.type == "cpu" else group
+
+    wide_q = q.new_zeros((*shape, count, width + EXTRA_WIDTH))
+    wide_q[..., :width] = q.permute(1, 0, 3, 4, 2, 5)
+    wide_q[..., width] = own_score
+    wide_q[..., width + 1] = own_score - wide_q[..., width]  # what half precision rounded off
+    wide = []
+    for part, spare in ((keys, SCORE_UNIT), (values, 1.0)):
+        widened = q.new_zeros((*shape[:3], copies, length, width + EXTRA_WIDTH))
+        widened[..., 1:, :width] = part[..., :-1, :].transpose(0, 1)[:, :, :, None]
+        widened[..., 0, width : width + 2] = spare
+        wide.append(widened.flatten(1, 3))
+
+    mask = None
+    if positions is not None:
+        visible = _visible(positions, length - 1, layer["window"])
+        mask = torch.nn.functional.pad(visible, (1, 0), value=True)[:, None]
+    out = torch.nn.functional.scaled_dot_product_attention(
+        wide_q.flatten(1, 3),
+        wide[0],
+        wide[1],
+        mask,
+        is_causal=mask is None,
+        scale=layer["scale"],
+        enable_gqa=copies < group,
+    )
+    out = out.unflatten(1, shape[1:]).permute(1, 0, 4, 2, 3, 5)
+    return torch.addcmul(out[..., :width], out[..., width : width + 1], v)

@@ -1,0 +1,1 @@
+"""What is fitted to a model: its calibration, and the rival lenses."""

@@ -1,0 +1,141 @@
+"""The calibration and the lenses that serve one frame."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+
+from ..backends.base import Subject
+from ..errors import InputError, warn
+from ..models import budget
+from ..models.identity import Identity
+from ..support.selection import LENS_METHODS, needs_calibration
+from ..text.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences, sequences_of
+from .calibration import Calibration, Maps
+from .calibration_fit import calibrate, resolve_rank
+from .lens import Lens, cached_lens
+
+# What the engine reads of a map. The rest stays on this machine.
+SENT_FIELDS = ("bias", "matrix", "down", "up", "scale")
+
+
+class Fitted:
+    def __init__(self, subject: Subject, rank: int | str, upload_budget: int) -> None:
+        self.subject = subject
+        self.upload_budget = upload_budget
+        self.rank = resolve_rank(rank, subject, upload_budget)
+        self.calibration: Calibration | None = None
+        self.lenses: dict[str, Lens] = {}
+        self._default_for: Identity | None = None
+        self._accepted: dict[str, tuple[Any, Identity, dict[int, Any]]] = {}
+
+    def twin(self) -> Fitted:
+        twin = copy.copy(self)
+        twin.lenses, twin._accepted = dict(self.lenses), dict(self._accepted)
+        return twin
+
+    def calibrate(
+        self, texts: Any, rank: int | str, sequences: int | None, cache: bool
+    ) -> Calibration:
+        chosen = (
+            self.rank if rank == "auto" else resolve_rank(rank, self.subject, self.upload_budget)
+        )
+        most = sequences if sequences is not None or texts is not None else CALIBRATION_SEQUENCES
+        ids = sequences_of(texts, self.subject, most=most, most_tokens=self._most_tokens())
+        require_sequences(ids, max(2, sequences or 0), "A calibration", SEQUENCE_LENGTH)
+        with self.subject.turn():
+            calibration = calibrate(self.subject, ids, chosen, cache)
+        self.use_calibration(calibration)
+        return calibration
+
+    def use_calibration(self, calibration: Calibration) -> None:
+        self._require_configuration(calibration.model, "calibration")
+        if sorted(calibration.maps) != list(range(1, self.subject.depth + 1)):
+            raise InputError("The calibration is unfinished. Run `lexframe calibrate` again.")
+        self.calibration, self._default_for = calibration, None
+
+    def use_lens(self, lens: Lens) -> None:
+        lens.require_shape(self.subject.width, self.subject.depth)
+        if lens.model is None:
+            warn(f"This {lens.kind} lens names no model, so only its shape is checked.")
+        else:
+            self._require_configuration(lens.model, f"{lens.kind} lens")
+        self.lenses[lens.kind] = lens
+
+    def current_calibration(self) -> Calibration:
+        """The default one follows the weights; one that the user gave is never replaced."""
+        is_stale = self._default_for is not None and self._default_for != self.subject.identity()
+        if self.calibration is None or is_stale:
+            self.calibrate(None, "auto", None, cache=True)
+            self._default_for = self.subject.identity()
+        assert self.calibration
+        return self.calibration
+
+    def lens(self, kind: str) -> Lens:
+        if kind not in self.lenses:
+            self.use_lens(cached_lens(kind, self.subject.identity(), self.subject.reporter))
+        return self.lenses[kind]
+
+    def defined_layers(self, method: str, layers: list[int]) -> list[bool]:
+        if method not in LENS_METHODS:
+            return [True] * len(layers)
+        return [k in self.lens(method).maps or k == self.subject.depth for k in layers]
+
+    def supply(
+        self, methods: list[str], layers: list[int]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The maps that these methods need from these layers, and the fields of their ``Info``."""
+        maps: dict[str, Any] = {"typical": {}, "lenses": {}}
+        notes: dict[str, Any] = {method: {} for method in methods}
+        for kind in (method for method in methods if method in LENS_METHODS):
+            lens = self.lens(kind)
+            tensors = self._tensors(lens, f"{kind} lens")
+            maps["lenses"][kind] = {k: tensors[k] for k in layers if k in tensors}
+            notes[kind] = {"lens_fingerprint": lens.fingerprint}
+        if calibrated := [method for method in methods if needs_calibration(method)]:
+            calibration = self.current_calibration()
+            tensors = self._tensors(calibration, "calibration")
+            maps["typical"] = {k: own for k, own in tensors.items() if k > min(layers)}
+            for method in calibrated:
+                notes[method] = {
+                    "calibration_rank": calibration.rank,
+                    "calibration_fingerprint": calibration.fingerprint,
+                }
+            if 0 < calibration.rank < budget.lowest_measured_rank(self.subject.width):
+                warn(
+                    f"Rank {calibration.rank} is below d/64 ({self.subject.width // 64}), where "
+                    "faithfulness is unmeasured. Check it with `lexframe eval readings`."
+                )
+        return maps, notes
+
+    def _most_tokens(self) -> int:
+        """A calibration holds one layer's states of its whole text."""
+        fitting = self.subject.memory_budget // (4 * self.subject.width)
+        return max(CALIBRATION_SEQUENCES * SEQUENCE_LENGTH, fitting)
+
+    def _require_configuration(self, made_for: Identity, what: str) -> None:
+        """At once, before any weights are loaded. They are compared at first use."""
+        own = Subject.identity(self.subject)
+        if own.configuration != made_for.configuration:
+            own.require_same(made_for, what)
+
+    def _tensors(self, fitted: Calibration | Lens, what: str) -> dict[int, Any]:
+        """Kept between calls, since the engine moves them to their layers' devices."""
+        identity = self.subject.identity()
+        if self._accepted.get(what, (None, None))[:2] != (fitted, identity):
+            if fitted.model is not None:
+                self.subject.require_made_for_it(fitted.model, what)
+            self._accepted[what] = (fitted, identity, _as_tensors(fitted.maps))
+        return self._accepted[what][2]
+
+
+def _as_tensors(maps: Maps) -> dict[int, Any]:
+    with warnings.catch_warnings():  # that they are read-only: the engine never writes to them
+        warnings.simplefilter("ignore", UserWarning)
+        return {
+            layer: {name: torch.from_numpy(own[name]) for name in SENT_FIELDS if name in own}
+            for layer, own in maps.items()
+        }

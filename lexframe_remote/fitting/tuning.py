@@ -1,0 +1,111 @@
+"""Train the tuned lens: the head on M x + b, to the least KL from the model's output.
+
+It starts from the ridge regression of the last state on this one, whose loss is far below that
+of the identity. A few coordinates of a state are huge and would swamp the others'
+gradients, so Adam learns a correction that acts on standardised states.
+"""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..backends.base import Subject
+from ..engine.regression import ridge_regression
+from ..support.cache import if_writable, recall
+from ..support.storage import read_file, write_file
+from ..text.halves import halves_of
+from .calibration import Maps
+
+SEQUENCES_PER_STEP = 2
+REGRESSION_SEQUENCES = 32
+# Adam's rate, times the width. It falls linearly to zero.
+LEARNING_RATE = 0.3
+SECONDS_BETWEEN_SAVES = 20
+LEARNT = ("matrix", "bias")
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def fit_tuned(
+    subject: Subject, ids: list[list[int]], settings: dict[str, Any], partial: Path
+) -> Maps:
+    """Adds the "losses" [step, layer] to ``settings``."""
+    layers, steps = settings["layers"], settings["steps"]
+    if unfinished := recall(partial, lambda path: read_file(path, "unfinished lens")):
+        losses, stored = unfinished
+        state = {name: torch.tensor(array) for name, array in stored.items()}
+    else:
+        losses, state = [], _start(subject, ids[:REGRESSION_SEQUENCES], layers)
+    names = [f"{layer}.{name}" for layer in layers for name in LEARNT]
+    optimiser = torch.optim.Adam([state[name] for name in names], betas=(0.9, 0.99))
+    for name in names:
+        moments = {
+            kind: state.setdefault(f"{name}.{kind}", 0 * state[name]) for kind in ADAM_MOMENTS
+        }
+        optimiser.state[state[name]] = {"step": torch.tensor(float(len(losses))), **moments}
+
+    saved = time.monotonic()
+    with subject.reporter.bar("Fitting the tuned lens", steps, len(losses)) as reach:
+        for step in range(len(losses), steps):
+            batch = [ids[index] for index in _batch_of(step, len(ids), settings["seed"])]
+            arguments = {"sequences": batch, "maps": {k: _map_of(state, k) for k in layers}}
+            result = subject.run([("tuned_gradients", arguments)], {})["results"][0]
+            for layer, own in result["gradients"].items():  # Adam ignores constant factors
+                centred = own["matrix"].addr(own["bias"], -state[f"{layer}.mean"])
+                state[f"{layer}.matrix"].grad = centred / state[f"{layer}.spread"]
+                state[f"{layer}.bias"].grad = own["bias"]
+            optimiser.param_groups[0]["lr"] = LEARNING_RATE / subject.width * (1 - step / steps)
+            optimiser.step()
+            losses.append([result["losses"][layer] for layer in layers])
+            if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
+                arrays = {name: tensor.numpy() for name, tensor in state.items()}
+                with if_writable():
+                    write_file(partial, "unfinished lens", losses, arrays)
+                saved = time.monotonic()
+            reach(step + 1)
+    settings["losses"] = losses
+    return {k: {name: own.numpy() for name, own in _map_of(state, k).items()} for k in layers}
+
+
+def _map_of(state: dict[str, torch.Tensor], layer: int) -> dict[str, torch.Tensor]:
+    size, mean = state["output size"], state[f"{layer}.mean"]
+    matrix = state[f"{layer}.start"] + size * state[f"{layer}.matrix"] / state[f"{layer}.spread"]
+    shift = size * len(mean) ** 0.5 * state[f"{layer}.bias"]
+    return {"matrix": matrix, "bias": state["output mean"] + shift - matrix @ mean}
+
+
+def _start(subject: Subject, ids: list[list[int]], layers: list[int]) -> dict[str, torch.Tensor]:
+    """Position 0 is left out: it is often a hundred times larger than the rest."""
+    programs = [
+        (
+            "states",
+            {
+                "sequences": [own],
+                "positions": [list(range(1, len(own)))],
+                "layers": [*layers, subject.depth],
+                "edits": [],
+                "functions": [],
+            },
+        )
+        for own in ids
+    ]
+    states = torch.cat([own["states"] for own in subject.run(programs, {})["results"]], 1).float()
+    last, sides = states[-1], torch.tensor(halves_of([each[1:] for each in ids]).flat())
+    state = {"output mean": last.mean(0), "output size": last.std(0).median()}
+    for layer, x in zip(layers, states, strict=False):
+        spread = x.std(0).clamp_min(x.std(0).mean() / 10 + 1e-9)
+        start = ridge_regression(x / spread, last, sides).contiguous() / spread
+        own = {"start": start, "mean": x.mean(0), "spread": spread}
+        own |= {"matrix": torch.zeros_like(start), "bias": torch.zeros_like(spread)}
+        state |= {f"{layer}.{name}": tensor for name, tensor in own.items()}
+    return state
+
+
+def _batch_of(step: int, count: int, seed: int) -> list[int]:
+    """A function of the step alone, so that a resumed fit sees what an unbroken one would."""
+    drawn = [divmod(step * SEQUENCES_PER_STEP + i, count) for i in range(SEQUENCES_PER_STEP)]
+    return [int(np.random.default_rng([seed, epoch]).permutation(count)[i]) for epoch, i in drawn]

@@ -1,0 +1,77 @@
+"""Plan the engine's chunk sizes, and a remote calibration's rank, from budgets in bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..errors import InputError
+from .families import count_parameters
+
+DEFAULT_MEMORY = 2 * 10**9
+DEFAULT_UPLOAD = 80 * 10**6
+# The server holds 512 MB; the rest is left for code, ids and framing.
+LARGEST_REQUEST = 480 * 10**6
+# NDIF lets a model's process grow to 1.15 times its weights, plus 500 MiB.
+SERVER_SPARE_SHARE, SERVER_SPARE_BYTES = 0.15, 500 * 2**20
+SERVER_SAFETY = 0.7
+LARGEST_BATCH_TOKENS = 2048
+# Products gain nothing from more, and larger arrays leave the cache and cost page faults. A GPU or
+# a sandbox pays for each call instead, so there only memory limits a batch.
+ROWS_ON_A_CPU = 2560
+# Its id, text and probability, as arrays and then as JSON.
+BYTES_PER_TOP_TOKEN = 200
+
+
+def server_budget(architecture: dict[str, Any]) -> int:
+    weights = 2 * count_parameters(architecture, tied=True)
+    spare = SERVER_SPARE_SHARE * weights + SERVER_SPARE_BYTES
+    return int(min(DEFAULT_MEMORY, SERVER_SAFETY * spare))
+
+
+def state_bytes(architecture: dict[str, Any], tokens: int) -> int:
+    """The true states of every layer, which a pass keeps."""
+    return 4 * tokens * architecture["width"] * (architecture["depth"] + 1)
+
+
+def batch_tokens(architecture: dict[str, Any], budget: int) -> int:
+    return max(1, min(LARGEST_BATCH_TOKENS, budget // 8 // state_bytes(architecture, 1)))
+
+
+def plan_limits(
+    architecture: dict[str, Any], budget: int, tokens: int, on_own_cpu: bool
+) -> dict[str, int]:
+    """Each divisor is the bytes that one unit keeps alive, times the inverse of its share."""
+    free = max(budget - state_bytes(architecture, tokens), budget // 4)
+    mlp_row = 3 * 4 * architecture["mlp"]["width"]
+    head_row = 5 * 4 * architecture["vocabulary"]
+    rows = ROWS_ON_A_CPU if on_own_cpu else free
+    limits = {
+        "stream_rows": rows,
+        "stream_bytes": free // 3,
+        "scores": free // (16 * 8),
+        "mlp_rows": free // (mlp_row * 12),
+        "head_rows": free // (head_row * 3),
+        "probe_numbers": free // (16 * 8),
+        "calibration_rows": min(rows, free // (12 * 4 * architecture["width"] * 8)),
+    }
+    return {name: max(1, limit) for name, limit in limits.items()}
+
+
+def require_few_tokens(states: int, top_k: int, budget: int) -> None:
+    most = max(budget, DEFAULT_MEMORY) // BYTES_PER_TOP_TOKEN
+    if states * top_k > most:
+        raise InputError(
+            f"The top {top_k:,} tokens of {states:,} states are {states * top_k:,}, and the limit "
+            f"is {most:,}. Lower --top-k, read fewer states, or raise --memory-budget."
+        )
+
+
+def lowest_measured_rank(width: int) -> int:
+    return max(1, width // 64)
+
+
+def remote_rank(width: int, depth: int, upload: int) -> int:
+    """d/8, lowered to fit the budget, but not below d/64 while one request can hold that."""
+    per_rank = 2 * width * depth  # two int8 factors for each layer
+    floor = min(lowest_measured_rank(width), LARGEST_REQUEST // per_rank)
+    return max(1, floor, min(width // 8, min(upload, LARGEST_REQUEST) // per_rank))

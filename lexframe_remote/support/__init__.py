@@ -1,0 +1,1 @@
+"""What every stage uses: files, the cache, progress and the checks of arguments."""

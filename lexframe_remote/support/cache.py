@@ -1,0 +1,127 @@
+"""The cache folder and its locks. Only files with our own names are listed or deleted."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+
+from ..errors import InputError, LexFrameError, first_line, warn
+from .progress import Reporter
+from .storage import home, read_header
+
+Stored = TypeVar("Stored")
+
+REMAKEABLE = ("calibrations", "lenses", "studies")
+KINDS = (*REMAKEABLE, "jobs")
+OWN_NAME = re.compile(
+    r"\.?(?P<stem>(\w+-)?[0-9a-f]{16}(-v\d+)?)(\.(safetensors|partial|states|result))?(\.\w+\.tmp)?"
+    r"|[\w-]+\.(job|result)"
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    path: Path
+    size: int
+    model: str | None
+    about: str
+
+
+def entries(kinds: Iterable[str]) -> list[Entry]:
+    paths = [(kind, path) for kind in kinds for path in sorted((home() / kind).glob("*"))]
+    return [_entry(kind, path) for kind, path in paths if OWN_NAME.fullmatch(path.name)]
+
+
+def clear(kinds: Iterable[str]) -> list[Entry]:
+    """Returns what was removed. An entry that another process has locked stays."""
+    removed = []
+    for entry in entries(kinds):
+        name = OWN_NAME.fullmatch(entry.path.name)
+        lock = entry.path.with_name(f"{(name and name['stem']) or 'clear'}.lock")
+        try:
+            with suppress(Timeout), FileLock(lock, timeout=0):
+                if entry.path.is_dir():
+                    shutil.rmtree(entry.path)
+                else:
+                    entry.path.unlink(missing_ok=True)
+                removed.append(entry)
+        except OSError as error:
+            raise LexFrameError(
+                f"Cannot remove {entry.path}: {first_line(error)}. Check the folder's permissions."
+            ) from None
+    return removed
+
+
+def place(kind: str, name: str) -> Path:
+    return home() / kind / name
+
+
+@contextmanager
+def locked(path: Path, reporter: Reporter) -> Iterator[None]:
+    """The system frees the lock if its process is killed. What that process left is swept up."""
+    lock = FileLock(path.with_suffix(".lock"))
+    with if_writable():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0.5)
+        except Timeout:
+            reporter.say("Waiting for another process that is doing the same work.")
+            lock.acquire()
+        for leftover in path.parent.glob(f".{path.stem}*.tmp"):
+            leftover.unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def if_writable() -> Iterator[None]:
+    """Around a write to the cache, whose failure must not cost the caller their result."""
+    try:
+        yield
+    except (OSError, LexFrameError):
+        warn(
+            f"The cache {home()} is full or read-only, so new work is not kept. "
+            "Free some space, or set LEXFRAME_HOME to another folder."
+        )
+
+
+def recall(path: Path, load: Callable[[Path], Stored]) -> Stored | None:
+    """None where the work must be done, or done again."""
+    if not os.path.exists(path):
+        return None
+    with suppress(InputError):
+        return load(path)
+    warn(f"The cached file {path} is damaged, so it is made again.")
+    return None
+
+
+def discard(*paths: Path) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _entry(kind: str, path: Path) -> Entry:
+    size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+    if kind == "jobs":
+        return Entry(kind, path, size, None, path.name)
+    if path.suffix != ".safetensors":
+        return Entry(kind, path, size, None, "unfinished")
+    try:
+        header = read_header(path, "lens" if kind == "lenses" else "calibration")
+    except InputError:
+        return Entry(kind, path, size, None, "damaged")
+    what = header["kind"] if kind == "lenses" else f"rank {header['rank']}"
+    tokens = header.get("settings", header)["tokens"]
+    return Entry(kind, path, size, header["model"]["name"], f"{what}, {tokens:,} tokens")

@@ -1,0 +1,1 @@
+"""What callers give: prompts, tokens, edits, corpora and files of them."""

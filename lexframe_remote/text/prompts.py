@@ -1,0 +1,139 @@
+"""Prompts as callers give them, and as token ids."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..errors import InputError
+from ..support.records import Frozen, jsonable, storable
+from ..support.selection import Indices, plain, resolve_index
+from .tokens import Token, Vocabulary
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A prompt with options that override the call's.
+
+    ``columns`` are carried into the result, and errors name ``origin``, such as a file's line.
+    ``template_options`` go to the chat template. A call refuses an option that it cannot honour.
+    """
+
+    text: Any
+    _: KW_ONLY
+    track: Sequence[Token] | None = None
+    positions: Indices | None = None
+    edits: Sequence[Any] | None = None
+    columns: Mapping[str, Any] | None = None
+    origin: str | None = None
+    template_options: Mapping[str, Any] | None = None
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Tokenized(Frozen):
+    """A prompt as the model sees it."""
+
+    text: str
+    ids: np.ndarray | Any
+    tokens: np.ndarray
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def to_json(self) -> dict[str, Any]:
+        own = {"text": self.text, "ids": self.ids, "tokens": self.tokens, "columns": self.columns}
+        return jsonable(own)
+
+
+class Continuation:
+    """What a generation is as a prompt: its own prompt, what followed, and the edits in force."""
+
+    prompt: Tokenized
+    text: str
+    ids: np.ndarray
+    edits: tuple[Any, ...]
+
+
+class TextSide(Protocol):
+    """What reading text needs of a model."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def max_length(self) -> int: ...
+
+
+def tokenize(prompt: Any, model: TextSide) -> Tokenized:
+    vocabulary, max_length = model.vocabulary, model.max_length
+    prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+    if prompt.template_options and not is_chat(prompt.text):
+        raise InputError("Template options need a chat. Give messages, or add --chat.")
+    text, ids = _text_and_ids(prompt.text, vocabulary, prompt.template_options or {})
+    if not ids or text == "":
+        raise InputError("The prompt is empty. Give at least one token.")
+    if len(ids) > max_length:
+        raise InputError(
+            f"The prompt has {len(ids)} tokens, and the model takes {max_length} at most. "
+            "Shorten it."
+        )
+    ids = [vocabulary.checked_id(token) for token in ids]
+    text = vocabulary.decode(ids) if text is None else text
+    return Tokenized(text, ids, vocabulary.texts(ids), dict(prompt.columns or {}))
+
+
+def content_of(prompt: Any) -> Any:
+    """A prompt without the options around it."""
+    return prompt.text if isinstance(prompt, Prompt) else prompt
+
+
+def is_chat(content: Any) -> bool:
+    is_list = isinstance(content, list | tuple) and bool(content)
+    return is_list and all(isinstance(item, Mapping) for item in content)
+
+
+def find(prompt: Tokenized, text: str, occurrence: int | None, vocabulary: Vocabulary) -> list[int]:
+    whole, spans = vocabulary.spans(prompt.text, prompt.ids.tolist())
+    wanted: Any = text if isinstance(whole, str) else text.encode()
+    matches = [match.span() for match in re.finditer(re.escape(wanted), whole)] if text else []
+    if not matches:
+        raise InputError(f"{text!r} is not in the prompt. Check its spelling and letter case.")
+    if occurrence is not None:
+        matches = [matches[resolve_index(occurrence, len(matches), "occurrence")]]
+    return [
+        position
+        for position, (start, end) in enumerate(spans)
+        if any(start < match_end and match_start < end for match_start, match_end in matches)
+    ]
+
+
+def _text_and_ids(
+    prompt: Any, vocabulary: Vocabulary, template_options: Mapping[str, Any]
+) -> tuple[str | None, list[Any]]:
+    if isinstance(prompt, str):
+        return prompt, vocabulary.require_known(vocabulary.encode(prompt))
+    if isinstance(prompt, Tokenized):
+        return prompt.text, prompt.ids.tolist()
+    if isinstance(prompt, Continuation):
+        return prompt.prompt.text + prompt.text, prompt.prompt.ids.tolist() + prompt.ids.tolist()
+    items = plain(prompt)
+    if not isinstance(items, list | tuple | range):
+        raise InputError(
+            f"A prompt cannot be {type(prompt).__name__}. Give text, token ids or chat messages."
+        )
+    if is_chat(items):
+        text = vocabulary.render_chat(list(items), template_options)  # type: ignore[arg-type]
+        return text, vocabulary.require_known(vocabulary.encode(text, special=False))
+    items = [plain(item) for item in items]
+    if len(items) == 1 and isinstance(items[0], list):  # a tokenizer's batch of one
+        items = items[0]
+    if any(isinstance(item, str | list) for item in items):
+        raise InputError("This is a list of prompts. Give one, or use read_many or compare_many.")
+    return None, items

@@ -1,0 +1,208 @@
+"""Between text and token ids."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..errors import InputError, first_line
+from ..support.selection import is_integer, plain
+from .chat import template_arguments
+
+Token: TypeAlias = int | str
+
+SENTENCEPIECE_SPACE = "▁"
+# A tokenizer takes a hundred bytes of memory for each.
+MOST_CHARACTERS = 2_000_000
+# Enough of a prompt's end to decide how the text after it is cut.
+CONTEXT_CHARACTERS = 200
+
+
+@cache
+def _byte_alphabet() -> dict[str, int]:
+    """The byte that each character of a byte-level vocabulary stands for."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+class Vocabulary:
+    """``size`` is the model's, which may exceed the tokenizer's."""
+
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self.tokenizer = tokenizer
+        self.size = size
+        self._texts: dict[int, str] = {-1: ""}
+
+    def copy_of_tokenizer(self) -> Any:
+        """For nnsight, which sets the padding. A deep copy of a large vocabulary is slow."""
+        twin = copy.copy(self.tokenizer)
+        for name, value in vars(twin).items():
+            if isinstance(value, dict | list):
+                vars(twin)[name] = copy.copy(value)
+        return twin
+
+    def text(self, token: int) -> str:
+        """Decoded where whole, with escaped bytes where it is part of a character."""
+        if token not in self._texts:
+            self._texts[token] = self._bytes(token).decode("utf-8", "backslashreplace")
+        return self._texts[token]
+
+    def texts(self, ids: Any) -> np.ndarray:
+        ids = np.asarray(ids)
+        texts = [self.text(token) for token in ids.ravel().tolist()]
+        return np.array(texts, dtype=object).reshape(ids.shape)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        if self._spelling == "other":
+            return str(self.tokenizer.decode(list(ids)))
+        return b"".join(map(self._bytes, ids)).decode("utf-8", "backslashreplace")
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """With the tokenizer's own special tokens, once."""
+        if len(text) > MOST_CHARACTERS:
+            raise InputError(
+                f"The text has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}. "
+                "Shorten it."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"Character {error.start} of the text is not valid Unicode. Write it as UTF-8."
+            ) from None
+        ids = list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+        bos = self.tokenizer.bos_token_id
+        if special and ids[:2] == [bos, bos] and ids != self.encode(text, special=False):
+            return ids[1:]
+        return ids
+
+    def continuation(self, text: str, after: str = "\n") -> list[int]:
+        """The tokens of ``text`` within a longer one, where no tokenizer puts a space in front."""
+        for before in (after[-CONTEXT_CHARACTERS:], "\n", "a", ""):
+            start, whole = self.encode(before, False), self.encode(before + text, False)
+            if whole[: len(start)] == start and len(whole) > len(start):
+                return self.require_known(whole[len(start) :])
+        raise InputError(f"{text!r} gives no token. Give other text, or a token's id.")
+
+    def render_chat(self, messages: list[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+        """A last message from the assistant is a prefilled answer, which the model continues."""
+        for message in messages:
+            if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+                raise InputError('Each chat message needs a "role" and a "content", both text.')
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                "This model has no chat template. Give plain text, or choose an instruction-tuned "
+                "model such as smollm2-instruct."
+            )
+        variables = template_arguments(self.tokenizer.get_chat_template(), options)
+        prefilled = messages[-1]["role"] == "assistant"
+        try:
+            text = self.tokenizer.apply_chat_template(
+                [dict(message) for message in messages],
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                **variables,
+            )
+        except Exception as error:
+            raise InputError(
+                f"The model's chat template refuses these messages: {first_line(error)}. "
+                "Change their roles or order."
+            ) from None
+        return str(text)
+
+    def checked_id(self, token: Any) -> int:
+        if not is_integer(token) or not 0 <= token < self.size:
+            raise InputError(f"{token!r} is no token id. Ids run from 0 to {self.size - 1}.")
+        return int(token)
+
+    def require_known(self, ids: list[int]) -> list[int]:
+        """Of ids that the tokenizer gave."""
+        if max(ids, default=0) >= self.size:
+            raise InputError(
+                f"The tokenizer is larger than the model: it has {len(self.tokenizer):,} tokens, "
+                f"the model {self.size:,}, and {self.text(max(ids))!r} is among those too many. "
+                "Use the model's own tokenizer, or resize its embeddings."
+            )
+        return ids
+
+    def is_control(self, token: int) -> bool:
+        """A marker such as the start of a turn, after which text begins anew."""
+        added = self._added.get(int(token))
+        return added is not None and (added.special or added.content.startswith(("<", "[")))
+
+    def id_of(self, token: Token) -> int:
+        if not isinstance(token, str):
+            return self.checked_id(plain(token))
+        found = self.single(token)
+        if found is not None:
+            return self.require_known([found])[0]
+        pieces = self.encode(token, special=False)
+        if pieces in ([], [self.tokenizer.unk_token_id]):
+            raise InputError(f"{token!r} is not in the vocabulary. Give one token, or its id.")
+        word = token.strip()
+        cases = (word, word.capitalize(), word.lower())
+        spellings = [space + case for case in cases for space in (" ", "")]
+        single = next((own for own in spellings if self.single(own) is not None), None)
+        raise InputError(
+            f"{token!r} is {len(pieces)} tokens: {', '.join(repr(self.text(i)) for i in pieces)}. "
+            + (f"{single!r} is one token." if single else "Give one of them, usually the first.")
+        )
+
+    def spans(self, text: str, ids: list[int]) -> tuple[Any, list[tuple[int, int]]]:
+        """The prompt as text or as bytes, and where each token lies in it."""
+        if self._spelling == "other" and self.tokenizer.is_fast:
+            for special in (True, False):
+                found = self.tokenizer(
+                    text, add_special_tokens=special, return_offsets_mapping=True
+                )
+                if found["input_ids"] == ids:
+                    return text, found["offset_mapping"]
+        pieces = [self._bytes(token) for token in ids]
+        ends = np.cumsum([0, *map(len, pieces)]).tolist()
+        return b"".join(pieces), list(itertools.pairwise(ends))
+
+    def single(self, text: str) -> int | None:
+        """The one token that spells the text, if there is one."""
+        unknown = self.tokenizer.unk_token_id if text != self.tokenizer.unk_token else None
+        if self._spelling == "sentencepiece":  # encoding would put a space in front
+            found = self.tokenizer.convert_tokens_to_ids(text.replace(" ", SENTENCEPIECE_SPACE))
+            if found not in (None, unknown):
+                return int(found)
+        ids = self.encode(text, special=False)
+        if len(ids) == 2 and self.text(ids[0]) == " " and self.text(ids[1]) == text:
+            del ids[0]  # the tokenizer's own space
+        return ids[0] if len(ids) == 1 and ids[0] != unknown else None
+
+    @cached_property
+    def _spelling(self) -> str:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        decoder = repr(getattr(backend, "decoder", ""))
+        if "ByteLevel" in decoder:
+            return "bytes"
+        is_sentencepiece = SENTENCEPIECE_SPACE in decoder or hasattr(self.tokenizer, "sp_model")
+        return "sentencepiece" if is_sentencepiece else "other"
+
+    @cached_property
+    def _added(self) -> dict[int, Any]:
+        return dict(self.tokenizer.added_tokens_decoder)
+
+    def _bytes(self, token: int) -> bytes:
+        piece = self.tokenizer.convert_ids_to_tokens(int(token))
+        if piece is None:
+            return f"<id {token}>".encode()
+        if self._spelling == "sentencepiece":
+            byte = re.fullmatch(r"<0x([0-9A-F]{2})>", piece)
+            return (
+                bytes.fromhex(byte[1]) if byte else piece.replace(SENTENCEPIECE_SPACE, " ").encode()
+            )
+        if self._spelling == "bytes" and token not in self._added:
+            return bytes(_byte_alphabet()[character] for character in piece)
+        return str(piece).encode()
