@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SERVER := $(BIN)/python tests/ndif/ndif-cpu --env $(NDIF_ENV) --sandbox
 NDIF_TESTS := $(BIN)/python -m pytest -o addopts= tests/ndif
 
-.PHONY: demo test lint test-ndif test-ndif-families bench bench-ndif parity server peer
+.PHONY: demo test lint test-ndif test-ndif-families bench bench-ndif parity zoo server peer
 
 demo: $(VENV)/installed
 	$(BIN)/lexframe read "The Eiffel Tower is located in the city of"
@@ -27,6 +27,9 @@ test-ndif: server
 test-ndif-families: server
 	for some in "olmo or smollm3 or llama" "mistral or mixtral or qwen" "gemma or gpt"; do \
 	    $(SERVER) -- $(NDIF_TESTS)/test_families.py -k "$$some" || exit 1; done
+
+zoo: $(VENV)/installed
+	$(BIN)/python tests/zoo.py
 
 bench: peer
 	$(BIN)/python benchmarks/speed.py

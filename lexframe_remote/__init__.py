@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .fitting.calibration import Calibration
     from .fitting.lens import Lens
     from .frame import LexFrame
+    from .models.structure import Structure
     from .operations.jobs import Job
     from .results import load
     from .results.base import Info
@@ -36,6 +37,7 @@ _MODULES = {
     "text.answers": ["Answer"],
     "fitting.calibration": ["Calibration"],
     "text.edits": ["Ablate", "Add", "Contrast", "Patch"],
+    "models.structure": ["Structure"],
     "frame": ["LexFrame"],
     "text.inputs.prompt_files": ["read_prompts"],
     "operations.jobs": ["Job"],
@@ -73,6 +75,7 @@ __all__ = [
     "Reading",
     "RemoteError",
     "Steering",
+    "Structure",
     "Study",
     "VectorReading",
     "__version__",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec
 
 from .backends.base import Options, Subject
 from .backends.hosted import RemoteSubject
@@ -20,25 +21,18 @@ from .fitting.supply import Fitted
 from .models import budget
 from .models.aliases import DEFAULT_MODEL
 from .models.loading import dtype_name
-from .operations import directions, effects, generation, reading
+from .models.structure import Structure
+from .operations import attribution, directions, generation, patching, reading, runner
 from .operations.batching import prepare
 from .operations.jobs import Job
-from .operations.runner import Runner, Submitter
+from .operations.plan import Plan, Result
 from .results.interventions import Attribution, Generation, Patching, Steering
 from .results.readings import Comparison, Reading
 from .results.vectors import Directions, States, VectorReading
 from .support.files import PathLike
+from .support.methods import DEFAULT_METHODS, LENS_METHODS, resolve_method, resolve_methods
 from .support.progress import Reporter
-from .support.selection import (
-    DEFAULT_METHODS,
-    LENS_METHODS,
-    SOLVERS,
-    Indices,
-    one_of,
-    resolve_method,
-    resolve_methods,
-    resolve_size,
-)
+from .support.selection import ROUTES, SOLVERS, Indices, one_of, resolve_size
 from .text.corpus import sequences_of
 from .text.edits import Contrast, Edit, listed_edits
 from .text.prompts import Tokenized, find
@@ -46,21 +40,25 @@ from .text.resolving import listed_prompts, resolve
 from .text.tokens import Token
 
 Order = int | str | None
-SUBMITTABLE = (
-    "read",
-    "compare",
-    "read_many",
-    "compare_many",
-    "states",
-    "states_by_position",
-    "attribute",
-    "patch",
-    "readout",
-    "basis",
-    "read_vectors",
-    "steer",
-    "generate",
-)
+Arguments = ParamSpec("Arguments")
+
+# The methods that can be submitted as jobs, each as the function that makes its plan.
+PLANNERS: dict[str, Callable[..., Plan[Any]]] = {}
+
+
+def _planned(
+    planner: Callable[Concatenate[LexFrame, Arguments], Plan[Result]],
+) -> Callable[Concatenate[LexFrame, Arguments], Result]:
+    """A method that makes a plan becomes one that runs it, and returns its result."""
+
+    @functools.wraps(planner)
+    def run(self: LexFrame, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with self._subject.turn():
+            return runner.run(planner(self, *arguments, **options), self._fitted)
+
+    PLANNERS[planner.__name__] = planner
+    run.__annotations__["return"] = run.__annotations__["return"].removeprefix("Plan[")[:-1]
+    return run
 
 
 class LexFrame:
@@ -83,6 +81,8 @@ class LexFrame:
         timeout: The longest wait for one remote job, in seconds.
         force: Load a model that seems too large for this machine.
         progress: Show notices and progress on standard error.
+        route: "general" lets any model run its own layers; "opened" is quicker, for known types.
+        structure: Where the layers, mixers and head are, if they are not found by their names.
     """
 
     def __init__(
@@ -102,11 +102,24 @@ class LexFrame:
         timeout: float | None = None,
         force: bool = False,
         progress: bool = True,
+        route: str = "auto",
+        structure: Structure | None = None,
     ) -> None:
         if isinstance(calibration, str | os.PathLike):
             calibration = Calibration.load(calibration)
+        if structure is not None and not isinstance(structure, Structure):
+            raise InputError(f"The structure is {structure!r}. Give an lfr.Structure.")
         memory = None if memory_budget is None else resolve_size(memory_budget, "The memory budget")
-        options = Options(tokenizer, revision, dtype_name(dtype), device, memory, force)
+        options = Options(
+            tokenizer,
+            revision,
+            dtype_name(dtype),
+            device,
+            memory,
+            force,
+            one_of(route, ROUTES, "route"),
+            structure,
+        )
         self._subject: Subject
         if remote:
             server = Server(remote if isinstance(remote, str) else None, timeout)
@@ -115,7 +128,6 @@ class LexFrame:
             self._subject = LocalSubject(model, options, Reporter(progress))
         self.tokenizer = self._subject.vocabulary.tokenizer
         self._fitted = Fitted(self._subject, rank, resolve_size(upload_budget, "The upload budget"))
-        self._runner = Runner(self._fitted)
         if calibration is not None:
             self.use_calibration(calibration)
             if rank != "auto" and calibration.rank != self._fitted.rank:
@@ -191,7 +203,6 @@ class LexFrame:
         """A second frame on the same model, whose calibration can differ from this one's."""
         twin = copy.copy(self)
         twin._fitted = self._fitted.twin()
-        twin._runner = Runner(twin._fitted)
         if calibration is not None:
             twin.use_calibration(calibration)
         return twin
@@ -221,6 +232,7 @@ class LexFrame:
         """Ours, or a file of the jacobian-lens or tuned-lens package."""
         self._fitted.use_lens(lens if isinstance(lens, Lens) else Lens.load(lens))
 
+    @_planned
     def read(
         self,
         prompt: Any,
@@ -232,12 +244,13 @@ class LexFrame:
         top_k: int = 5,
         track: Sequence[Token] = (),
         edits: Sequence[Edit] = (),
-    ) -> Reading:
+    ) -> Plan[Reading]:
         """What each layer holds about the next token, by one method."""
         methods = [resolve_method(method, order)]
         reader = reading.Reader(self._fitted, methods, layers, positions, top_k, track, edits)
-        return self._runner.run(reader.plan("read", [reader.entry(prompt)]))
+        return reader.plan("read", [reader.entry(prompt)])
 
+    @_planned
     def compare(
         self,
         prompt: Any,
@@ -248,12 +261,13 @@ class LexFrame:
         top_k: int = 5,
         track: Sequence[Token] = (),
         edits: Sequence[Edit] = (),
-    ) -> Comparison:
+    ) -> Plan[Comparison]:
         """``{method: Reading}``, from one run."""
         chosen = resolve_methods(methods)
         reader = reading.Reader(self._fitted, chosen, layers, positions, top_k, track, edits)
-        return self._runner.run(reader.plan("compare", [reader.entry(prompt)]))
+        return reader.plan("compare", [reader.entry(prompt)])
 
+    @_planned
     def read_many(
         self,
         prompts: Iterable[Any],
@@ -261,19 +275,20 @@ class LexFrame:
         order: Order = None,
         method: str | None = None,
         **options: Any,
-    ) -> list[Reading]:
+    ) -> Plan[list[Reading]]:
         """``read`` for each prompt, in batches, with the same options."""
         reader = reading.Reader(self._fitted, [resolve_method(method, order)], **options)
         entries = list(reader.entries(listed_prompts(prompts)))
-        return self._runner.run(reader.plan("read_many", entries))
+        return reader.plan("read_many", entries)
 
+    @_planned
     def compare_many(
         self, prompts: Iterable[Any], *, methods: Sequence[str] = DEFAULT_METHODS, **options: Any
-    ) -> list[Comparison]:
+    ) -> Plan[list[Comparison]]:
         """``compare`` for each prompt, in batches, with the same options."""
         reader = reading.Reader(self._fitted, resolve_methods(methods), **options)
         entries = list(reader.entries(listed_prompts(prompts)))
-        return self._runner.run(reader.plan("compare_many", entries))
+        return reader.plan("compare_many", entries)
 
     def iter_compare(
         self, prompts: Iterable[Any], *, methods: Sequence[str] = DEFAULT_METHODS, **options: Any
@@ -284,8 +299,9 @@ class LexFrame:
             deque(reader.entries(prompts), maxlen=0)
         windows = reader.windows(reader.entries(prompts, tells=not is_list))
         plans = (reader.plan("compare_many", window) for window in windows)
-        return (comparison for plan in plans for comparison in self._runner.run(plan))
+        return (comparison for plan in plans for comparison in runner.run(plan, self._fitted))
 
+    @_planned
     def states(
         self,
         prompts: Iterable[Any],
@@ -293,7 +309,7 @@ class LexFrame:
         layers: Indices | None = None,
         position: int = -1,
         edits: Sequence[Edit] = (),
-    ) -> States:
+    ) -> Plan[States]:
         """The residual stream, [prompt, layer, d]. The last layer's is before the final norm."""
         taken: dict[str, Any] = {"positions": position, "edits": listed_edits(edits)}
         items = [
@@ -302,15 +318,17 @@ class LexFrame:
         ]
         if not items or any(len(item.positions) != 1 for item in items):
             raise InputError("states takes one position in each of one or more prompts.")
-        return self._runner.run(reading.plan_states(self._subject, items, layers))
+        return reading.plan_states(self._subject, items, layers)
 
+    @_planned
     def states_by_position(
         self, prompt: Any, *, layers: Indices | None = None, edits: Sequence[Edit] = ()
-    ) -> States:
+    ) -> Plan[States]:
         """The residual stream at every position of one prompt, [position, layer, d]."""
         item = prepare(resolve(prompt, self._subject, positions="all", edits=edits), self._subject)
-        return self._runner.run(reading.plan_states(self._subject, [item], layers))
+        return reading.plan_states(self._subject, [item], layers)
 
+    @_planned
     def attribute(
         self,
         prompt: Any,
@@ -323,18 +341,18 @@ class LexFrame:
         heads: bool = False,
         source: Any = None,
         source_position: int | None = None,
-    ) -> Attribution:
+    ) -> Plan[Attribution]:
         """The effect of every write on a target, against zero or against ``source``'s write.
 
         An order gives the total effect, after later layers have responded; ``method="direct"``
         gives what the write itself says to the output.
         """
         chosen = resolve_method(method, order, attributes=True)
-        plan = effects.plan_attribution(
+        return attribution.plan_attribution(
             self._fitted, prompt, target, chosen, position, linear, heads, source, source_position
         )
-        return self._runner.run(plan)
 
+    @_planned
     def patch(
         self,
         prompt: Any,
@@ -346,13 +364,13 @@ class LexFrame:
         positions: Indices = "all",
         source_positions: Indices | None = None,
         heads: bool = False,
-    ) -> Patching:
+    ) -> Plan[Patching]:
         """Put the source's state or write in each place in turn, and finish the model."""
-        plan = effects.plan_patching(
+        return patching.plan_patching(
             self._subject, prompt, source, target, part, layers, positions, source_positions, heads
         )
-        return self._runner.run(plan)
 
+    @_planned
     def readout(
         self,
         prompt: Any,
@@ -362,13 +380,14 @@ class LexFrame:
         order: Order = None,
         method: str | None = None,
         position: int = -1,
-    ) -> Directions:
+    ) -> Plan[Directions]:
         """The gradient of each token's coefficient with respect to the state."""
         chosen = resolve_method(method, order)
-        return self._runner.run(
-            directions.plan_directions(self._fitted, prompt, tokens, chosen, layers, position, None)
+        return directions.plan_directions(
+            self._fitted, prompt, tokens, chosen, layers, position, None
         )
 
+    @_planned
     def basis(
         self,
         prompt: Any,
@@ -379,15 +398,14 @@ class LexFrame:
         method: str | None = None,
         position: int = -1,
         solver: str = "exact",
-    ) -> Directions:
+    ) -> Plan[Directions]:
         """The move that raises a token's coefficient by one, and the others' least."""
         chosen, solver = resolve_method(method, order), one_of(solver, SOLVERS, "solver")
-        return self._runner.run(
-            directions.plan_directions(
-                self._fitted, prompt, tokens, chosen, layers, position, solver
-            )
+        return directions.plan_directions(
+            self._fitted, prompt, tokens, chosen, layers, position, solver
         )
 
+    @_planned
     def read_vectors(
         self,
         vectors: Any,
@@ -400,14 +418,14 @@ class LexFrame:
         order: Order = None,
         method: str | None = None,
         top_k: int = 5,
-    ) -> VectorReading:
+    ) -> Plan[VectorReading]:
         """Add each vector to a state at ``scale`` times |x|, or "replace" the state with it."""
         chosen = resolve_method(method, order)
-        plan = directions.plan_vector_reading(
+        return directions.plan_vector_reading(
             self._fitted, vectors, layer, prompt, position, mode, scale, chosen, top_k
         )
-        return self._runner.run(plan)
 
+    @_planned
     def steer(
         self,
         prompt: Any,
@@ -420,14 +438,14 @@ class LexFrame:
         position: int = -1,
         solver: str = "exact",
         top_k: int = 5,
-    ) -> Steering:
+    ) -> Plan[Steering]:
         """Find the smallest move that makes a token, by default the runner-up, the top one."""
         chosen = resolve_method(method, order)
-        plan = directions.plan_steering(
+        return directions.plan_steering(
             self._fitted, prompt, toward, layer, direction, chosen, position, solver, top_k
         )
-        return self._runner.run(plan)
 
+    @_planned
     def generate(
         self,
         prompt: Any,
@@ -436,16 +454,13 @@ class LexFrame:
         max_new_tokens: int = 20,
         temperature: float = 0.0,
         seed: int | None = None,
-    ) -> Generation:
+    ) -> Plan[Generation]:
         """Continue the prompt. An edit at a negative position stays at that token of the prompt."""
-        return self._runner.run(
-            generation.plan_generation(
-                self._subject, prompt, edits, max_new_tokens, temperature, seed
-            )
+        return generation.plan_generation(
+            self._subject, prompt, edits, max_new_tokens, temperature, seed
         )
 
     def submit(self, operation: str, /, *arguments: Any, **options: Any) -> Job:
         """Send a call such as ``submit("read", prompt, order=0)`` to the server without waiting."""
-        twin = copy.copy(self)
-        twin._runner = Submitter(self._fitted)
-        return getattr(twin, one_of(operation, SUBMITTABLE, "operation"))(*arguments, **options)
+        planner = PLANNERS[one_of(operation, PLANNERS, "operation")]
+        return runner.submit(planner(self, *arguments, **options), self._fitted)

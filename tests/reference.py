@@ -1,14 +1,30 @@
 """The method, slowly and plainly: transformers' own forward pass under PyTorch hooks."""
 
+import functools
+import re
 from contextlib import ExitStack
 
 import numpy as np
 import torch
 
+MIXERS = "self_attn attn attention self_attention linear_attn mixer mamba conv temporal_block mlstm_layer"
 
+
+def mixer_of(block):
+    found = [getattr(block, name, None) for name in MIXERS.split()]
+    mixers = [each for each in found if isinstance(each, torch.nn.Module)]
+    return next((each for each in mixers if not re.search("MLP|MoE", type(each).__name__)), None)
+
+
+@functools.lru_cache(4)
 def blocks(model):
-    base = model.base_model
-    return base.h if hasattr(base, "h") else base.layers
+    return next(
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList)
+        and not re.search("vis|audio|image", name)
+        and any(mixer_of(block) is not None for block in module)
+    )
 
 
 def first_of(module, *names):
@@ -16,11 +32,13 @@ def first_of(module, *names):
 
 
 def final_norm(model):
-    return first_of(model.base_model, "norm", "ln_f", "final_layer_norm")
+    return first_of(
+        model.get_decoder(), "norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f"
+    )
 
 
 def attention(model, layer):
-    return first_of(blocks(model)[layer - 1], "self_attn", "attn", "attention")
+    return mixer_of(blocks(model)[layer - 1])
 
 
 def projection(model, layer):
@@ -39,7 +57,7 @@ def on_output(module, change):
     """A hook. ``change`` gets the input and the output, and may return a new output."""
 
     def hook(_, args, kwargs, output):
-        is_pair = isinstance(output, tuple)
+        is_pair = isinstance(output, tuple | list)
         new = change(args[0] if args else kwargs["hidden_states"], output[0] if is_pair else output)
         return None if new is None else (new, *output[1:]) if is_pair else new
 
@@ -47,31 +65,41 @@ def on_output(module, change):
 
 
 def on_state(model, layer, change):
-    reader = [*blocks(model), final_norm(model)][layer]
+    if layer == len(blocks(model)):
+        return on_output(blocks(model)[-1], lambda _, x: change(x))
 
-    def hook(_, args):
-        new = change(args[0])
-        return None if new is None else (new, *args[1:])
+    def hook(_, args, kwargs):
+        new = change(args[0] if args else kwargs["hidden_states"])
+        if new is not None:
+            return ((new, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": new})
 
-    return lambda: reader.register_forward_pre_hook(hook)
+    return lambda: blocks(model)[layer].register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def run(model, ids, hooks=()):
     """The states [layer, sequence, position, d] and the logits."""
     states = []
-    watchers = [on_state(model, k, states.append) for k in range(len(blocks(model)) + 1)]
+    watchers = [
+        on_state(model, k, lambda x: states.append(x.clone()))
+        for k in range(len(blocks(model)) + 1)
+    ]
     with ExitStack() as stack:
         for register in [*hooks, *watchers]:
             stack.enter_context(register())
-        logits = model(torch.atleast_2d(torch.as_tensor(ids)), use_cache=False).logits
+        logits = model(input_ids=torch.atleast_2d(torch.as_tensor(ids)), use_cache=False).logits
     return torch.stack(states), logits
 
 
 def seen(model, ids, module):
     """A module's input and output."""
     found = []
-    run(model, ids, [on_output(module, lambda *pair: found.extend(pair))])
+    run(model, ids, [on_output(module, lambda *pair: found.extend(each.clone() for each in pair))])
     return found
+
+
+def output_from(model, ids, x):
+    """The model's own logits, if its last layer gave x."""
+    return run(model, ids, [on_state(model, len(blocks(model)), lambda _: x)])[1]
 
 
 def uncapped_logits(model, x):
@@ -107,34 +135,38 @@ def write(model, ids, layer, part, head=None):
     )
 
 
-def through_layer(model, layer, x, typical=None):
+def through_layer(model, layer, x, typical=None, ids=None):
     """The model's own layer on [sequence, position, d], or with its typical attention."""
 
     def replace(y, a):
         fitted = y @ torch.tensor(typical["matrix"]).T + torch.tensor(typical["bias"])
         return torch.cat([a[:, :1], fitted[:, 1:]], dim=1)
 
-    hooks = [on_state(model, layer - 1, lambda _: x)]
-    hooks += [on_output(attention(model, layer), replace)] if typical else []
-    return run(model, torch.zeros(x.shape[:2], dtype=torch.long), hooks)[0][layer]
+    hooks = [on_state(model, layer - 1, lambda _: x.clone())]
+    if typical and attention(model, layer) is not None:
+        hooks.append(on_output(attention(model, layer), replace))
+    return run(model, [ids or [0] * x.shape[1]] * len(x), hooks)[0][layer]
 
 
-def over_prefix(model, layer, own, prefix):
+def over_prefix(model, layer, own, prefix, ids):
     """Sequence t is the prefix stream with position t taken from the own stream."""
     is_own = torch.eye(len(own), dtype=torch.bool)[..., None]
-    return through_layer(model, layer, torch.where(is_own, own, prefix)).diagonal().T
+    return through_layer(model, layer, torch.where(is_own, own, prefix), ids=ids).diagonal().T
 
 
-def transport(model, states, start, order, calibration=None, moved=None):
-    """From the true ``states`` [layer, position, d]. ``moved`` starts the top stream."""
+def transport(model, states, start, order, calibration=None, moved=None, ids=None):
+    """From the true ``states`` [layer, position, d]. ``moved`` starts the top stream.
+
+    ``ids`` matter only where each layer gets an embedding of its own.
+    """
     top = states[start] if moved is None else moved
     streams = [top] if order == "inf" else [states[start]] * order + [top]
     for layer in range(start + 1, len(states)):
         if order == "inf":
-            streams = [over_prefix(model, layer, streams[0], states[layer - 1])]
+            streams = [over_prefix(model, layer, streams[0], states[layer - 1], ids)]
             continue
-        lowest = through_layer(model, layer, streams[0][None], calibration.maps[layer])[0]
-        higher = [over_prefix(model, layer, streams[i + 1], streams[i]) for i in range(order)]
+        lowest = through_layer(model, layer, streams[0][None], calibration.maps[layer], ids)[0]
+        higher = [over_prefix(model, layer, streams[i + 1], streams[i], ids) for i in range(order)]
         streams = [lowest, *higher]
     return streams[-1]
 

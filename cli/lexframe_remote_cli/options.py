@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
 from lexframe_remote.models.aliases import ALIASES, DEFAULT_MODEL
 from lexframe_remote.support import selection
+from lexframe_remote.support.methods import resolve_method
 
 PromptArgument = Annotated[str, Argument(help="The prompt, in quotes.", show_default=False)]
 Layers = Annotated[
@@ -49,12 +50,20 @@ class ModelOptions:
     upload_budget: Annotated[str, Option(help="For a remote calibration.")] = "80MB"
     timeout: Timeout = None
     force: Annotated[bool, Option("--force", help="Load a model that seems too large.")] = False
+    route: Annotated[str, Option(help="auto, opened, or general for the model's own layers.")] = (
+        "auto"
+    )
+    structure: Annotated[
+        list[str] | None, Option(help="A path that is not found, such as mixer=attn. Repeatable.")
+    ] = None
     quiet: Annotated[bool, Option("--quiet", "-q", help="No progress or notices.")] = False
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
             selection.one_of(self.dtype, selection.DTYPES, "dtype")
         selection.parse_rank(self.rank)
+        selection.one_of(self.route, selection.ROUTES, "route")
+        self._structure()
         selection.resolve_size(self.upload_budget, "The upload budget")
         if self.memory_budget is not None:
             selection.resolve_size(self.memory_budget, "The memory budget")
@@ -64,7 +73,20 @@ class ModelOptions:
     def frame_options(self) -> dict[str, Any]:
         renamed = ("model", "lens", "quiet")
         same = {name: value for name, value in vars(self).items() if name not in renamed}
-        return same | {"lenses": self.lens or [], "progress": not self.quiet}
+        return same | {
+            "lenses": self.lens or [],
+            "progress": not self.quiet,
+            "structure": self._structure(),
+        }
+
+    def _structure(self) -> lfr.Structure | None:
+        given: dict[str, Any] = {}
+        for name, _, value in (each.partition("=") for each in self.structure or []):
+            selection.one_of(
+                name, [each.name for each in fields(lfr.Structure)], "part of a structure"
+            )
+            given[name] = int(value) if name == "heads" and value.isdecimal() else value
+        return lfr.Structure(**given) if given else None
 
     def open(self) -> lfr.LexFrame:
         return lfr.LexFrame(self.model, **self.frame_options())
@@ -78,7 +100,7 @@ class MethodOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        self.name = selection.resolve_method(self.method, parse_order(self.order), attributes=True)
+        self.name = resolve_method(self.method, parse_order(self.order), attributes=True)
 
 
 @dataclass

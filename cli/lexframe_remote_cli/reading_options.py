@@ -14,6 +14,7 @@ from typer import Option
 import lexframe_remote as lfr
 from lexframe_remote.errors import InputError, warn
 from lexframe_remote.support import selection
+from lexframe_remote.support.methods import DEFAULT_METHODS, resolve_method, resolve_methods
 
 from .options import ChatOptions, Encoding, Layers, check_indices, parse_layer, parse_order
 
@@ -39,11 +40,9 @@ class ReadingOptions:
 
     def __post_init__(self) -> None:
         if self.order is None:
-            self.chosen = selection.resolve_methods(
-                selection.DEFAULT_METHODS if self.methods is None else self.methods
-            )
+            self.chosen = resolve_methods(DEFAULT_METHODS if self.methods is None else self.methods)
         else:
-            self.chosen = [selection.resolve_method(self.methods, parse_order(self.order))]
+            self.chosen = [resolve_method(self.methods, parse_order(self.order))]
         check_indices(self.layers, "layer")
         check_indices(self.positions, "position")
         check_indices(self.ablate_positions, "position")

@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..engine.checks.opened import check_opened
+from ..engine.checks.premises import check_premises
+from ..engine.types import Architecture, Feature, Limits, Program, Reply, Request, Supplies
 from ..errors import InputError
 from ..models import budget, hub
-from ..models.families import describe
-from ..models.identity import Identity, configuration_digest
+from ..models.identity import Identity
+from ..models.structure import HOW_TO_DESCRIBE, Structure, unreadable
 from ..results.base import Info
+from ..support.methods import NATIVE_ORDER
 from ..support.progress import Reporter
 from ..text.prompts import Tokenized, tokenize
 from ..text.tokens import Vocabulary
 
-Programs = list[tuple[str, dict[str, Any]]]
+LACKING: dict[Feature, str] = {
+    "writes": "writes to attribute, ablate or patch",
+    "heads": "heads to attribute, ablate or patch",
+    "direct": "direct attribution",
+    "derivatives": "readouts, basis or steering",
+}
+
+
+class Task(NamedTuple):
+    """One run of a program. ``tokens`` counts the positions whose states it keeps in all layers."""
+
+    program: Program
+    arguments: dict[str, Any]
+    tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,25 +48,31 @@ class Options:
     device: Any = None
     memory_budget: int | None = None
     force: bool = False
+    route: str = "auto"
+    structure: Structure | None = None
 
 
 class Subject:
-    """``source`` is None for a model handed over loaded."""
+    """The model under study. ``source`` is None for one handed over loaded."""
 
     is_remote = False
 
     def __init__(
-        self, source: hub.Source | None, config: Any, options: Options, reporter: Reporter
+        self,
+        source: hub.Source | None,
+        config: Any,
+        architecture: Architecture,
+        options: Options,
+        reporter: Reporter,
     ) -> None:
-        self.source, self.config, self.options, self.reporter = source, config, options, reporter
-        self.architecture = describe(config)
-        self.depth: int = self.architecture["depth"]
-        self.width: int = self.architecture["width"]
+        self.source, self.options, self.reporter = source, options, reporter
+        self.architecture = architecture
+        self.depth, self.width = architecture["depth"], architecture["width"]
         self.name: str = source.name if source else config.name_or_path
         self.revision = source.commit if source else getattr(config, "_commit_hash", None)
         self.memory_budget = options.memory_budget or budget.DEFAULT_MEMORY
         self.gram_inverse: dict[str, Any] = {}  # under the key of the weights that it is of
-        self._learnt: dict[str, Any] = {}  # filled once the engine has checked itself
+        self.checked: Architecture | None = None  # with what the engine's check has learnt
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -60,6 +84,10 @@ class Subject:
         return Vocabulary(tokenizer, self.architecture["vocabulary"])
 
     @property
+    def max_length(self) -> int:
+        return self.architecture["max_length"]
+
+    @property
     def model(self) -> Any:
         raise NotImplementedError
 
@@ -67,64 +95,97 @@ class Subject:
         """One call's hold on the model, during which it is taken not to change."""
         return nullcontext()
 
+    def identity(self) -> Identity:
+        files = self.source.files_digest() if self.source else None
+        return Identity(self.name, self.revision, self.architecture["configuration"], None, files)
+
     def require_made_for_it(self, made_for: Identity, what: str) -> None:
         self.identity().require_same(made_for, what)
 
-    def identity(self) -> Identity:
-        files = self.source.files_digest() if self.source else None
-        configuration = configuration_digest(self.architecture)
-        return Identity(self.name, self.revision, configuration, None, files)
+    def require(self, features: Iterable[Feature] = ()) -> None:
+        """Refuse what this model cannot have. On the general route only its check can tell."""
+        if self.architecture["route"] == "general" and self.checked is None:
+            self._survey()
+        lacks = (self.checked or self.architecture)["lacks"]
+        for feature in features:
+            if feature in lacks:
+                raise InputError(
+                    f"This model has no {LACKING[feature]}: {lacks[feature]}. Its readings, and "
+                    "edits and patches of whole states, work."
+                )
 
-    def run(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
-        """The engine's reply. ``maps`` holds the request's "typical" and "lenses"."""
+    def run(self, tasks: list[Task], supplies: Supplies | None = None, title: str = "") -> Reply:
+        """With a ``title``, long work shows its progress where that can be seen."""
+        with self.turn():
+            self.require()
+            reply = self.execute(self.request(tasks, supplies), title)
+            self.checked = reply.get("architecture", self.checked)
+        return reply
+
+    def execute(self, request: Request, title: str = "") -> Reply:
         raise NotImplementedError
 
-    @property
-    def max_length(self) -> int:
-        return int(self.architecture["max_length"])
+    def crash_of(self, error: Exception) -> str | None:
+        """The cause, if this is an error of the model's own code and not one of ours."""
+        raise NotImplementedError
+
+    def request(self, tasks: list[Task], supplies: Supplies | None = None) -> Request:
+        check = check_opened if self.architecture["route"] == "opened" else check_premises
+        supplies = supplies or {"orders": {}, "typical": {}, "lenses": {}}
+        return {
+            "architecture": self.checked or copy.deepcopy(self.architecture),
+            "limits": self.limits(max((task.tokens for task in tasks), default=0)),
+            "check": None if self.checked else check,
+            "programs": [(task.program, task.arguments) for task in tasks],
+            "orders": {"native": NATIVE_ORDER} | supplies["orders"],
+            "typical": supplies["typical"],
+            "lenses": supplies["lenses"],
+            "on_progress": None,
+        }
 
     def tokenize(self, prompt: Any) -> Tokenized:
         return tokenize(prompt, self)
 
     def info(self, dtype: str) -> Info:
         name = self.name or f"{self.architecture['family']} in memory"
-        return Info(name, self.revision, dtype, remote=self.is_remote)
+        route = self.architecture["route"]
+        return Info(name, self.revision, dtype, remote=self.is_remote, route=route)
 
     def stop_ids(self) -> list[int]:
-        ends = self.generation_config().eos_token_id
+        ends = getattr(self.generation_config(), "eos_token_id", None)
         return [] if ends is None else list(ends) if isinstance(ends, list) else [ends]
 
     def generation_config(self) -> Any:
-        return self.model._module.generation_config
+        return getattr(self.model, "generation_config", None)
 
     def is_on_own_cpu(self) -> bool:
         return False
 
-    def limits(self, tokens: int) -> dict[str, int]:
+    def limits(self, tokens: int) -> Limits:
         """The engine's chunk sizes, beside the states of this many tokens."""
         return budget.plan_limits(
             self.architecture, self.memory_budget, tokens, self.is_on_own_cpu()
         )
 
-    def request(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
-        architecture = self.architecture | self._learnt
-        tokens = max(_tokens_kept(name, arguments) for name, arguments in programs)
-        return {
-            "architecture": architecture,
-            "limits": self.limits(tokens),
-            "check": not self._learnt,
-            "programs": programs,
-            **maps,
-        }
-
-    def note_checked(self, reply: dict[str, Any]) -> None:
-        self._learnt = {"score_cap": reply["score_cap"]}
-
-
-def _tokens_kept(name: str, arguments: dict[str, Any]) -> int:
-    """How many positions' states a program keeps for every layer. Writes count as two more."""
-    if name == "calibrate":
-        return 0
-    sequences = arguments.get("sequences") or [arguments["ids"]]
-    copies = {"attribute": 4, "patch": 8}.get(name, 1)
-    return copies * len(sequences) * max(map(len, sequences))
+    def _survey(self) -> None:
+        """A sandbox cannot catch a module's error, so a check that crashes is tried with less."""
+        for has_pairs, has_heads in ((True, True), (False, True), (False, False)):
+            request = self.request([])
+            for shape in request["architecture"]["layers"]:
+                shape["side_by_side"] &= has_pairs
+                if not has_heads:
+                    shape["projection"], shape["heads"] = None, 0
+                    request["architecture"]["lacks"]["heads"] = (
+                        "its output projection is not called"
+                    )
+            try:
+                self.checked = self.execute(request)["architecture"]
+                return
+            except Exception as error:
+                if (crash := self.crash_of(error)) is None:
+                    raise
+        raise unreadable(
+            f"its layers cannot run one at a time ({crash}), as with keys shared between layers, "
+            "looped layers or several streams",
+            HOW_TO_DESCRIBE,
+        )

@@ -8,9 +8,10 @@ import re
 from importlib import metadata
 from typing import Any
 
-from ..engine.check import MISMATCH
+from ..engine.checks.compare import MISMATCH, NO_DERIVATIVE, REFUSED
 from ..engine.finite import NOT_FINITE
-from ..errors import RemoteError
+from ..errors import LexFrameError, RemoteError
+from ..models.structure import unreadable
 
 KEY_PAGE = "https://login.ndif.us"
 COMPARED_PACKAGES = ("nnsight", "transformers", "torch")
@@ -22,6 +23,16 @@ MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate
 DEPLOYMENT_SIGNS = re.compile(
     r"could not (deploy|provision)|not (hosted|dedicated)|hotswap|Error starting model", re.I
 )
+
+
+class JobCrashed(RemoteError):
+    """A job ended in an error that we have no better words for."""
+
+    def __init__(self, host: str, cause: str) -> None:
+        super().__init__(
+            f"The job failed on {host}: {cause}. Run `lexframe doctor` to find out why."
+        )
+        self.cause = cause
 
 
 def own_versions() -> dict[str, str]:
@@ -72,35 +83,39 @@ def failure(server: Any, text: str, model: str, function_files: list[str]) -> Ex
         )
     if own := _users_error(text, last, host, function_files):
         return own
-    if MISMATCH in text:
-        return RemoteError(f"On {host}: {mismatch_message(last)}")
-    if NOT_FINITE in last:
-        return RemoteError(f"On {host}: {not_finite_message(last)}")
+    if verdict := engine_verdict(last):
+        return RemoteError(f"On {host}: {verdict}")
     if DEPLOYMENT_SIGNS.search(text):
         cause = f"{model} is not hosted on {host}, or does not start there"
         return RemoteError(f"{cause} ({last.partition('. ')[0]}). {server.suggest(model)}")
     if VERSION_SIGNS.search(text):
         return _misfit(server, last)
-    return RemoteError(f"The job failed on {host}: {last}. Run `lexframe doctor` to find out why.")
+    return JobCrashed(host, last)
 
 
-def mismatch_message(text: str) -> str:
-    return (
-        f"{text[text.find(MISMATCH) :].splitlines()[0]}. Its readings would be wrong. "
-        "Use the model as transformers builds it, without hooks or quantisation, in float32."
-    )
-
-
-def not_finite_message(text: str, broken_weight: str | None = None) -> str:
+def engine_verdict(text: str, broken_weight: str | None = None) -> LexFrameError | None:
+    """The error for one of the engine's own findings, which come as text."""
+    if MISMATCH in text:
+        return LexFrameError(
+            f"{text[text.find(MISMATCH) :].splitlines()[0]}. Its readings would be wrong. Remove "
+            "its hooks, use float32, or let it run its own layers with --route general (route=)."
+        )
+    if REFUSED in text:
+        return unreadable(text.partition(REFUSED)[2].strip().splitlines()[0])
+    if NO_DERIVATIVE in text:
+        cause = text[text.find(NO_DERIVATIVE) :].splitlines()[0]
+        return LexFrameError(f"{cause}. Run it on your own machine, or with a trusted key.")
+    if NOT_FINITE not in text:
+        return None
     if broken_weight:
-        return f"The model's weight {broken_weight} holds NaN or infinity. Load an undamaged copy."
+        return LexFrameError(
+            f"The model's weight {broken_weight} holds NaN or infinity. Load an undamaged copy."
+        )
     dtype = text.partition(NOT_FINITE)[2].split()[0]
     fix = (
-        "Use a smaller edit, or check the model"
-        if dtype == "float32"
-        else "Use float32, or a smaller edit"
+        "a smaller edit, or check the model" if dtype == "float32" else "float32, or a smaller edit"
     )
-    return f"The model gave NaN or infinity in {dtype}. {fix}."
+    return LexFrameError(f"The model gave NaN or infinity in {dtype}. Use {fix}.")
 
 
 def _misfit(server: Any, detail: str) -> RemoteError:

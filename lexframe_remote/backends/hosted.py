@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import GenerationConfig
 
+from ..engine.types import Reply, Request
 from ..errors import InputError, LexFrameError
 from ..models import budget, hub, loading
+from ..models.architecture import describe
 from ..support.progress import Reporter
 from ..support.selection import size_text
 from . import trace
-from .base import Options, Programs, Subject
-from .faults import failure
+from .base import Options, Subject
+from .faults import JobCrashed, failure
 from .server import Deployment, Server, model_key
 
 
@@ -37,7 +39,11 @@ class RemoteSubject(Subject):
                 f"{error.name} is not hosted on {server.host}, or the Hub does not give out its "
                 f"tokenizer. {server.suggest(error.name)}"
             ) from None
-        super().__init__(source, source.config(), options, reporter)
+        config = source.config()
+        architecture = describe(
+            config, lambda: loading.skeleton(config), options.route, options.structure
+        )
+        super().__init__(source, config, architecture, options, reporter)
         self.memory_budget = options.memory_budget or budget.server_budget(self.architecture)
 
     @cached_property
@@ -73,22 +79,28 @@ class RemoteSubject(Subject):
             return GenerationConfig.from_pretrained(self.source.folder)
         return super().generation_config()
 
-    def run(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
-        job_id, files = self.submit(programs, maps), function_files(programs)
+    def crash_of(self, error: Exception) -> str | None:
+        return error.cause if isinstance(error, JobCrashed) else None
+
+    def execute(self, request: Request, title: str = "") -> Reply:
+        job_id, files = (
+            self.submit(request),
+            function_files(each for _, each in request["programs"]),
+        )
         with self.reporter.status() as show:
             reply = collect(self.server, job_id, self.name, files, show, is_new=True)
         self._require_dtype(reply["dtype"])
-        self.note_checked(reply)
         return reply
 
-    def submit(self, programs: Programs, maps: dict[str, Any]) -> str:
+    def submit(self, request: Request) -> str:
         hosted = self.deployment
         self._require_dtype(hosted.dtype if hosted else None)
-        request = self.request(programs, maps)
         size = sum(tensor.nbytes for tensor in _tensors(request))
         if size > budget.LARGEST_REQUEST:
             raise self.server.too_large(size)
-        payload = trace.pack(self.model, request, bool(function_files(programs)))
+        payload = trace.pack(
+            self.model, request, bool(function_files(each for _, each in request["programs"]))
+        )
         key = hosted.key if hosted and hosted.key else model_key(self.name, self.options.revision)
         with self.reporter.status() as show:
             show(f"sending {size_text(len(payload))} to {self.server.host}")
@@ -109,17 +121,17 @@ def collect(
     files: list[str],
     show: Callable[[str], None],
     is_new: bool,
-) -> dict[str, Any]:
+) -> Reply:
     answer = server.wait(job_id, show, is_new)
     if answer["status"] == "ERROR":
         raise failure(server, answer["description"], model, files)
     show(f"downloading from {server.host}")
-    return server.download(job_id, answer)
+    return cast(Reply, server.download(job_id, answer))
 
 
-def function_files(programs: Programs) -> list[str]:
+def function_files(all_arguments: Iterable[dict[str, Any]]) -> list[str]:
     """The source files of the user's edit functions."""
-    functions = [own for _, arguments in programs for own in arguments.get("functions", [])]
+    functions = [own for arguments in all_arguments for own in arguments.get("functions", [])]
     codes = [getattr(getattr(own, "func", own), "__code__", None) for own in functions]
     return sorted({code.co_filename if code else "" for code in codes})
 

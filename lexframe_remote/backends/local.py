@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from ..engine.check import MISMATCH
+from ..engine.checks.compare import check_ids
 from ..engine.finite import NOT_FINITE
-from ..errors import InputError, LexFrameError, warn
+from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
+from ..engine.types import Architecture, Feature, Reply, Request
+from ..errors import InputError, LexFrameError, first_line, warn
 from ..models import hub, loading
-from ..models.families import describe
+from ..models.architecture import describe
 from ..models.identity import Identity, first_broken_weight
 from ..models.watch import Watch
 from ..support.progress import Reporter
 from . import trace
-from .base import Options, Programs, Subject
-from .faults import mismatch_message, not_finite_message
-
-SIZES = ("depth", "width", "heads", "vocabulary")
+from .base import Options, Subject
+from .faults import engine_verdict
 
 
 class LocalSubject(Subject):
@@ -33,11 +33,15 @@ class LocalSubject(Subject):
         self._has_looked = False
         if isinstance(model, str | os.PathLike):
             source = hub.locate(os.fspath(model), options.revision)
-            super().__init__(source, source.config(), options, reporter)
+            config = source.config()
+            architecture = describe(
+                config, lambda: loading.skeleton(config), options.route, options.structure
+            )
+            super().__init__(source, config, architecture, options, reporter)
             self._placement = loading.place(
                 source,
-                self.config,
-                self.architecture,
+                config,
+                architecture,
                 device=options.device,
                 dtype=options.dtype,
                 budget=self.memory_budget,
@@ -45,12 +49,11 @@ class LocalSubject(Subject):
                 reporter=reporter,
             )
             return
-        model = loading.uncompiled(model)
-        module = _causal_model(model, options)
-        self._given = model
         if options.tokenizer is None:
             options = replace(options, tokenizer=getattr(model, "tokenizer", None))
-        super().__init__(None, module.config, options, reporter)
+        self._given = loading.unwrapped(model)
+        module = _causal_model(self._given, options)
+        super().__init__(None, module.config, _describe_loaded(module, options), options, reporter)
 
     @property
     def model(self) -> Any:
@@ -64,9 +67,7 @@ class LocalSubject(Subject):
 
     def held_weights(self) -> Iterator[torch.Tensor]:
         """Those of a model that the caller loaded."""
-        return (
-            getattr(self._given, "_module", self._given).parameters() if self._given else iter(())
-        )
+        return module_of(self._given).parameters() if self._given else iter(())
 
     def is_on_own_cpu(self) -> bool:
         return bool(self._watch.module.device.type == "cpu")
@@ -93,28 +94,36 @@ class LocalSubject(Subject):
     def require_made_for_it(self, made_for: Identity, what: str) -> None:
         identity = self.identity()
         if made_for.weights == self._watch.weights_in_memory != identity.weights:
-            warn(f"The {what} does not name the offloaded weights, so they cannot be compared.")
+            warn(f"The {what} names no offloaded or quantised weights, so they cannot be compared.")
             identity = replace(identity, weights=made_for.weights)
         identity.require_same(made_for, what)
 
-    def run(self, programs: Programs, maps: dict[str, Any]) -> dict[str, Any]:
+    def require(self, features: Iterable[Feature] = ()) -> None:
         with self.turn():
-            try:
-                reply = trace.run_here(self.model, self.request(programs, maps))
-            except torch.OutOfMemoryError:
-                raise LexFrameError(
-                    "The device ran out of memory. Lower --memory-budget (memory_budget=), "
-                    "or use --remote."
-                ) from None
-            except RuntimeError as error:
-                if MISMATCH in str(error):
-                    raise LexFrameError(mismatch_message(str(error))) from None
-                if NOT_FINITE not in str(error):
-                    raise
-                broken = first_broken_weight(self._watch.module)
-                raise LexFrameError(not_finite_message(str(error), broken)) from None
-            self.note_checked(reply)
-        return reply
+            self._look()
+            super().require(features)
+
+    def execute(self, request: Request, title: str = "") -> Reply:
+        try:
+            with self.reporter.bar_if_slow(title) as request["on_progress"]:
+                return trace.run_here(self.model, request)
+        except torch.OutOfMemoryError:
+            raise LexFrameError(
+                "The device ran out of memory. Lower --memory-budget (memory_budget=), "
+                "or use --remote."
+            ) from None
+        except RuntimeError as error:
+            broken = first_broken_weight(self._watch.module) if NOT_FINITE in str(error) else None
+            if (verdict := engine_verdict(str(error), broken)) is None:
+                raise
+            raise verdict from None
+
+    def crash_of(self, error: Exception) -> str | None:
+        return (
+            None
+            if isinstance(error, LexFrameError)
+            else f"{type(error).__name__}: {first_line(error)}"
+        )
 
     @cached_property
     def _watch(self) -> Watch:
@@ -123,12 +132,12 @@ class LocalSubject(Subject):
             model = self._given
             if self.source:
                 model = loading.load(self.source, self._placement, self.reporter)
-            if not hasattr(model, "_module"):
+            if not is_wrapped(model):
                 model = loading.wrap(model, self.vocabulary.copy_of_tokenizer())
             elif not getattr(model, "dispatched", True):
                 model.dispatch()
         self._model = model
-        watch = Watch(model._module)
+        watch = Watch(module_of(model), check_ids(self.architecture["vocabulary"], self.max_length))
         self._wrapped_modules = watch.modules
         return watch
 
@@ -137,14 +146,12 @@ class LocalSubject(Subject):
         if self._has_looked:
             return
         watch, changes = self._watch, self._watch.changes
-        watch.look(len(self._model._edits))
+        watch.look(stored_edits(self._model))
         if watch.changes != changes:
-            architecture = describe(watch.module.config)
-            if any(architecture[name] != self.architecture[name] for name in SIZES):
+            architecture = _describe_loaded(watch.module, self.options)
+            if _sizes(architecture) != _sizes(self.architecture):
                 raise InputError("The model's size has changed. Make a new LexFrame for it.")
-            if hasattr(watch.module, "embed_out"):  # GPT-NeoX in earlier versions of transformers
-                architecture["paths"]["head"] = "embed_out"
-            self.architecture, self._learnt = architecture, {}
+            self.architecture, self.checked = architecture, None
         if watch.modules != self._wrapped_modules:
             self._model = loading.wrap(watch.module, self.vocabulary.copy_of_tokenizer())
             self._wrapped_modules = watch.modules
@@ -153,18 +160,32 @@ class LocalSubject(Subject):
         self._has_looked = True
 
 
+def _sizes(architecture: Architecture) -> tuple[int, ...]:
+    return architecture["depth"], architecture["width"], architecture["vocabulary"]
+
+
+def _describe_loaded(module: Any, options: Options) -> Architecture:
+    architecture = describe(module.config, lambda: module, options.route, options.structure)
+    if architecture["route"] == "opened":
+        paths = {each: path for path, each in module.named_modules()}
+        if architecture["blocks"] not in paths.values():
+            return describe(module.config, lambda: module, "general")
+        architecture["head"] = paths[module.get_output_embeddings()]  # its name varies by version
+    return architecture
+
+
 def _causal_model(model: Any, options: Options) -> Any:
-    module = getattr(model, "_module", model)
+    module = module_of(model)
     if not all(hasattr(module, name) for name in ("config", "get_output_embeddings")):
         raise InputError(
             f"A model cannot be {type(model).__name__}. Give an alias, a Hub id, a folder, "
             "or a loaded transformers or nnsight model."
         )
-    blocks = describe(module.config)["paths"]["blocks"]
-    if blocks not in dict(module.named_modules()) or module.get_output_embeddings() is None:
+    if module.get_output_embeddings() is None and not (
+        options.structure and options.structure.head
+    ):
         raise InputError(
-            f"This {type(module).__name__} is no plain causal language model. Load it with "
-            "AutoModelForCausalLM, and merge any adapter."
+            f"This {type(module).__name__} has no language head. Load it with AutoModelForCausalLM."
         )
     dtype = str(module.dtype).removeprefix("torch.")
     device = None if options.device in (None, "auto") else loading.choose_device(options.device)

@@ -12,18 +12,20 @@ from nnsight.tracing.backend import Backend
 
 from .. import engine
 from ..engine.driver import Driver
+from ..engine.nnsight_internals import module_of
+from ..engine.types import Reply, Request
 from ..models.watch import evaluating
 
 # nnsight keeps a trace's state on the modules, so threads take turns.
 TURN = threading.RLock()
 
 
-def run_here(model: Any, request: dict[str, Any]) -> dict[str, Any]:
-    with TURN, evaluating(model._module):
+def run_here(model: Any, request: Request) -> Reply:
+    with TURN, evaluating(module_of(model)):
         return _trace(model, request, None)
 
 
-def pack(model: Any, request: dict[str, Any], has_functions: bool) -> bytes:
+def pack(model: Any, request: Request, has_functions: bool) -> bytes:
     """The block, the engine's source and the request, as NDIF takes them."""
     nnsight.register(engine)
     if has_functions:
@@ -41,13 +43,12 @@ class _Packer(Backend):
         self.payload = RequestModel.serialize(tracer, compress=True)
 
 
-def _trace(model: Any, request: dict[str, Any], backend: Backend | None) -> Any:
+def _trace(model: Any, request: Request, backend: Backend | None) -> Any:
     reply = None
     with model.session(backend=backend):
         driver = Driver(model, request)
         while driver.wanted is not None:
-            # A cache would silently lose layers in the sandbox.
-            with model.trace(use_cache=False, logits_to_keep=driver.logits_to_keep()) as tracer:
+            with model.trace(**driver.options()) as tracer:
                 with tracer.invoke(input_ids=driver.ids()):
                     pass
                 for function in driver.wanted["functions"]:

@@ -2,76 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .check import check
 from .finite import not_finite, require_finite
-from .forward import Truth, observe
+from .forward import observe
 from .network import Network
-from .programs.attribution import attribute
-from .programs.calibration import calibrate
-from .programs.directions import directions, steer
-from .programs.generation import generate
-from .programs.lenses import mean_jacobians, tuned_gradients
-from .programs.patching import patch
-from .programs.reading import read
-from .programs.spelling import spelling_odds
-from .programs.vectors import read_vectors, states
 from .rows import pad_ids
+
+if TYPE_CHECKING:
+    from .types import Reply, Request, Work
 
 
 class Driver:
     """While ``wanted`` is set, the caller opens a trace on ``ids()`` and calls ``advance``."""
 
-    def __init__(self, model: Any, request: dict[str, Any]) -> None:
+    def __init__(self, model: Any, request: Request) -> None:
         self.network = Network(model, request)
-        self.reply: dict[str, Any] = {"results": []}
+        self.reply: Reply = {"results": [], "dtype": ""}
         self._steps = self._run(request)
         self.wanted: Any = next(self._steps)
 
     def ids(self) -> torch.Tensor:
         return pad_ids(self.wanted["sequences"])
 
-    def logits_to_keep(self) -> int:
-        """For transformers, where 0 means all."""
-        return 0 if self.wanted["logits"] else 1
+    def options(self) -> dict[str, Any]:
+        """A cache would silently lose layers in the sandbox. To keep 0 logits is to keep all."""
+        if not self.network.architecture["takes_logits_to_keep"]:
+            return {"use_cache": False}
+        return {"use_cache": False, "logits_to_keep": 0 if self.wanted["logits"] else 1}
 
     def advance(self) -> None:
-        truth = observe(self.network, self.wanted)
+        truth = observe(self.network, self.wanted) if self.wanted["observed"] else None
         # A server runs its jobs under autocast, which would round our float32 arithmetic.
-        device = self.network.devices[self.network.depth]
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with (
+            torch.no_grad(),
+            torch.autocast("cuda", enabled=False),
+            torch.autocast("cpu", enabled=False),
+        ):
             try:
                 self.wanted = self._steps.send(truth)
+            except StopIteration:
+                self.wanted = None
             except torch.linalg.LinAlgError:  # how a solver says that it was given NaN
                 raise not_finite(self.network.dtype) from None
 
-    def _run(self, request: dict[str, Any]) -> Generator[Any, Truth, None]:
-        programs: dict[str, Any] = {
-            "attribute": attribute,
-            "calibrate": calibrate,
-            "directions": directions,
-            "generate": generate,
-            "mean_jacobians": mean_jacobians,
-            "patch": patch,
-            "read": read,
-            "read_vectors": read_vectors,
-            "spelling_odds": spelling_odds,
-            "states": states,
-            "steer": steer,
-            "tuned_gradients": tuned_gradients,
-        }
-        if request["check"]:
-            yield from check(self.network)
-        for name, arguments in request["programs"]:
-            result = yield from programs[name](self.network, **arguments)
-            self.reply["results"].append(_delivered(result, self.network.dtype))
-        self.reply["dtype"] = str(self.network.dtype).removeprefix("torch.")
-        self.reply["score_cap"] = self.network.architecture["score_cap"]
-        yield None
+    def _run(self, request: Request) -> Work[None]:
+        network, report, count = self.network, request["on_progress"], len(request["programs"])
+        if request["check"] is not None:
+            yield from request["check"](network)
+            self.reply["architecture"] = network.architecture
+        for index, (program, arguments) in enumerate(request["programs"]):
+            if report is not None:
+                network.on_share = lambda share, done=index: report((done + share) / count)
+            result = yield from program(network, **arguments)
+            self.reply["results"].append(_delivered(result, network.dtype))
+        self.reply["dtype"] = str(network.dtype).removeprefix("torch.")
 
 
 def _delivered(value: Any, model_dtype: torch.dtype) -> Any:

@@ -1,21 +1,24 @@
 """The model's own forward pass: read what a program wants of it, and apply the edits.
 
-A program asks for a pass with ``wanted_pass``. Reads follow the order of the forward pass, as
-nnsight requires. An edit is a dict of "kind" ("write", "state" or "add"), "layer", "sequence",
-"positions", "onward" (every position from there on), and "value"; a write also has "part",
-"head" and "propagate". The client puts edits in the order in which they apply.
+Reads follow the order of the forward pass, as nnsight requires. The client puts edits in the order
+in which they apply.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .calls import as_table, first, from_table, state_key, with_first
 from .finite import require_finite
 from .network import Network
 from .rows import Rows, whole_rows
+from .writes import head_writes
+
+if TYPE_CHECKING:
+    from .types import EditStep, Pass, Work
 
 
 class Truth:
@@ -28,12 +31,17 @@ class Truth:
         self.writes: dict[str, dict[int, torch.Tensor]] = {"attention": {}, "mlp": {}}
         self.mixed: dict[int, torch.Tensor] = {}  # the output projection's input
         self.attention: dict[int, torch.Tensor] = {}  # and its output
-        self.logits: torch.Tensor | None = None  # only where a user's function may change them
+        self.token_inputs: dict[int, dict[Any, torch.Tensor]] = {}
+        self.logits: Any = None  # only where a user's function may change them
 
     def head_writes(self, network: Network, layer: int, rows: Rows, heads: list[int]) -> Any:
-        """[heads, N, d]"""
+        """[heads, N, d], with zeros for a head that this layer does not have."""
+        if not network.shape(layer)["heads"]:
+            return torch.zeros_like(rows.take(self.writes["attention"][layer])).repeat(
+                len(heads), 1, 1
+            )
         mixed, a = rows.take(self.mixed[layer]), rows.take(self.attention[layer])
-        return network.block(layer, 1).head_writes(mixed, a, heads)
+        return head_writes(network, layer, mixed, a, heads)
 
     def output(self, network: Network, rows: Rows, at: slice = slice(None)) -> torch.Tensor:
         """The model's log-probabilities at some of the rows."""
@@ -54,12 +62,13 @@ def wanted_pass(
     states: Iterable[int],
     writes: Iterable[int] = (),
     heads: Iterable[int] = (),
-    edits: Iterable[dict[str, Any]] = (),
+    edits: Iterable[EditStep] = (),
     functions: Iterable[Any] = (),
-) -> dict[str, Any]:
+) -> Pass:
     """Ask for the states, writes and heads of these layers. The last state always comes."""
     return {
         "sequences": sequences,
+        "observed": True,
         "states": set(states),
         "writes": set(writes) | set(heads),
         "heads": set(heads),
@@ -69,23 +78,44 @@ def wanted_pass(
     }
 
 
-def observe(network: Network, wanted: dict[str, Any]) -> Truth:
+def steered_pass(sequences: list[list[int]], logits: bool = False) -> Pass:
+    """Ask for a pass whose modules the program reads and sets itself, in their order."""
+    return {**wanted_pass(sequences, []), "observed": False, "logits": logits}
+
+
+def observe(network: Network, wanted: Pass) -> Truth:
     truth = Truth(wanted["sequences"], bool(wanted["edits"] or wanted["functions"]))
+    written = wanted["writes"] | {
+        edit["layer"] for edit in wanted["edits"] if edit["kind"] == "write"
+    }
+    # Without a module that makes the MLP's write, it is what remains of the layer's change.
+    by_difference = {layer for layer in written if not network.shape(layer)["mlp_writer"]}
+    read = (
+        wanted["states"] | by_difference | {layer - 1 for layer in by_difference} | {network.depth}
+    )
+    # A user's function, or a layer that we do not know, may go on to change a tensor in place.
+    may_change = bool(wanted["functions"]) or network.architecture["opened"] is None
     for layer in range(network.depth + 1):
         edits = [edit for edit in wanted["edits"] if edit["layer"] == layer]
-        write_edits = [edit for edit in edits if edit["kind"] == "write"]
-        removed = None
-        if write_edits or layer in wanted["writes"]:
-            removed = _observe_writes(network, truth, layer, write_edits, layer in wanted["heads"])
-        if edits or layer in wanted["states"] or layer == network.depth:
+        removed: Any = 0
+        if layer in written:
+            removed = _observe_attention(network, truth, layer, edits, layer in wanted["heads"])
+            if layer not in by_difference:
+                writer = network.layer(layer, network.shape(layer)["mlp_writer"])
+                removed = removed + _observe_write(network, truth, layer, "mlp", writer, edits)
+        if edits or layer in read:
             reader = network.reader_of(layer)
-            x = reader.input
+            arguments = as_table(reader.inputs)
+            x = arguments[state_key(arguments)]
             network.dtype, network.devices[layer] = x.dtype, x.device
+            if layer in by_difference:
+                removed = removed + _observe_remainder(network, truth, layer, x, edits)
             if edits:
-                x = _edit_state(truth, x, removed, edits)
-                reader.input = x
-            # A user's function may go on to change the same tensor in place.
-            truth.states[layer] = x.clone() if wanted["functions"] else x
+                x = _edit_state(truth, x - removed, edits)
+                reader.inputs = from_table(arguments | {state_key(arguments): x})
+            truth.states[layer] = x.clone() if may_change else x
+            keys = network.shape(layer + 1)["token_inputs"] if layer < network.depth else []
+            truth.token_inputs[layer + 1] = {key: arguments[key] for key in keys}
     if wanted["logits"]:
         truth.logits = network.model.output.logits
     unpadded = whole_rows([len(ids) for ids in truth.sequences])
@@ -93,20 +123,20 @@ def observe(network: Network, wanted: dict[str, Any]) -> Truth:
     return truth
 
 
-def with_sources(network: Network, edits: list[dict[str, Any]]) -> Generator[Any, Truth, Any]:
+def with_sources(network: Network, edits: list[EditStep]) -> Work[list[EditStep]]:
     """Run the source prompts of the patches, and give each patch its "value"."""
-    edits = [dict(edit) for edit in edits]
+    edits = [edit.copy() for edit in edits]
     patches = [edit for edit in edits if "source" in edit]
     for source in sorted({tuple(edit["source"]) for edit in patches}):
-        own = [edit for edit in patches if tuple(edit["source"]) == source]
-        writes = [edit for edit in own if edit["kind"] == "write"]
+        served = [edit for edit in patches if tuple(edit["source"]) == source]
+        writes = [edit for edit in served if edit["kind"] == "write"]
         truth = yield wanted_pass(
             [list(source)],
-            states=[edit["layer"] for edit in own],
+            states=[edit["layer"] for edit in served],
             writes=[edit["layer"] for edit in writes],
             heads=[edit["layer"] for edit in writes if edit["head"] is not None],
         )
-        for edit in own:
+        for edit in served:
             rows, layer = Rows([edit["source_positions"]]), edit["layer"]
             if edit["kind"] == "state":
                 edit["value"] = rows.take(truth.states[layer])
@@ -117,7 +147,7 @@ def with_sources(network: Network, edits: list[dict[str, Any]]) -> Generator[Any
     return edits
 
 
-def _target(truth: Truth, edit: dict[str, Any], like: torch.Tensor) -> tuple[Any, Any]:
+def _target(truth: Truth, edit: EditStep, like: torch.Tensor) -> tuple[Any, Any]:
     """The index of an edit's rows in [B, T, d], and the value for them."""
     length = len(truth.sequences[edit["sequence"]])
     onward = [] if edit["onward"] is None else list(range(edit["onward"], length))
@@ -128,10 +158,7 @@ def _target(truth: Truth, edit: dict[str, Any], like: torch.Tensor) -> tuple[Any
     return (edit["sequence"], [edit["positions"][i] for i in kept] + onward), value
 
 
-def _edit_state(
-    truth: Truth, x: torch.Tensor, removed: torch.Tensor | None, edits: list[dict[str, Any]]
-) -> torch.Tensor:
-    x = x.clone() if removed is None else x - removed.to(x)
+def _edit_state(truth: Truth, x: torch.Tensor, edits: list[EditStep]) -> torch.Tensor:
     for edit in edits:
         index, value = _target(truth, edit, x)
         if edit["kind"] == "state":
@@ -141,35 +168,51 @@ def _edit_state(
     return x
 
 
-def _observe_writes(
-    network: Network, truth: Truth, layer: int, edits: list[dict[str, Any]], heads: bool
-) -> torch.Tensor | None:
-    """Read and edit a layer's two writes. Returns what to subtract from the layer's output."""
-    paths = network.architecture["parts"]
-    projection = network.layer_module(layer, paths["output"])
-    if heads or any(edit["head"] is not None for edit in edits):
-        truth.mixed[layer] = projection.input
-        if "attention_post_norm" in paths:
-            truth.attention[layer] = projection.output
+def _observe_attention(
+    network: Network, truth: Truth, layer: int, edits: list[EditStep], heads: bool
+) -> Any:
+    """Read and edit the mixer's write. Returns what to subtract from the layer's output."""
+    shape = network.shape(layer)
+    if shape["mixer"] is None:
+        truth.writes["attention"][layer] = torch.zeros_like(truth.states[layer - 1])
+        return 0
+    is_opened = network.architecture["opened"] is not None
+    bare = network.layer(layer, shape["projection" if is_opened else "mixer"])
+    if shape["heads"] and (heads or any(edit.get("head") is not None for edit in edits)):
+        mixed = network.layer(layer, shape["projection"]).input
+        truth.mixed[layer] = mixed.reshape(len(truth.sequences), -1, mixed.shape[-1])
+        truth.attention[layer] = first(bare.output).clone()
+    writer = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else bare
+    return _observe_write(network, truth, layer, "attention", writer, edits)
 
-    removed = None
-    for part, bare in (("attention", "output"), ("mlp", "mlp")):
-        writer = network.layer_module(layer, paths.get(part + "_post_norm", paths[bare]))
-        write = writer.output
-        network.devices[layer] = write.device
-        if part == "attention":
-            truth.attention.setdefault(layer, write)
-        own = [edit for edit in edits if edit["part"] == part]
-        if own:
-            seen, kept = _edit_write(network, truth, layer, write, own)
-            writer.output = write = seen
-            removed = seen - kept if removed is None else removed + seen - kept
-        truth.writes[part][layer] = write
-    return removed
+
+def _observe_write(
+    network: Network, truth: Truth, layer: int, part: str, writer: Any, edits: list[EditStep]
+) -> Any:
+    gain = network.shape(layer)["gain"] if part == "attention" else 1.0
+    output = writer.output
+    truth.writes[part][layer] = write = first(output) * gain
+    network.devices[layer] = write.device
+    edits = [edit for edit in edits if edit.get("part") == part]
+    if not edits:
+        return 0
+    seen, kept = _edit_write(network, truth, layer, write, edits)
+    truth.writes[part][layer], writer.output = seen, with_first(output, seen / gain)
+    return seen - kept
+
+
+def _observe_remainder(
+    network: Network, truth: Truth, layer: int, x: torch.Tensor, edits: list[EditStep]
+) -> Any:
+    before = network.shape(layer)["keep"] * truth.states[layer - 1].to(x.device).float()
+    write = (x - before - truth.writes["attention"][layer].to(x.device)).to(x.dtype)
+    truth.writes["mlp"][layer] = write
+    edits = [edit for edit in edits if edit.get("part") == "mlp"]
+    return write - _edit_write(network, truth, layer, write, edits)[1] if edits else 0
 
 
 def _edit_write(
-    network: Network, truth: Truth, layer: int, write: torch.Tensor, edits: list[dict[str, Any]]
+    network: Network, truth: Truth, layer: int, write: torch.Tensor, edits: list[EditStep]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The write that the rest of the layer sees, and the one that stays in the stream.
 

@@ -1,68 +1,76 @@
-"""The model as the engine sees it: embedding, blocks and head, found by the family's paths."""
+"""The model as the engine sees it: its layers and its head, found by the architecture's paths."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .layers.opened import Block, call
-from .layers.shortcuts import head, quicker_part
-from .rows import Rows, spans
+from .calls import call, shaped
+from .layers.shortcuts import head
+from .rows import spans
 
-GPTJ_ROTARY_BASE = 10_000.0
+if TYPE_CHECKING:
+    from .types import LayerShape, Request
 
 
 class Network:
-    def __init__(self, model: Any, request: dict[str, Any]) -> None:
+    def __init__(self, model: Any, request: Request) -> None:
         self.model = model
-        self.architecture = dict(request["architecture"])
-        self.limits = request["limits"]
-        self.typical = request.get("typical", {})
-        self.lenses = request.get("lenses", {})
-        self.depth = self.architecture["depth"]
-        self.width = self.architecture["width"]
+        self.architecture, self.limits = request["architecture"], request["limits"]
+        self.orders, self.typical, self.lenses = (
+            request["orders"],
+            request["typical"],
+            request["lenses"],
+        )
+        self.depth, self.width = self.architecture["depth"], self.architecture["width"]
         # Learnt from activations: in the sandbox the model's own attributes are wrong.
         self.dtype = torch.float32
         self.devices: dict[int, torch.device] = {}
-        self._rotary: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.rotary_tables: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.on_share: Any = None
+        self._done, self._expected = 0, 0
 
-    def module(self, name: str) -> Any:
-        return self.model.get(self.architecture["paths"][name])
-
-    def layer_module(self, layer: int, path: str = "") -> Any:
-        block = self.module("blocks")[layer - 1]
+    def layer(self, number: int, path: str | None = None) -> Any:
+        """A layer's module, or one within it."""
+        block = self.model.get(self.architecture["blocks"])[number - 1]
         return block.get(path) if path else block
+
+    def shape(self, number: int) -> LayerShape:
+        return self.architecture["layers"][number - 1]
+
+    def head(self) -> Any:
+        return self.model.get(self.architecture["head"])
 
     def reader_of(self, layer: int) -> Any:
         """The module whose input is the state after ``layer``."""
-        return self.module("final_norm") if layer == self.depth else self.layer_module(layer + 1)
+        if layer < self.depth:
+            return self.layer(layer + 1)
+        return self.model.get([*self.architecture["before_head"], self.architecture["head"]][0])
 
-    def block(self, layer: int, length: int, modules_only: bool = False) -> Block:
-        """Layer ``layer``, ready for positions below ``length``. Gradients need its modules."""
-        paths = self.architecture["parts"]
-        parts = {role: self.layer_module(layer, path) for role, path in paths.items()}
-        for role, envoy in [] if modules_only else list(parts.items()):
-            parts[role] = quicker_part(role, envoy, self.architecture) or envoy
-        settings = dict(self.architecture["layers"][layer - 1])
-        settings["score_cap"] = self.architecture["score_cap"]
-        rotary = self._rotary_tables(settings["rotary"], length, self.devices[layer])
-        return Block(parts, self.architecture, settings, rotary, self.limits)
+    def placeholder(self, number: int, batch: int, length: int) -> Any:
+        """What a layer gives in a pass that is of no further use."""
+        zeros = torch.zeros(self.width, dtype=self.dtype, device=self.devices[self.depth])
+        return shaped(zeros.expand(batch, length, -1), self.shape(number)["outputs"])
 
-    def embed(self, ids: torch.Tensor, rows: Rows) -> torch.Tensor:
-        """[B, T] -> layer 0 as [1, N, d]."""
-        device = self.devices[0]
-        x = self.module("embedding")(rows.take(ids)[None].to(device))
-        if "position_embedding" in self.architecture["paths"]:
-            positions = rows.index("position", x)[None].clone()
-            x = x + self.module("position_embedding")(positions).to(x.device)
-        return x.to(device)
+    def skip(self, numbers: Iterable[int], batch: int, length: int) -> None:
+        for number in numbers:
+            self.layer(number).skip(self.placeholder(number, batch, length))
+
+    def normed(self, x: torch.Tensor) -> torch.Tensor:
+        """[..., d] -> the head's input."""
+        x = x.to(self.devices[self.depth], self.dtype)
+        for path in self.architecture["before_head"]:
+            x = call(self.model.get(path), x)
+        return x
 
     def logits(self, x: torch.Tensor, buffers: dict[str, Any] | None = None) -> torch.Tensor:
         """[..., d] -> float32 [..., V], before any soft cap."""
-        x = call(self.module("final_norm"), x.to(self.devices[self.depth], self.dtype))
-        quicker = head(self.module("head"), x, buffers)
-        return call(self.module("head"), x).float() if quicker is None else quicker
+        x, scale = self.normed(x), self.architecture["logit_scale"]
+        logits = head(self.head(), x, buffers)
+        logits = call(self.head(), x).float() if logits is None else logits
+        return logits if scale == 1 else logits * scale
 
     def capped(self, logits: torch.Tensor) -> torch.Tensor:
         cap = self.architecture["logit_cap"]
@@ -71,35 +79,17 @@ class Network:
     def log_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         return self.capped(logits).log_softmax(-1)
 
-    def logits_in_chunks(self, x: torch.Tensor) -> Any:
-        """Yield the logits of [..., d], flattened, a bounded number of rows at a time."""
+    def logits_in_chunks(self, x: torch.Tensor) -> Iterator[torch.Tensor]:
+        """The logits of [..., d], flattened, a bounded number of rows at a time."""
         flat = x.reshape(-1, self.width)
         for at in spans(len(flat), self.limits["head_rows"]):
             yield self.logits(flat[at])
 
-    def _rotary_tables(self, kind: str | None, length: int, device: torch.device) -> Any:
-        """Cosines and signed sines, [T, rotated width]."""
-        if kind is None:
-            return None
-        key = (kind, device)
-        if key not in self._rotary or len(self._rotary[key][0]) < length:
-            positions = torch.arange(length, device=device)
-            if self.architecture["rotary_pairs"]:
-                cos, sin = self._paired_tables(positions)
-            else:
-                sample = torch.zeros(1, 1, 1, dtype=self.dtype, device=device)
-                by_type = (kind,) if self.architecture["rotary_by_layer_type"] else ()
-                cos, sin = self.module("rotary")(sample, positions[None], *by_type)
-                cos, sin = cos[0].to(device), sin[0].to(device, copy=True)
-                sin[:, : sin.shape[1] // 2] *= -1
-            self._rotary[key] = (cos, sin)
-        return self._rotary[key]
+    def expect(self, units: int) -> None:
+        """Begin a program's main work, whose progress is shown."""
+        self._done, self._expected = 0, units
 
-    def _paired_tables(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """GPT-J keeps its tables in a buffer, which the sandbox does not have."""
-        width = self.architecture["rotary_pairs"]
-        exponents = torch.arange(0, width, 2, device=positions.device) / width
-        angles = positions[:, None] / GPTJ_ROTARY_BASE**exponents
-        cos = angles.cos().repeat_interleave(2, dim=1)
-        sin = torch.stack([-angles.sin(), angles.sin()], dim=-1).flatten(1)
-        return cos.to(self.dtype), sin.to(self.dtype)
+    def advance(self, units: int) -> None:
+        self._done += units
+        if self.on_share is not None and self._expected:
+            self.on_share(min(1.0, self._done / self._expected))

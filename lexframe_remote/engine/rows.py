@@ -6,9 +6,12 @@ import torch
 
 
 class Rows:
-    """The sequence and position of each of N rows. Several rows may share a position."""
+    """The sequence and position of each of N rows. Several rows may share a position.
 
-    def __init__(self, positions: list[list[int]]) -> None:
+    With ``are_variants``, every sequence of rows is a variant of the one true sequence.
+    """
+
+    def __init__(self, positions: list[list[int]], are_variants: bool = False) -> None:
         self.positions = positions
         self.count = sum(len(own) for own in positions)
         self.most = max(len(own) for own in positions)
@@ -19,6 +22,7 @@ class Rows:
         table = torch.tensor(flat, device="cpu").T.contiguous()
         self._indices = {
             "sequence": table[0],
+            "source": table[0] * (not are_variants),
             "slot": table[1],
             "position": table[2],
             "first": (table[2] == 0).nonzero()[:, 0],
@@ -34,7 +38,7 @@ class Rows:
 
     def take(self, batch: torch.Tensor) -> torch.Tensor:
         """[B, T, ...] -> [N, ...]"""
-        return batch[self.index("sequence", batch), self.index("position", batch)]
+        return batch[self.index("source", batch), self.index("position", batch)]
 
     def pad(self, packed: torch.Tensor) -> torch.Tensor:
         """[S, N, ...] -> [S, B, most, ...]"""

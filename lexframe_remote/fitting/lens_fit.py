@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.base import Subject
+from ..backends.base import Subject, Task
 from ..backends.local import LocalSubject
-from ..engine.programs.lenses import SKIPPED_POSITIONS
+from ..engine.programs.lenses import SKIPPED_POSITIONS, mean_jacobians
 from ..errors import InputError, LexFrameError
 from ..support.cache import discard, if_writable, locked, place, recall
-from ..support.selection import LENS_METHODS, one_of, resolve_layers, whole_number
+from ..support.methods import LENS_METHODS
+from ..support.selection import one_of, resolve_layers, whole_number
 from ..support.storage import digest, read_file, write_file
 from ..text.corpus import SEQUENCE_LENGTH, require_sequences, sequences_of
 from .calibration import Maps
@@ -93,8 +94,10 @@ def _fit_jacobian(
         for index in range(done, len(ids)):
             arguments = {"ids": ids[index], "layers": layers}
             arguments["on_progress"] = lambda rows, before=index * width: reach(before + rows)
-            jacobians = subject.run([("mean_jacobians", arguments)], {})["results"][0]
-            sums = {name: own + jacobians[int(name)].numpy() for name, own in sums.items()}
+            jacobians = subject.run([Task(mean_jacobians, arguments, len(ids[index]))])["results"][
+                0
+            ]
+            sums = {name: own + jacobians[name].numpy() for name, own in sums.items()}
             with if_writable():
                 write_file(partial, "unfinished lens", {"done": index + 1}, sums)
     bias = np.zeros(width, np.float32)

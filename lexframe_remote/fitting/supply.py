@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from ..backends.base import Subject
+from ..engine.types import Supplies
 from ..errors import InputError, warn
 from ..models import budget
 from ..models.identity import Identity
-from ..support.selection import LENS_METHODS, needs_calibration
+from ..support.methods import LENS_METHODS, method_named, needs_calibration
 from ..text.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences, sequences_of
 from .calibration import Calibration, Maps
 from .calibration_fit import calibrate, resolve_rank
@@ -84,11 +85,12 @@ class Fitted:
             return [True] * len(layers)
         return [k in self.lens(method).maps or k == self.subject.depth for k in layers]
 
-    def supply(
-        self, methods: list[str], layers: list[int]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+    def supply(self, methods: list[str], layers: list[int]) -> tuple[Supplies, dict[str, Any]]:
         """The maps that these methods need from these layers, and the fields of their ``Info``."""
-        maps: dict[str, Any] = {"typical": {}, "lenses": {}}
+        orders = {name: method_named(name).order for name in methods}
+        # Past the depth, all orders are equal.
+        orders = {name: order and min(order, self.subject.depth) for name, order in orders.items()}
+        maps: Supplies = {"orders": orders, "typical": {}, "lenses": {}}
         notes: dict[str, Any] = {method: {} for method in methods}
         for kind in (method for method in methods if method in LENS_METHODS):
             lens = self.lens(kind)

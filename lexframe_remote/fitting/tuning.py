@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..backends.base import Subject
+from ..backends.base import Subject, Task
+from ..engine.programs.lenses import tuned_gradients
+from ..engine.programs.vectors import read_states
 from ..engine.regression import ridge_regression
 from ..support.cache import if_writable, recall
 from ..support.storage import read_file, write_file
@@ -42,18 +44,21 @@ def fit_tuned(
         losses, state = [], _start(subject, ids[:REGRESSION_SEQUENCES], layers)
     names = [f"{layer}.{name}" for layer in layers for name in LEARNT]
     optimiser = torch.optim.Adam([state[name] for name in names], betas=(0.9, 0.99))
-    for name in names:
-        moments = {
-            kind: state.setdefault(f"{name}.{kind}", 0 * state[name]) for kind in ADAM_MOMENTS
-        }
-        optimiser.state[state[name]] = {"step": torch.tensor(float(len(losses))), **moments}
+    if losses:
+        kept = [
+            {kind: state[f"{name}.{kind}"] for kind in ADAM_MOMENTS} | {"step": len(losses)}
+            for name in names
+        ]
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(enumerate(kept))})
 
     saved = time.monotonic()
     with subject.reporter.bar("Fitting the tuned lens", steps, len(losses)) as reach:
         for step in range(len(losses), steps):
             batch = [ids[index] for index in _batch_of(step, len(ids), settings["seed"])]
             arguments = {"sequences": batch, "maps": {k: _map_of(state, k) for k in layers}}
-            result = subject.run([("tuned_gradients", arguments)], {})["results"][0]
+            result = subject.run([Task(tuned_gradients, arguments, sum(map(len, batch)))])[
+                "results"
+            ][0]
             for layer, own in result["gradients"].items():  # Adam ignores constant factors
                 centred = own["matrix"].addr(own["bias"], -state[f"{layer}.mean"])
                 state[f"{layer}.matrix"].grad = centred / state[f"{layer}.spread"]
@@ -62,6 +67,8 @@ def fit_tuned(
             optimiser.step()
             losses.append([result["losses"][layer] for layer in layers])
             if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
+                for index, adam in optimiser.state_dict()["state"].items():
+                    state |= {f"{names[index]}.{kind}": adam[kind] for kind in ADAM_MOMENTS}
                 arrays = {name: tensor.numpy() for name, tensor in state.items()}
                 with if_writable():
                     write_file(partial, "unfinished lens", losses, arrays)
@@ -80,20 +87,16 @@ def _map_of(state: dict[str, torch.Tensor], layer: int) -> dict[str, torch.Tenso
 
 def _start(subject: Subject, ids: list[list[int]], layers: list[int]) -> dict[str, torch.Tensor]:
     """Position 0 is left out: it is often a hundred times larger than the rest."""
-    programs = [
-        (
-            "states",
-            {
-                "sequences": [own],
-                "positions": [list(range(1, len(own)))],
-                "layers": [*layers, subject.depth],
-                "edits": [],
-                "functions": [],
-            },
+    shared = {"layers": [*layers, subject.depth], "edits": [], "functions": []}
+    tasks = [
+        Task(
+            read_states,
+            shared | {"sequences": [each], "positions": [list(range(1, len(each)))]},
+            len(each),
         )
-        for own in ids
+        for each in ids
     ]
-    states = torch.cat([own["states"] for own in subject.run(programs, {})["results"]], 1).float()
+    states = torch.cat([answer["states"] for answer in subject.run(tasks)["results"]], 1).float()
     last, sides = states[-1], torch.tensor(halves_of([each[1:] for each in ids]).flat())
     state = {"output mean": last.mean(0), "output size": last.std(0).median()}
     for layer, x in zip(layers, states, strict=False):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import InputError
-from .families import count_parameters
+
+if TYPE_CHECKING:
+    from ..engine.types import Architecture, Limits
 
 DEFAULT_MEMORY = 2 * 10**9
 DEFAULT_UPLOAD = 80 * 10**6
@@ -22,39 +24,47 @@ ROWS_ON_A_CPU = 2560
 BYTES_PER_TOP_TOKEN = 200
 
 
-def server_budget(architecture: dict[str, Any]) -> int:
-    weights = 2 * count_parameters(architecture, tied=True)
+def server_budget(architecture: Architecture) -> int:
+    weights = 2 * architecture["parameters"]
     spare = SERVER_SPARE_SHARE * weights + SERVER_SPARE_BYTES
     return int(min(DEFAULT_MEMORY, SERVER_SAFETY * spare))
 
 
-def state_bytes(architecture: dict[str, Any], tokens: int) -> int:
+def state_bytes(architecture: Architecture, tokens: int) -> int:
     """The true states of every layer, which a pass keeps."""
     return 4 * tokens * architecture["width"] * (architecture["depth"] + 1)
 
 
-def batch_tokens(architecture: dict[str, Any], budget: int) -> int:
+def batch_tokens(architecture: Architecture, budget: int) -> int:
     return max(1, min(LARGEST_BATCH_TOKENS, budget // 8 // state_bytes(architecture, 1)))
 
 
-def plan_limits(
-    architecture: dict[str, Any], budget: int, tokens: int, on_own_cpu: bool
-) -> dict[str, int]:
+def plan_limits(architecture: Architecture, budget: int, tokens: int, on_own_cpu: bool) -> Limits:
     """Each divisor is the bytes that one unit keeps alive, times the inverse of its share."""
     free = max(budget - state_bytes(architecture, tokens), budget // 4)
-    mlp_row = 3 * 4 * architecture["mlp"]["width"]
+    mlp_row = 3 * 4 * architecture["mlp_width"]
     head_row = 5 * 4 * architecture["vocabulary"]
     rows = ROWS_ON_A_CPU if on_own_cpu else free
-    limits = {
+    return {
         "stream_rows": rows,
-        "stream_bytes": free // 3,
-        "scores": free // (16 * 8),
-        "mlp_rows": free // (mlp_row * 12),
-        "head_rows": free // (head_row * 3),
-        "probe_numbers": free // (16 * 8),
-        "calibration_rows": min(rows, free // (12 * 4 * architecture["width"] * 8)),
+        "stream_bytes": max(1, free // 3),
+        "scores": max(1, free // (16 * 8)),
+        "mlp_rows": max(1, free // (mlp_row * 12)),
+        "head_rows": max(1, free // (head_row * 3)),
+        "probe_numbers": max(1, free // (16 * 8)),
     }
-    return {name: max(1, limit) for name, limit in limits.items()}
+
+
+def calibration_rows(architecture: Architecture, budget: int, on_own_cpu: bool) -> int:
+    """The tokens of one batch of the model's own pass."""
+    mixer = max(shape["mixer_bytes"] for shape in architecture["layers"])
+    row = max(mixer, 4 * (8 * architecture["width"] + 3 * architecture["mlp_width"]))
+    return max(1, min(ROWS_ON_A_CPU if on_own_cpu else budget, budget // 4 // row))
+
+
+def calibration_layers(width: int, budget: int) -> int:
+    """How many layers a sweep serves: each holds four float64 moments, and a fit as many again."""
+    return max(1, budget // (4 * 8 * width**2) - 1)
 
 
 def require_few_tokens(states: int, top_k: int, budget: int) -> None:

@@ -16,7 +16,6 @@ from huggingface_hub import errors as hub_errors
 from ..errors import InputError, LexFrameError, first_line
 from ..support.storage import digest
 from .aliases import ALIASES
-from .families import family_of
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = [
@@ -70,13 +69,11 @@ class Source:
 
         path = self.folder / "config.json"
         try:
-            family_of(json.loads(path.read_text(encoding="utf-8")).get("model_type"))
-            return AutoConfig.from_pretrained(self.folder)
-        except InputError:
-            raise
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:
             raise InputError(
-                f"Cannot read {path}: {first_line(error)}. Give a model saved by transformers."
+                f"Cannot read {path}: {first_line(error)}. Give a model that this version of "
+                "transformers knows, or load it yourself and pass it in Python."
             ) from None
 
     def tokenizer(self) -> Any:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +40,10 @@ IDENTIFYING_ROTARY_FIELDS = (
     "mscale",
     "mscale_all_dim",
     "truncate",
+)
+INCIDENTAL_SETTINGS = re.compile(
+    r"^_|^output_|_token_ids?$|drop|cache|dtype|version|architectures|initializer|label|return_dict"
+    r"|auto_map|quantization|loss|^is_|^tie_"
 )
 NUMBERS_PER_CHUNK = 1 << 22
 
@@ -76,7 +83,7 @@ class Identity:
             )
 
 
-def configuration_digest(architecture: dict[str, Any]) -> str:
+def digest_of_family(architecture: Any) -> str:
     rotary = {
         kind: {
             name: value if isinstance(value, str) else float(value)
@@ -90,8 +97,21 @@ def configuration_digest(architecture: dict[str, Any]) -> str:
     return digest([[architecture[name] for name in IDENTIFYING_FIELDS], rotary, layers, mlp])
 
 
+def digest_of_settings(config: Any, mixers: list[str | None]) -> str:
+    """Of what differs from the defaults, so that a setting new to transformers changes nothing."""
+    settings, defaults = config.to_dict(), {}
+    with suppress(Exception):  # some configurations cannot be made without arguments
+        defaults = type(config)().to_dict()
+    telling = {
+        name: value
+        for name, value in settings.items()
+        if value != defaults.get(name) and not INCIDENTAL_SETTINGS.search(name)
+    }
+    return digest([config.model_type, mixers, json.loads(json.dumps(telling, default=str))])
+
+
 def weight_hashes(module: Any) -> list[tuple[str, bool]]:
-    """Each parameter's hash, and whether it is in memory and not offloaded.
+    """Each weight's hash, and whether it is a parameter in memory.
 
     Exact sums over each row's bits in bfloat16: the same on any device, and in float32. They come
     in the order of the names, which varies less between versions than that of the modules.
@@ -99,16 +119,26 @@ def weight_hashes(module: Any) -> list[tuple[str, bool]]:
     import torch
 
     hashes = []
-    for name, parameter in _named_parameters(module):
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    # Quantised layers keep their weights, or their scales, outside the parameters.
+    others = [
+        (name, tensor)
+        for name, value in sorted(module.state_dict().items(), key=lambda pair: pair[0])
+        for tensor in (value if isinstance(value, tuple) else [value])
+        if name not in parameters and isinstance(tensor, torch.Tensor) and tensor.numel()
+    ]
+    for name, parameter in _named_parameters(module) + others:
         tensor = _offloaded(module, name) if parameter.is_meta else parameter.detach()
         if tensor is None:
             continue
+        if tensor.is_quantized or type(tensor) is not torch.Tensor:
+            tensor = tensor.dequantize()
         rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
         content = hashlib.sha256()
         for chunk in rows.split(max(1, NUMBERS_PER_CHUNK // rows.shape[1])):
             bits = chunk.to(torch.bfloat16).view(torch.int16)
             content.update(bits.sum(1, dtype=torch.int32).cpu().numpy().tobytes())
-        hashes.append((content.hexdigest(), not parameter.is_meta))
+        hashes.append((content.hexdigest(), name in parameters and not parameter.is_meta))
     return hashes
 
 

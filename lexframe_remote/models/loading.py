@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,11 +14,14 @@ import psutil
 import torch
 import transformers
 
+from ..engine import torch_internals
+from ..engine.nnsight_internals import module_of
+from ..engine.types import Architecture
 from ..errors import InputError, LexFrameError, first_line
 from ..support.progress import Reporter
 from ..support.selection import DTYPES, one_of, size_text
-from .families import count_parameters
 from .hub import Source, explain_hub_error
+from .structure import unreadable
 
 TASK = "text-generation"
 
@@ -63,7 +67,7 @@ def memory_of(device: str) -> int:
 def place(
     source: Source,
     config: Any,
-    architecture: dict[str, Any],
+    architecture: Architecture,
     *,
     device: Any,
     dtype: str | None,
@@ -74,7 +78,7 @@ def place(
     """Refuse a model that cannot fit, before its download."""
     device = choose_device(device)
     stored = str(config.dtype or "float32").removeprefix("torch.")
-    count = count_parameters(architecture, config.tie_word_embeddings)
+    count = architecture["parameters"]
     calibration = 4 * architecture["depth"] * architecture["width"] ** 2
     available = memory_of(device)
 
@@ -112,7 +116,7 @@ def load(source: Source, placement: Placement, reporter: Reporter) -> Any:
         where["device_map"] = placement.device
     try:
         with _quietly(keep_bars=downloads):
-            module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            module, report = _auto_class(source.config()).from_pretrained(
                 **where, dtype=getattr(torch, placement.dtype), output_loading_info=True
             )
     except Exception as error:
@@ -130,9 +134,40 @@ def load(source: Source, placement: Placement, reporter: Reporter) -> Any:
     return module
 
 
-def uncompiled(model: Any) -> Any:
-    """The model inside a ``torch.compile``: the engine calls its modules one by one."""
-    return getattr(getattr(model, "_module", model), "_orig_mod", model)
+def skeleton(config: Any) -> Any:
+    """The model's modules, without weights."""
+    kind = _auto_class(config)
+    try:
+        with _quietly(), torch.device("meta"):
+            return kind.from_config(copy.deepcopy(config), trust_remote_code=False)
+    except Exception as error:
+        raise unreadable(f"transformers cannot build it ({first_line(error)})") from None
+
+
+def _auto_class(config: Any) -> Any:
+    for kind, known in (
+        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+        (
+            transformers.AutoModelForImageTextToText,
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        ),
+    ):
+        if type(config) in known:
+            return kind
+    raise unreadable(f"the type {config.model_type!r} is no causal language model")
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside a ``torch.compile`` or a ``PeftModel``, whose adapters are in its layers."""
+    module = module_of(model)
+    if (inner := torch_internals.uncompiled(module)) is not None:
+        return unwrapped(inner)
+    if not hasattr(type(module), "get_base_model"):
+        return model
+    adapter = module.active_peft_config
+    if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+        raise unreadable("its adapter acts on the prompt, outside the layers")
+    return unwrapped(module.get_base_model())
 
 
 def wrap(module: Any, tokenizer: Any) -> Any:
@@ -160,7 +195,7 @@ def _quietly(keep_bars: bool = False) -> Iterator[None]:
     logging = transformers.utils.logging
     verbosity, hides_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     hides_bars = hides_bars and not keep_bars
-    logging.set_verbosity_error()
+    logging.set_verbosity(logging.CRITICAL)
     if hides_bars:
         logging.disable_progress_bar()
     try:

@@ -14,13 +14,15 @@ from typing import Any
 
 import torch
 
-from ..engine.check import check_ids, relative_error
+from ..engine.checks.compare import relative_error
+from ..engine.torch_internals import global_hook_tables, hook_tables
+from ..errors import first_line
 from ..support.storage import digest
 from .identity import weight_hashes
+from .structure import unreadable
 
 # A prime, so that no swap of rows or columns leaves every sum as it was.
 SUMS_PER_TENSOR = 4099
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 # Relative changes of the logits: above what reruns differ by, and above rounding to bfloat16.
 RERUN_NOISE, ROUNDING_NOISE = 1e-5, 0.05
 Plain = bool | int | float | str | None
@@ -29,11 +31,13 @@ Plain = bool | int | float | str | None
 class Watch:
     """``weights`` identifies what the model computes. ``changes`` counts new stamps."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, probe_ids: list[int]) -> None:
+        self.module, self.probe_ids = module, probe_ids
         self.changes = 0
         self.weights = ""
-        self.weights_in_memory = ""  # what format version 1 stored for an offloaded model
+        self.weights_in_memory = (
+            ""  # what format version 1 stored for an offloaded or quantised model
+        )
         self.modules = self._modules()
         self._stamp: Any = None
         self._sums: Any = None
@@ -76,16 +80,19 @@ class Watch:
         return [(name, each, type(each)) for name, each in self.module.named_modules()]
 
     def _logits(self) -> torch.Tensor:
-        table = self.module.get_input_embeddings().weight
-        ids = check_ids(len(table), getattr(self.module.config, "max_position_embeddings", None))
-        device = "cpu" if table.is_meta else table.device
-        with evaluating(self.module):
-            output = self.module(input_ids=torch.tensor([ids], device=device), use_cache=False)
-        return output.logits.float().cpu()
+        weight = next(self.module.parameters())
+        ids = torch.tensor([self.probe_ids], device="cpu" if weight.is_meta else weight.device)
+        try:
+            with evaluating(self.module):
+                return self.module(input_ids=ids, use_cache=False).logits.float().cpu()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise unreadable(f"its own pass on token ids fails ({first_line(error)})") from error
 
     def _hook_tables(self) -> list[dict[int, Any]]:
-        everywhere = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
-        return everywhere + [vars(m)[name] for m in self.module.modules() for name in HOOK_TABLES]
+        tables = [table for module in self.module.modules() for table in hook_tables(module)]
+        return global_hook_tables() + tables
 
     @contextmanager
     def _without_hooks(self) -> Iterator[None]:
@@ -115,7 +122,7 @@ def evaluating(module: Any) -> Iterator[None]:
 
 def _sums_of(tensor: Any) -> bytes | None:
     """Exact sums over a tensor's bits, since a write through ``.data`` shows nowhere else."""
-    if type(tensor) is not torch.Tensor or tensor.is_meta:
+    if type(tensor) is not torch.Tensor or tensor.is_meta or tensor.is_quantized:
         return None
     raw = tensor.reshape(-1).view(torch.uint8)
     aligned = raw.storage_offset() % 4 == 0

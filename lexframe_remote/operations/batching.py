@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..backends.base import Subject
+from ..backends.base import Subject, Task
+from ..engine.types import Feature, Program
 from ..models import budget
 from ..text.prompts import Tokenized
 from ..text.resolving import Resolved
@@ -40,7 +41,7 @@ def prepare(prompt: Resolved, subject: Subject) -> Item:
     edits, length = prompt.edits, len(prompt.prompt)
     extent = Extent(length, length)
     if prompt.generation is not None:
-        extent = Extent(len(prompt.generation.prompt), subject.architecture["max_length"])
+        extent = Extent(len(prompt.generation.prompt), subject.max_length)
         carried = prompt.generation.edits
         edits = [*carried, *beyond_carried(edits, carried, extent, subject)]
     compiled = compile_edits(edits, extent, subject)
@@ -65,16 +66,21 @@ def batches_of(items: list[Item], subject: Subject) -> list[list[Piece]]:
     return batches + alone
 
 
-def batch_arguments(batch: list[Piece], items: list[Item]) -> dict[str, Any]:
-    own = [items[piece.item] for piece in batch]
-    return {
+def batch_task(program: Program, batch: list[Piece], items: list[Item], **more: Any) -> Task:
+    served = [items[piece.item] for piece in batch]
+    arguments = {
         "sequences": [piece.ids for piece in batch],
         "positions": [[items[p.item].positions[slot] for slot in p.slots] for p in batch],
         "edits": [
-            step for index, item in enumerate(own) for step in item.edits.for_sequence(index)
+            step for index, item in enumerate(served) for step in item.edits.for_sequence(index)
         ],
-        "functions": own[0].edits.functions,
+        "functions": served[0].edits.functions,
     }
+    return Task(program, arguments | more, len(batch) * max(len(piece.ids) for piece in batch))
+
+
+def needs_of(items: list[Item]) -> list[Feature]:
+    return sorted({feature for item in items for feature in item.edits.needs()})
 
 
 def row_owners(batches: list[list[Piece]]) -> list[list[list[int]]]:

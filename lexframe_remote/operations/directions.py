@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..backends.base import Subject, Task
+from ..engine.programs.directions import directions, steer
+from ..engine.programs.vectors import read_vectors
+from ..engine.types import Answer, Program
 from ..errors import InputError, warn
 from ..fitting.supply import Fitted
 from ..models.budget import require_few_tokens
@@ -23,11 +28,13 @@ from ..support.selection import (
 )
 from ..text.edits import Add, as_vectors
 from ..text.resolving import Resolved, listed_tokens, resolve
-from .plan import Outcome, Plan, as_asked
+from .plan import Outcome, Plan, Result, as_asked
 from .spelling import doubts_about
 
 # From 0.01 to 1 times |x|, twelve to a decade.
 STEERING_STEPS = np.geomspace(0.01, 1, 25).tolist()
+# Past this width, sending the Gram matrix's inverse costs more than the server's making it.
+WIDEST_TRAVELLING_GRAM = 1024
 
 
 def plan_directions(
@@ -38,7 +45,7 @@ def plan_directions(
     layers: Any,
     position: int,
     solver: str | None,
-) -> Plan:
+) -> Plan[Directions]:
     resolved = resolve(prompt, fitted.subject, positions=position)
     arguments, fields = _at_state(resolved, method)
     tokens = listed_tokens(tokens)
@@ -55,7 +62,10 @@ def plan_directions(
     }
     context = {"fields": fields, "method": method, "defined": fitted.defined_layers(method, chosen)}
     doubts = doubts_about([(resolved, resolved.position, tokens)])
-    return Plan("directions", [("directions", arguments)], context, [method], chosen, doubts)
+    plan: Plan[Directions] = Plan(
+        "directions", [], context, [method], chosen, ["derivatives"], doubts
+    )
+    return _with_gram(plan, directions, arguments, fitted.subject)
 
 
 def assemble_directions(outcome: Outcome) -> Directions:
@@ -77,7 +87,7 @@ def plan_steering(
     position: int,
     solver: str,
     top_k: int,
-) -> Plan:
+) -> Plan[Steering]:
     resolved = resolve(prompt, fitted.subject, positions=position)
     arguments, fields = _at_state(resolved, method)
     vocabulary = fitted.subject.vocabulary
@@ -95,7 +105,10 @@ def plan_steering(
     fields |= shared | {"direction": direction, "steps": STEERING_STEPS}
     context = {"fields": fields, "method": method}
     doubts = doubts_about([(resolved, resolved.position, [toward])])
-    return Plan("steer", [("steer", arguments)], context, [method], [arguments["layer"]], doubts)
+    plan: Plan[Steering] = Plan(
+        "steer", [], context, [method], [arguments["layer"]], ["derivatives"], doubts
+    )
+    return _with_gram(plan, steer, arguments, fitted.subject)
 
 
 def assemble_steering(outcome: Outcome) -> Steering:
@@ -136,7 +149,7 @@ def plan_vector_reading(
     scale: float,
     method: str,
     top_k: int,
-) -> Plan:
+) -> Plan[VectorReading]:
     resolved = resolve(prompt, fitted.subject, positions=position)
     arguments, fields = _at_state(resolved, method)
     subject, array = fitted.subject, np.atleast_2d(as_vectors(vectors))
@@ -159,9 +172,8 @@ def plan_vector_reading(
     require_few_tokens(2 * len(array), top_k, subject.memory_budget)
     arguments |= shared | {"vectors": torch.tensor(array), "top_k": top_k}
     context = {"fields": fields | shared | {"mode": mode}, "method": method}
-    return Plan(
-        "read_vectors", [("read_vectors", arguments)], context, [method], [arguments["layer"]]
-    )
+    task = Task(read_vectors, arguments, len(arguments["ids"]))
+    return Plan("read_vectors", [task], context, [method], [arguments["layer"]])
 
 
 def assemble_vector_reading(outcome: Outcome) -> VectorReading:
@@ -176,6 +188,23 @@ def assemble_vector_reading(outcome: Outcome) -> VectorReading:
     }
     kl = outcome.numbers(result["kl"])
     return VectorReading(info=outcome.info(), kl=kl, **changes, **outcome.context["fields"])
+
+
+def _with_gram(
+    plan: Plan[Result], program: Program, arguments: dict[str, Any], subject: Subject
+) -> Plan[Result]:
+    """A basis needs the inverse of the unembedding's Gram matrix, which is made once."""
+    key = arguments["solver"] and subject.identity().key()
+    is_kept = not subject.is_remote or subject.width <= WIDEST_TRAVELLING_GRAM
+    gram = {"inverse": subject.gram_inverse.get(key), "return": is_kept}
+
+    def keep(answers: list[Answer]) -> None:
+        if "gram_inverse" in answers[0]:
+            subject.gram_inverse = {key: answers[0].pop("gram_inverse")}
+
+    return replace(
+        plan, tasks=[Task(program, arguments | {"gram": gram}, len(arguments["ids"]))], keep=keep
+    )
 
 
 def _at_state(prompt: Resolved, method: str) -> tuple[dict[str, Any], dict[str, Any]]:

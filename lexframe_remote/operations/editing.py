@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..backends.base import Subject
+from ..engine.types import Feature
 from ..errors import InputError
 from ..support.selection import parse_indices, plain, resolve_index, resolve_indices, whole_number
 from ..text.edits import Ablate, Add, Edit, Patch, describe_edit
@@ -30,8 +31,16 @@ class CompiledEdits:
     functions: list[Any]
     descriptions: tuple[str, ...]
 
+    def needs(self) -> list[Feature]:
+        writes = [step for step in self.steps if step["kind"] == "write"]
+        return needs_for(bool(writes), any(step["head"] is not None for step in writes))
+
     def for_sequence(self, index: int) -> list[dict[str, Any]]:
         return [step | {"sequence": index} for step in self.steps]
+
+
+def needs_for(writes: bool, heads: bool) -> list[Feature]:
+    return ["writes", "heads"] if heads else ["writes"] if writes else []
 
 
 def beyond_carried(
@@ -115,10 +124,13 @@ def _steps(edit: Ablate | Patch | Add, extent: Extent, subject: Subject) -> list
     if edit.part == "state":
         layer = resolve_index(edit.layer, subject.depth + 1, "layer")
         return [step | {"kind": "state", "layer": layer}]
-    last_head = subject.architecture["heads"] - 1
+    layer = write_layer(edit.layer, subject.depth)
+    last_head = subject.architecture["layers"][layer - 1]["heads"] - 1
+    if edit.head is not None and last_head < 0:
+        raise InputError(f"Layer {layer} of this model has no heads. Edit its whole write.")
     step |= {
         "kind": "write",
-        "layer": write_layer(edit.layer, subject.depth),
+        "layer": layer,
         "head": None if edit.head is None else whole_number(edit.head, "The head", 0, last_head),
         "propagate": bool(edit.propagate),
     }

@@ -5,7 +5,8 @@ from __future__ import annotations
 import secrets
 from typing import Any
 
-from ..backends.base import Subject
+from ..backends.base import Subject, Task
+from ..engine.programs.generation import generate
 from ..errors import InputError
 from ..results.interventions import Generation
 from ..support.selection import finite_number, whole_number
@@ -22,7 +23,7 @@ def plan_generation(
     max_new_tokens: int,
     temperature: float,
     seed: int | None,
-) -> Plan:
+) -> Plan[Generation]:
     resolved = resolve(prompt, subject, edits=edits)
     if resolved.generation is not None and resolved.generation.edits:
         raise InputError(
@@ -31,7 +32,7 @@ def plan_generation(
         )
     tokenized, listed = resolved.prompt, resolved.edits
     count = whole_number(max_new_tokens, "max_new_tokens")
-    most = subject.architecture["max_length"]
+    most = subject.max_length
     if len(tokenized) + count > most:
         raise InputError(
             f"The prompt's {len(tokenized)} tokens and {count} new ones pass the model's length of "
@@ -53,7 +54,12 @@ def plan_generation(
         "stop_ids": subject.stop_ids(),
     }
     fields = {"prompt": tokenized, "edits": tuple(listed), "temperature": temperature, "seed": seed}
-    return Plan("generate", [("generate", arguments)], {"fields": fields}, [], [])
+    return Plan(
+        "generate",
+        [Task(generate, arguments, len(tokenized) + count)],
+        {"fields": fields},
+        needs=compiled.needs(),
+    )
 
 
 def assemble_generation(outcome: Outcome) -> Generation:

@@ -97,7 +97,7 @@ class Job:
 
 
 def record_job(
-    subject: RemoteSubject, plan: Plan, notes: dict[str, Any], submit: Callable[[], str]
+    subject: RemoteSubject, plan: Plan[Any], notes: dict[str, Any], submit: Callable[[], str]
 ) -> Job:
     """``submit`` gives the id, and is called only once the record is known to be storable."""
     arrays: dict[str, np.ndarray] = {}
@@ -107,7 +107,7 @@ def record_job(
         "notes": notes,
         "info": subject.info(subject.options.dtype or ""),
         "vocabulary": subject.vocabulary.size,
-        "function_files": function_files(plan.programs),
+        "function_files": function_files(task.arguments for task in plan.tasks),
     }
     encoded = encode(state, arrays)
     require_writable(cache_folder("jobs") / "new.job")

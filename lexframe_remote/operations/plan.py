@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from ..backends.base import Task
+from ..engine.types import Answer, Feature
 from ..results.base import Info
 from ..results.interventions import Target
 from ..text.tokens import Vocabulary
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
-class Plan:
-    """``context`` can be stored, so that another process can assemble a job's result.
+class Plan(Generic[Result]):
+    """``kind`` is a row of the table of operations.
 
-    ``doubts`` are about the spelling of the caller's tokens.
+    ``context`` can be stored, so that another process can assemble a job's result. ``methods`` and
+    ``layers`` say what must be supplied, and ``needs`` what the model must have. ``doubts`` are
+    about the spelling of the caller's tokens. ``keep`` takes from the answers what later calls use.
     """
 
     kind: str
-    programs: list[tuple[str, dict[str, Any]]]
+    tasks: list[Task]
     context: dict[str, Any]
-    methods: list[str]
-    layers: list[int]
+    methods: list[str] = field(default_factory=list)
+    layers: list[int] = field(default_factory=list)
+    needs: list[Feature] = field(default_factory=list)
     doubts: list[dict[str, Any]] = field(default_factory=list)
+    keep: Callable[[list[Answer]], None] | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The programs' results, with ``notes`` on what served each method."""
+    """The programs' answers, with ``notes`` on what served each method."""
 
-    results: list[dict[str, Any]]
+    results: list[Answer]
     context: dict[str, Any]
     vocabulary: Vocabulary
     base_info: Info

@@ -10,14 +10,17 @@ import numpy as np
 import torch
 
 from ..backends.base import Subject
+from ..engine.programs.reading import read
+from ..engine.programs.vectors import read_states
 from ..fitting.supply import Fitted
 from ..models.budget import require_few_tokens
 from ..results.readings import Comparison, Reading
 from ..results.vectors import States, states_with_info
+from ..support.methods import method_named
 from ..support.selection import resolve_layers, whole_number
 from ..text.answers import Answer
 from ..text.resolving import Resolved, Spelt, naming_origin, resolve
-from .batching import Item, batch_arguments, batches_of, prepare, row_owners, rows_by_item
+from .batching import Item, batch_task, batches_of, needs_of, prepare, row_owners, rows_by_item
 from .plan import Outcome, Plan, as_asked
 from .spelling import doubts_about
 
@@ -25,6 +28,7 @@ from .spelling import doubts_about
 WINDOW_PROMPTS = {"local": 64, "remote": 512}
 WINDOW_TOKENS = {"local": 1024, "remote": 16_384}
 WINDOW_TOP_TOKENS = 10**7
+LONG_WORK_PASSES = 100
 
 
 @dataclass(frozen=True)
@@ -97,18 +101,16 @@ class Reader:
         if window:
             yield window
 
-    def plan(self, kind: str, entries: list[Entry]) -> Plan:
+    def plan(self, kind: str, entries: list[Entry]) -> Plan[Any]:
         items = [entry.item for entry in entries]
         layers = sorted(set(self.layers))
         columns = 1 + max((len(entry.tracked) for entry in entries), default=0)
         batches = batches_of(items, self.subject)
-        programs = []
+        tasks = []
         for batch in batches:
             watched = [_watched(entries[p.item], slot, columns) for p in batch for slot in p.slots]
             options = {"layers": layers, "methods": self.methods, "top_k": self.top_k}
-            programs.append(
-                ("read", batch_arguments(batch, items) | options | {"watched": watched})
-            )
+            tasks.append(batch_task(read, batch, items, **options, watched=watched))
         context = {
             "layers": self.layers,
             "defined": {own: self.fitted.defined_layers(own, self.layers) for own in self.methods},
@@ -127,7 +129,29 @@ class Reader:
         doubts = doubts_about(
             (entry.resolved, max(entry.item.positions), entry.resolved.track) for entry in entries
         )
-        return Plan(kind, programs, context, self.methods, layers, doubts)
+        self._tell_of_long_work(items)
+        return Plan(kind, tasks, context, self.methods, layers, needs_of(items), doubts)
+
+    def _tell_of_long_work(self, items: list[Item]) -> None:
+        """A recurrent mixer runs a whole sequence for each position that it is asked at."""
+        shapes = self.subject.architecture["layers"]
+        runs = sum(
+            shape["mixer_chunk"] > 1 for start in set(self.layers) for shape in shapes[start:]
+        )
+        orders = [method_named(name).order or 0 for name in self.methods]
+        streams_below = max(max(orders) - 1, 0)
+        passes = 0
+        for item in items if any(orders) else ():
+            passes += runs * (len(item.positions) + streams_below * len(item.prompt))
+        if (passes := passes // self.subject.depth // max(1, len(items))) > LONG_WORK_PASSES:
+            self.subject.reporter.say_once(
+                "This model's recurrent mixers run the whole prompt for each position: about "
+                f"{passes:,} forward passes a prompt. Fewer positions or layers are quicker."
+            )
+
+
+def assemble_readings(outcome: Outcome) -> list[Reading]:
+    return [comparison.first for comparison in assemble_comparisons(outcome)]
 
 
 def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
@@ -156,12 +180,14 @@ def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
     ]
 
 
-def plan_states(subject: Subject, items: list[Item], layers: Any) -> Plan:
+def plan_states(subject: Subject, items: list[Item], layers: Any) -> Plan[States]:
     chosen = resolve_layers(layers, subject.depth)
     batches = batches_of(items, subject)
-    programs = [("states", batch_arguments(own, items) | {"layers": chosen}) for own in batches]
+    tasks = [batch_task(read_states, batch, items, layers=chosen) for batch in batches]
     described = tuple(dict.fromkeys(own for item in items for own in item.edits.descriptions))
-    return Plan("states", programs, {"owners": row_owners(batches), "edits": described}, [], chosen)
+    return Plan(
+        "states", tasks, {"owners": row_owners(batches), "edits": described}, needs=needs_of(items)
+    )
 
 
 def assemble_states(outcome: Outcome) -> States:

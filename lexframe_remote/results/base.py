@@ -29,6 +29,7 @@ class Info:
     derivatives: str | None = None
     remote: bool = False
     version: str = VERSION
+    route: str = "opened"
 
     def to_json(self) -> dict[str, Any]:
         calibration = {"rank": self.calibration_rank, "fingerprint": self.calibration_fingerprint}
@@ -39,6 +40,7 @@ class Info:
             "revision": self.revision,
             "dtype": self.dtype,
             "remote": self.remote,
+            "route": self.route,
             "calibration": calibration,
             "edits": list(self.edits),
         }

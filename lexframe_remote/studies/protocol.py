@@ -18,15 +18,9 @@ from ..fitting.calibration import Calibration
 from ..frame import LexFrame
 from ..results.study import Study
 from ..support.cache import if_writable, locked, place
+from ..support.methods import LENS_METHODS, needs_calibration, resolve_methods
 from ..support.progress import Reporter
-from ..support.selection import (
-    LENS_METHODS,
-    Indices,
-    needs_calibration,
-    resolve_layers,
-    resolve_methods,
-    whole_number,
-)
+from ..support.selection import Indices, resolve_layers, whole_number
 from ..support.storage import digest, read_file, write_file
 from ..text.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences
 from .statistics import bootstrap

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 from rich.console import Console
@@ -12,6 +12,13 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 # Where no bar can be drawn, as in a log file, a line says how far a task is.
 SECONDS_BETWEEN_LINES = 30
+SECONDS_BEFORE_A_BAR = 3
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 class Reporter:
@@ -44,10 +51,28 @@ class Reporter:
                 now = time.monotonic()
                 if not self._is_live() and now - last_line > SECONDS_BETWEEN_LINES and count > done:
                     left = (now - began) * (total - count) / (count - done)
-                    self.say(f"{title}: {count} of {total}, about {left / 60:.1f} min left")
+                    self.say(f"{title}: {count} of {total}, about {duration_text(left)} left")
                     last_line = now
 
             yield reach
+
+    @contextmanager
+    def bar_if_slow(self, title: str) -> Iterator[Callable[[float], None] | None]:
+        """Yields a function that takes the share done. Quick work shows nothing."""
+        began, reach = time.monotonic(), None
+
+        def report(share: float) -> None:
+            nonlocal reach
+            if reach is None and share < 1 and time.monotonic() - began > SECONDS_BEFORE_A_BAR:
+                left = (time.monotonic() - began) * (1 - share) / max(share, 1e-6)
+                if left > SECONDS_BEFORE_A_BAR:
+                    named = f"{title}, about {duration_text(left)} more"
+                    reach = stack.enter_context(self.bar(named, 1000, int(1000 * share)))
+            if reach is not None:
+                reach(int(1000 * share))
+
+        with ExitStack() as stack:
+            yield report if title and not self.console.quiet else None
 
     @contextmanager
     def status(self) -> Iterator[Callable[[str], None]]:

@@ -1,4 +1,4 @@
-"""Check and resolve what a caller selects: layers, positions, methods and counts."""
+"""Check and resolve what a caller selects: layers, positions and counts."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from ..errors import InputError
 
 Indices: TypeAlias = int | str | slice | Iterable[int]
 
-LENS_METHODS = ("jacobian", "tuned")
-DEFAULT_METHODS = ("logit", "order0", "order1")
+ROUTES = ("auto", "opened", "general")
 DTYPES = ("float32", "bfloat16", "float16")
 SOLVERS = ("exact", "lsmr")
 PLOT_KINDS = ("grid", "tracked", "kl")
@@ -135,37 +134,6 @@ def _resolve_slice(item: slice, count: int, name: str, reach: int) -> range:
 
 def resolve_layers(layers: Any, depth: int) -> list[int]:
     return resolve_indices("all" if layers is None else layers, depth + 1, "layer")
-
-
-def resolve_method(method: str | None, order: int | str | None, attributes: bool = False) -> str:
-    if method is not None and order is not None:
-        raise InputError("Both an order and a method are given. Give one: order 1 is order1.")
-    if attributes and method == "direct":
-        return method
-    if method is not None:
-        return resolve_methods([method])[0]
-    if order in ("inf", math.inf):
-        return "native"
-    if order is not None and not (is_integer(order) and int(order) >= 0):
-        raise InputError(f"Unknown order {order!r}. Give 0, 1, 2, .. or inf.")
-    return f"order{1 if order is None else order}"
-
-
-def resolve_methods(methods: str | Iterable[str]) -> list[str]:
-    names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
-    names = list(names) if isinstance(names, Iterable) else [names]
-    for name in names or [""]:
-        is_order = isinstance(name, str) and re.fullmatch(r"order(0|[1-9][0-9]{0,5})", name)
-        if not is_order and name not in ("logit", "native", *LENS_METHODS):
-            raise InputError(
-                f"Unknown method {name!r}. Choose from logit, jacobian, tuned, order0, order1, .. "
-                "and native; attribution also has direct."
-            )
-    return list(dict.fromkeys(names))
-
-
-def needs_calibration(method: str) -> bool:
-    return method.startswith("order")
 
 
 def parse_rank(rank: int | str) -> int | str:

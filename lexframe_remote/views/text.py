@@ -10,11 +10,11 @@ from rich.cells import cell_len, set_cell_size
 
 from ..results.base import Info
 from ..results.interventions import Target, head_name
+from ..support.methods import method_named
 
 GLYPHS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 # Controls, invisible formatting, unassigned code points and unusual spaces.
 ESCAPED_CATEGORIES = ("C", "Z")
-TITLES = {"logit": "logit lens", "jacobian": "Jacobian lens", "tuned": "tuned lens"}
 ORDERS_NOTE = "Order 0 is what the state holds; order 1 is what it can draw from its prefix."
 
 
@@ -57,7 +57,7 @@ def number(value: float | None, form: str = ".2f") -> str:
 
 
 def method_title(method: str | None) -> str:
-    return TITLES.get(str(method), str(method).replace("order", "order "))
+    return method_named(method).title
 
 
 def target_title(target: Target) -> str:
@@ -81,6 +81,7 @@ def edit_line(description: str) -> str:
 
 def provenance(info: Info) -> str:
     parts = [info.model, info.dtype, "remote" if info.remote else ""]
+    parts.append("general route" if info.route == "general" else "")
     parts.append("" if info.calibration_rank is None else f"rank {info.calibration_rank}")
     parts.append(f"derivatives by {info.derivatives}" if info.derivatives else "")
     return inert(", ".join(filter(None, parts)))

@@ -11,7 +11,7 @@ from typer import Option
 
 import lexframe_remote as lfr
 from lexframe_remote.models.aliases import DEFAULT_MODEL
-from lexframe_remote.models.families import FAMILIES
+from lexframe_remote.models.families import TESTED_TYPES
 
 from ..options import AsJson
 from ..output import print_records
@@ -74,7 +74,9 @@ def _server_checks(model: str | None, timeout: float) -> dict[str, Callable[[], 
     server = Server(timeout=timeout)
 
     def tiny_job() -> str:
-        running = [own for own in server.deployments() if own.running and own.family in FAMILIES]
+        running = [
+            own for own in server.deployments() if own.running and own.family in TESTED_TYPES
+        ]
         name = model or (running[0].name if running else DEFAULT_MODEL)
         frame = lfr.LexFrame(name, remote=True, timeout=timeout)
         reading = frame.read("Hello", method="logit", layers=-1)

@@ -11,7 +11,8 @@ from typer import Option
 
 import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
-from lexframe_remote.support.selection import one_of, resolve_methods
+from lexframe_remote.support.methods import resolve_methods
+from lexframe_remote.support.selection import one_of
 
 from ..options import Encoding, Layers, ModelOptions, Text, check_indices, require_file
 from ..output import Output

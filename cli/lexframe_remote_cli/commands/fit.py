@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from lexframe_remote.support.selection import LENS_METHODS, one_of
+from lexframe_remote.support.methods import LENS_METHODS
+from lexframe_remote.support.selection import one_of
 
 from ..options import AsJson, Encoding, Layers, ModelOptions, OutputFile, Text, check_indices
 from ..output import print_json, print_records

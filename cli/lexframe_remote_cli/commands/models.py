@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lexframe_remote.models.aliases import ALIASES
-from lexframe_remote.models.families import FAMILIES
+from lexframe_remote.models.families import TESTED_TYPES
 
 from ..options import AsJson, Timeout
 from ..output import print_records
@@ -22,7 +22,10 @@ def models(
     if not remote:
         print_records("Aliases", [{"alias": a, "model": m} for a, m in ALIASES.items()], as_json)
         if not as_json:
-            typer.echo(f"\nAny Hub id or folder of these families works: {', '.join(FAMILIES)}.")
+            typer.echo(
+                f"\nHub ids and folders work too. Tested types: {', '.join(TESTED_TYPES)}. "
+                "Any other decoder is checked at first use."
+            )
         return
     from lexframe_remote.backends.server import Server
     from lexframe_remote.models.hub import cached_family
@@ -30,7 +33,7 @@ def models(
     server, records = Server(timeout=timeout), []
     for own in sorted(server.deployments(), key=lambda own: (not own.running, own.name)):
         family = own.family or cached_family(own.name)
-        supported = None if family is None else family in FAMILIES
+        supported = True if family in TESTED_TYPES else None
         record = {"model": own.name, "running": own.running, "supported": supported}
         if not as_json:
             words = {True: "yes", False: "no", None: "unknown"}

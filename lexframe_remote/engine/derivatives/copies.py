@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
-from ..check import MISMATCH, relative_error, require_close
-from ..layers.opened import Block, call
-from ..layers.shortcuts import is_hooked
+from ..calls import call
+from ..checks.compare import MISMATCH, relative_error, require_close
+from ..layers.opened import Block, open_block
 from ..network import Network
+from ..nnsight_internals import module_of
 from ..rows import spans
+from ..torch_internals import is_hooked
 
 # A power of two is exact in every dtype, and lifts the weight clear of a bias's rounding.
 PROBE_SCALE = 256.0
@@ -29,15 +31,15 @@ class Weights:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.architecture = network.architecture
+        self.settings: Any = network.architecture["opened"]
         self.routes: set[str] = set()
 
     def matrix(self, envoy: Any, inputs: int, device: torch.device) -> tuple[Any, Any]:
         """A linear module's weight [outputs, inputs] and bias (or None), in the model's dtype."""
-        module = envoy._module
+        module = module_of(envoy)
         transposed = type(module).__name__ == "Conv1D"
         is_bare = (transposed or type(module) is torch.nn.Linear) and not is_hooked(module)
-        if is_bare and not module.weight.is_meta:
+        if is_bare and type(module.weight) is torch.nn.Parameter and not module.weight.is_meta:
             self.routes.add("autograd")
             weight = module.weight.detach()
             weight = weight.clone() if weight.is_inference() else weight  # autograd refuses those
@@ -59,7 +61,7 @@ class Weights:
         return lambda x: torch.nn.functional.linear(x, weight, bias)
 
     def norm(self, envoy: Any, width: int, device: torch.device) -> Any:
-        centred, epsilon = self.architecture["norm_centres"], self.architecture["epsilon"]
+        centred, epsilon = self.settings["norm_centres"], self.settings["epsilon"]
 
         def normalise(x: torch.Tensor) -> torch.Tensor:
             x = x - x.mean(-1, keepdim=True) if centred else x
@@ -71,15 +73,24 @@ class Weights:
         gain = (plus - minus) / (2 * normalise(signs))
         return lambda x: normalise(x) * gain + bias
 
+    def final_norm(self) -> Any:
+        """On the general route, the model's own."""
+        network = self.network
+        if self.settings is None:
+            return network.normed
+        return self.norm(
+            network.reader_of(network.depth), network.width, network.devices[network.depth]
+        )
+
     def block(self, layer: int, length: int) -> Block:
-        block = self.network.block(layer, length, modules_only=True)
+        block = open_block(self.network, layer, length, modules_only=True)
         device, width = self.network.devices[layer], self.network.width
-        head_width, heads = self.architecture["head_width"], self.architecture["heads"]
-        each_head = self.architecture["norms_each_head"]
+        head_width, heads = self.settings["head_width"], self.settings["heads"]
+        each_head = self.settings["norms_each_head"]
         widths = {
             "output": heads * head_width,
             "query_norm": head_width * (1 if each_head else heads),
-            "key_norm": head_width * (1 if each_head else self.architecture["key_heads"]),
+            "key_norm": head_width * (1 if each_head else self.settings["key_heads"]),
         }
         parts = {}
         for role, envoy in block.parts.items():
@@ -89,10 +100,10 @@ class Weights:
                 copy = self.norm if role.endswith("norm") else self.linear
                 parts[role] = copy(envoy, widths.get(role, width), device)
         rotary: Any = block.rotary and tuple(table.float() for table in block.rotary)
-        return Block(parts, self.architecture, block.layer, rotary, block.limits)
+        return Block(layer, parts, self.settings, rotary, block.limits)
 
     def _mlp(self, envoy: Any, device: torch.device) -> Any:
-        settings = self.architecture["mlp"]
+        settings = self.settings["mlp"]
         if settings["experts"]:
             return lambda x: self._linearised_experts(envoy, x)
         activation = _activation(settings["activation"])
@@ -120,12 +131,12 @@ class Weights:
         plus, minus = call(envoy, ends).float()
         predicted = (jacobians @ (ends[0].float() - ends[1].float())[..., None])[..., 0]
         error = relative_error(predicted, plus - minus)
-        require_close(self.network, {"the derivative of its experts": error})
+        require_close(self.network.dtype, {"the derivative of its experts": error})
 
     def _expert_jacobian(self, envoy: Any, point: torch.Tensor) -> torch.Tensor:
         width = len(point)
         identity = torch.eye(width, dtype=point.dtype, device=point.device)
-        router = envoy.gate._module.weight
+        router = module_of(envoy.gate).weight
         if not (router.is_meta or router.is_inference()):
             self.routes.add("autograd")
             with torch.enable_grad():

@@ -6,7 +6,7 @@ basis    s(v) = argmin |J delta - (W^T W)^-1 w_v|^2 + damping |delta|^2, with b(
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +18,9 @@ from .copies import Weights
 from .jacobian import pull_back
 from .solvers import damping_for, exact, lsmr
 
+if TYPE_CHECKING:
+    from ..types import Work
+
 
 class Directions:
     """The directions of some tokens. ``gram_inverse`` is kept if given, and made if needed."""
@@ -27,11 +30,14 @@ class Directions:
     ) -> None:
         self.weights = Weights(network)
         device = network.devices[network.depth]
-        unembedding = self.weights.matrix(network.module("head"), network.width, device)[0]
+        unembedding = self.weights.matrix(
+            network.head(), network.architecture["head_inputs"], device
+        )[0]
         chunks = spans(len(unembedding), network.limits["probe_numbers"] // network.width)
         total = sum(unembedding[at].float().sum(0) for at in chunks)
         self.rows = unembedding[tokens].float().to(device)
         self.centred = self.rows - (total / len(unembedding)).to(device)  # type: ignore[union-attr]
+        self.centred *= network.architecture["logit_scale"]
         self.gram_inverse = gram_inverse
         if needs_basis and gram_inverse is None:
             gram = _gram(unembedding, chunks)
@@ -41,20 +47,20 @@ class Directions:
     def routes(self) -> list[str]:
         return sorted(self.weights.routes)
 
-    def readouts(self, truth: Truth, starts: list[int], position: int, method: str) -> Any:
+    def readouts(
+        self, truth: Truth, starts: list[int], position: int, method: str
+    ) -> Work[torch.Tensor]:
         """[S, tokens, d]"""
-        pulled = pull_back(self.weights, truth, starts, position, method, self.centred)
-        return torch.stack(list(pulled))
+        return pull_back(self.weights, truth, starts, position, method, self.centred, torch.clone)
 
     def basis(
         self, truth: Truth, starts: list[int], position: int, method: str, solver: str
-    ) -> Any:
+    ) -> Work[torch.Tensor]:
         """[S, tokens, d]"""
         rows = precise(self.rows)
         targets = rows @ self.gram_inverse.to(rows)
-        identity = torch.eye(rows.shape[1], device=self.rows.device)
-        vectors = []
-        for pulled in pull_back(self.weights, truth, starts, position, method, identity):
+
+        def solve(pulled: torch.Tensor) -> torch.Tensor:
             jacobian = precise(pulled)
             problem = (jacobian, targets, damping_for(jacobian, targets))
             if solver == "exact":
@@ -63,8 +69,10 @@ class Directions:
                 # How far 30 steps get depends on the precision, and the authors' is float32.
                 delta = precise(lsmr(problem[0].float(), problem[1].float(), problem[2].float()))
             gain = (precise(self.centred) @ jacobian * delta).sum(1, keepdim=True)
-            vectors.append((delta / gain).float().to(self.rows.device))
-        return torch.stack(vectors)
+            return (delta / gain).float().to(self.rows.device)
+
+        identity = torch.eye(rows.shape[1], device=self.rows.device)
+        return pull_back(self.weights, truth, starts, position, method, identity, solve)
 
 
 def _gram(unembedding: torch.Tensor, chunks: list[slice]) -> torch.Tensor:

@@ -22,8 +22,8 @@ SCORE_UNIT = 1024.0
 
 
 def attend(
-    own: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-    prefix: tuple[torch.Tensor, torch.Tensor],
+    own: tuple[torch.Tensor, ...],
+    prefix: tuple[torch.Tensor, ...],
     rows: Rows,
     layer: dict[str, Any],
     most_scores: int,

@@ -1,45 +1,54 @@
-"""One layer, opened up so that the attention's keys and values can come from another stream.
+"""The opened route: a known family's layer, rebuilt from its projections and norms.
 
     y = attention_norm(x)      a = attention(y)      x_next = finish(x, a)
 
-The parts are callables by role: the model's own modules, or plain copies for derivatives.
+It is quicker than the general route, since a prefix needs only keys and values. The parts are
+callables by role: the model's own modules, or plain copies for derivatives.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..calls import call
+from ..network import Network
 from ..rows import Rows, spans
 from .attention import attend
+from .shortcuts import FEW_ROWS, quicker_part
+
+if TYPE_CHECKING:
+    from ..types import Limits, OpenedSettings, Prefix, Projected
+
+GPTJ_ROTARY_BASE = 10_000.0
 
 
 class Block:
     def __init__(
         self,
+        number: int,
         parts: dict[str, Any],
-        architecture: dict[str, Any],
-        layer: dict[str, Any],
+        settings: OpenedSettings,
         rotary: tuple[torch.Tensor, torch.Tensor] | None,
-        limits: dict[str, int],
+        limits: Limits,
     ) -> None:
-        self.parts = parts
-        self.architecture = architecture
-        self.layer = layer
-        self.rotary = rotary
-        self.limits = limits
+        self.number, self.parts, self.settings = number, parts, settings
+        self.rotary, self.limits = rotary, limits
+
+    def enter(self, streams: list[tuple[torch.Tensor, Rows]]) -> list[torch.Tensor]:
+        return [self.apply("attention_norm", x) for x, _ in streams]
 
     def apply(self, role: str, x: torch.Tensor) -> torch.Tensor:
         """Call a part, or pass ``x`` through where the family has none in that role."""
         return call(self.parts[role], x) if role in self.parts else x
 
-    def project(self, y: torch.Tensor, rows: Rows, queries: bool = True) -> tuple[Any, Any, Any]:
+    def project(self, y: torch.Tensor, rows: Rows, queries: bool = True) -> Projected:
         """[S, N, d] -> queries (or None), keys and values by head, normed and rotated."""
-        width = self.architecture["head_width"]
-        if self.architecture["fused_projection"] == "by_head":
+        width = self.settings["head_width"]
+        if self.settings["fused_projection"] == "by_head":
             q, k, v = self.apply("qkv", y).unflatten(-1, (-1, 3, width)).unbind(-2)
-        elif self.architecture["fused_projection"] == "by_role":
+        elif self.settings["fused_projection"] == "by_role":
             q, k, v = self.apply("qkv", y).unflatten(-1, (3, -1, width)).unbind(-3)
         else:
             q = self._by_head("query", y) if queries else None  # type: ignore[assignment]
@@ -47,52 +56,48 @@ class Block:
             v = self.apply("value", y).unflatten(-1, (-1, width))
         return self._rotate(q, rows) if queries else None, self._rotate(k, rows), v
 
-    def attention(self, own: Any, prefix: Any, rows: Rows) -> torch.Tensor:
-        """The attention module's output, for rows that read ``prefix``."""
-        return self.apply("output", attend(own, prefix, rows, self.layer, self.limits["scores"]))
+    def mix(
+        self, own: Projected, prefix: Prefix, rows: Rows, in_place: bool = False
+    ) -> torch.Tensor:
+        scoring = {
+            **self.settings["layers"][self.number - 1],
+            "score_cap": self.settings["score_cap"],
+        }
+        return self.apply("output", attend(own, prefix, rows, scoring, self.limits["scores"]))
 
-    def self_attention(self, y: torch.Tensor, rows: Rows) -> torch.Tensor:
-        """The attention module's output as the model computes it, for whole sequences."""
-        q, k, v = self.project(y, rows)
-        return self.attention((q, k, v), (rows.pad(k), rows.pad(v)), rows)
-
-    def attention_alone(self, y: torch.Tensor) -> torch.Tensor:
+    def alone(self, y: torch.Tensor) -> torch.Tensor:
         """The attention module's output for a row that sees only itself."""
-        width, heads = self.architecture["head_width"], self.architecture["heads"]
-        if self.architecture["fused_projection"]:
+        width, heads = self.settings["head_width"], self.settings["heads"]
+        if self.settings["fused_projection"]:
             v = self.project(y, Rows([[0] * y.shape[1]]), queries=False)[2]
         else:
             v = self.apply("value", y).unflatten(-1, (-1, width))
         return self.apply("output", v.repeat_interleave(heads // v.shape[2], dim=2).flatten(2))
 
-    def finish(self, x: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
-        """The layer's output, from its input and the attention module's output."""
-        return self.finish_from_write(x, self.apply("attention_post_norm", a.to(x.dtype)))
+    def finish(self, streams: list[tuple[torch.Tensor, torch.Tensor | None]]) -> list[Any]:
+        """Small streams join the large one, since alone they would wait on reading the weights."""
+        going = [(x, a.to(x.dtype)) for x, a in streams if a is not None]
+        counts = [x.shape[0] * x.shape[1] for x, _ in going]
+        if len(going) < 2 or sum(counts) - max(counts) > FEW_ROWS:
+            states = [self._finish(x, a) for x, a in going]
+        else:
+            joined = (torch.cat([pair[i].flatten(0, 1) for pair in going])[None] for i in (0, 1))
+            pieces = self._finish(*joined)[0].split(counts)
+            states = [piece.view(x.shape) for piece, (x, _) in zip(pieces, going, strict=True)]
+        return [None if a is None else states.pop(0) for _, a in streams]
 
-    def finish_from_write(self, x: torch.Tensor, attention_write: torch.Tensor) -> torch.Tensor:
-        middle = x + attention_write
-        source = (x if self.architecture["parallel"] else middle).reshape(1, -1, x.shape[-1])
+    def _finish(self, x: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+        return self.finish_from_write(x, self.apply("attention_post_norm", a))
+
+    def finish_from_write(
+        self, x: torch.Tensor, write: torch.Tensor, rows: Any = None
+    ) -> torch.Tensor:
+        middle = x + write
+        source = (x if self.settings["parallel"] else middle).reshape(1, -1, x.shape[-1])
         pieces = [self._mlp_write(source[:, at]) for at in self._chunks(source.shape[1])]
         write = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
         write = write.view_as(middle)
         return middle + write if middle.requires_grad else middle.add_(write)
-
-    def head_writes(self, mixed: torch.Tensor, a: torch.Tensor, heads: list[int]) -> torch.Tensor:
-        """[N, H * D] and the output [N, d] that it gave -> each head's write, [heads, N, d]."""
-        owner = (
-            torch.arange(mixed.shape[-1], device=mixed.device) // self.architecture["head_width"]
-        )
-        chosen = torch.tensor([*heads, -1], device=mixed.device)  # -1 leaves the bias alone
-        shares = self.apply("output", mixed * (owner == chosen[:, None, None]))
-        shares = shares[:-1] - shares[-1]
-        if "attention_post_norm" not in self.parts:
-            return shares
-        # Undo the scale that the norm gives to a share, and put in the one it gave to the sum.
-        rescale = self._root_mean_square(shares) / self._root_mean_square(a)
-        return (self.apply("attention_post_norm", shares) * rescale).to(a.dtype)
-
-    def _root_mean_square(self, x: torch.Tensor) -> torch.Tensor:
-        return (x.float().square().mean(-1, keepdim=True) + self.architecture["epsilon"]).sqrt()
 
     def _chunks(self, count: int) -> list[slice]:
         return spans(count, self.limits["mlp_rows"])
@@ -101,9 +106,9 @@ class Block:
         return self.apply("mlp_post_norm", self.apply("mlp", self.apply("mlp_norm", x)))
 
     def _by_head(self, role: str, y: torch.Tensor) -> torch.Tensor:
-        shape = (-1, self.architecture["head_width"])
+        shape = (-1, self.settings["head_width"])
         projected = self.apply(role, y)
-        if self.architecture["norms_each_head"]:
+        if self.settings["norms_each_head"]:
             return self.apply(role + "_norm", projected.unflatten(-1, shape))
         return self.apply(role + "_norm", projected).unflatten(-1, shape)
 
@@ -113,7 +118,7 @@ class Block:
         cos, sin = (table[rows.index("position", table), None] for table in self.rotary)
         width = cos.shape[-1]
         turned = x[..., :width]
-        if self.architecture["rotary_pairs"]:
+        if self.settings["rotary_pairs"]:
             partner = turned.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
         else:
             partner = turned.roll(width // 2, dims=-1)
@@ -124,9 +129,40 @@ class Block:
         return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
 
 
-def call(module: Any, x: torch.Tensor) -> torch.Tensor:
-    """Call a module on ``x`` alone: a view would cross the sandbox with its whole storage."""
-    is_view = not x.requires_grad and x.untyped_storage().nbytes() > x.numel() * x.element_size()
-    if is_view and hasattr(module, "_module"):
-        x = x.clone()
-    return module(x).to(x.device, x.dtype)
+def open_block(network: Network, number: int, length: int, modules_only: bool = False) -> Block:
+    """Ready for positions below ``length``. Plain copies are made from its modules."""
+    settings = network.architecture["opened"]
+    assert settings is not None
+    parts = {role: network.layer(number, path) for role, path in settings["parts"].items()}
+    for role, envoy in [] if modules_only else list(parts.items()):
+        parts[role] = quicker_part(role, envoy, settings["mlp"]) or envoy
+    kind, device = settings["layers"][number - 1]["rotary"], network.devices[number]
+    tables = network.rotary_tables.get((kind, device))
+    if kind is not None and (tables is None or len(tables[0]) < length):
+        positions = torch.arange(length, device=device)
+        tables = network.rotary_tables[kind, device] = _rotary_tables(
+            network, settings, kind, positions
+        )
+    return Block(number, parts, settings, tables, network.limits)
+
+
+def _rotary_tables(
+    network: Network, settings: OpenedSettings, kind: str, positions: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Cosines and signed sines, [T, rotated width]."""
+    device = positions.device
+    if width := settings[
+        "rotary_pairs"
+    ]:  # GPT-J keeps its own in a buffer, which the sandbox lacks
+        angles = positions[:, None] / GPTJ_ROTARY_BASE ** (
+            torch.arange(0, width, 2, device=device) / width
+        )
+        cos = angles.cos().repeat_interleave(2, dim=1)
+        sin = torch.stack([-angles.sin(), angles.sin()], dim=-1).flatten(1)
+        return cos.to(network.dtype), sin.to(network.dtype)
+    sample = torch.zeros(1, 1, 1, dtype=network.dtype, device=device)
+    by_type = (kind,) if settings["rotary_by_layer_type"] else ()
+    cos, sin = network.model.get(settings["rotary"])(sample, positions[None], *by_type)
+    cos, sin = cos[0].to(device), sin[0].to(device, copy=True)
+    sin[:, : sin.shape[1] // 2] *= -1
+    return cos, sin

@@ -6,11 +6,16 @@ The check at first use covers these too.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..nnsight_internals import module_of
 from ..rows import spans
+from ..torch_internals import has_onednn, is_hooked, onednn_product
+
+if TYPE_CHECKING:
+    from ..types import MlpSettings
 
 # Sizes at which a product's operands stay in the processor's cache.
 ROWS_IN_CACHE = 1536
@@ -25,21 +30,20 @@ ROW_STEP = 32
 
 def times_transposed(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """``x @ weight.T``, by oneDNN on x86. MKL runs at half its rate for some numbers of rows."""
-    if len(x) < ROW_STEP or not _has_onednn():
+    if len(x) < ROW_STEP or not has_onednn():
         return x @ weight.T
-    operands = _padded(x), weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], "")[: len(x)]
+    return onednn_product(_padded(x), weight.contiguous())[: len(x)]
 
 
-def quicker_part(role: str, envoy: Any, architecture: dict[str, Any]) -> Any:
+def quicker_part(role: str, envoy: Any, mlp: MlpSettings) -> Any:
     if role == "mlp":
-        return gated_mlp(envoy, architecture["mlp"])
+        return gated_mlp(envoy, mlp)
     return rms_norm(envoy) if role.endswith("norm") else linear(envoy)
 
 
 def rms_norm(envoy: Any) -> Any:
     """One new array for the module's three. Gemma's differs, and has no ``variance_epsilon``."""
-    module = envoy._module
+    module = module_of(envoy)
     is_usual = _is_from_transformers(module) and type(module).__name__.endswith("RMSNorm")
     epsilon = getattr(module, "variance_epsilon", None)
     gain = _plain_weight(module) if is_usual and epsilon is not None else None
@@ -54,7 +58,7 @@ def rms_norm(envoy: Any) -> Any:
 
 
 def linear(envoy: Any) -> Any:
-    weight = _held_weight(envoy._module)
+    weight = _held_weight(module_of(envoy))
     if weight is None:
         return None
 
@@ -66,8 +70,8 @@ def linear(envoy: Any) -> Any:
     return product
 
 
-def gated_mlp(envoy: Any, settings: dict[str, Any]) -> Any:
-    module = envoy._module
+def gated_mlp(envoy: Any, settings: MlpSettings) -> Any:
+    module = module_of(envoy)
     is_usual = _is_from_transformers(module) and not settings["experts"]
     if not is_usual or settings["activation"] != "silu" or any(map(is_hooked, module.modules())):
         return None
@@ -94,7 +98,7 @@ def gated_mlp(envoy: Any, settings: dict[str, Any]) -> Any:
 
 def head(envoy: Any, x: torch.Tensor, buffers: dict[str, torch.Tensor] | None) -> Any:
     """With ``buffers``, each result overwrites the last, which spares the system a fresh array."""
-    weight = None if x.requires_grad else _held_weight(envoy._module)
+    weight = None if x.requires_grad else _held_weight(module_of(envoy))
     if weight is None:
         return None
     flat, buffers = x.reshape(-1, x.shape[-1]), {} if buffers is None else buffers
@@ -128,13 +132,3 @@ def _plain_weight(module: Any) -> torch.Tensor | None:
 
 def _is_from_transformers(module: Any) -> bool:
     return type(module).__module__.startswith("transformers.")
-
-
-def _has_onednn() -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(is_x86 and is_on and hasattr(torch.ops.mkldnn, "_linear_pointwise"))
-
-
-def is_hooked(module: Any) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or hasattr(module, "_hf_hook"))

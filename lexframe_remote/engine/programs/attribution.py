@@ -5,8 +5,7 @@ The direct effect is instead q through the final norm, at the scale of the true 
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +15,10 @@ from ..network import Network
 from ..rows import Rows
 from ..scheduling import carry
 from ..targets import coefficient, resolve_target
+from ..writes import at_scale_of
+
+if TYPE_CHECKING:
+    from ..types import Answer, Work
 
 
 def attribute(
@@ -28,7 +31,7 @@ def attribute(
     heads: bool,
     source: list[int] | None,
     source_position: int | None,
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     """Effects [layer 1..L, part]: the layer, attention, the MLP, then each head if asked."""
     layers = list(range(1, network.depth + 1))
     baseline: Any = 0
@@ -45,13 +48,13 @@ def attribute(
 
     if method == "direct":
         embedding = truth.states[0][0, position].float() - other_embedding
-        pieces = torch.cat([embedding[None].to(writes), writes.flatten(0, 1)])
-        effects, bias = _direct(network, truth.states[network.depth][0, position], pieces, target)
-        ends = {"embedding": effects[0], "bias": bias if source is None else 0 * bias}
-        return {**result, **ends, "effects": effects[1:].view(writes.shape[:2])}
+        direct = _direct(
+            network, truth.states[network.depth][0, position], embedding, writes, target
+        )
+        return {**result, **direct, "bias": direct["bias"] * (source is None)}
     if linear:
         directions = Directions(network, target, None, needs_basis=False)
-        readouts = directions.readouts(truth, layers, position, method)
+        readouts = yield from directions.readouts(truth, layers, position, method)
         readout = readouts[:, 0] - readouts[:, 1:].sum(1)
         effects = (writes * readout[:, None]).sum(-1)
         return {**result, "effects": effects, "derivatives": directions.routes()}
@@ -59,32 +62,46 @@ def attribute(
     x = torch.stack([truth.states[layer][0, position].to(writes) for layer in layers])[:, None]
     moved = torch.cat([x, x - writes], dim=1)
     rows = Rows([[position] * moved.shape[1]])
-    carried = [
-        coefficient(logits, target)
-        for _, finals in carry(network, truth, layers, rows, [method], moved)
-        for logits in network.logits_in_chunks(finals)
-    ]
-    coefficients = torch.cat(carried).view(len(layers), -1)
+
+    def reduce(finals: torch.Tensor) -> torch.Tensor:
+        return torch.cat(
+            [coefficient(logits, target) for logits in network.logits_in_chunks(finals)]
+        )
+
+    carried = yield from carry(network, truth, layers, rows, [method], reduce, moved)
+    coefficients = torch.cat(carried[method]).view(len(layers), -1)
     return {**result, "effects": coefficients[:, :1] - coefficients[:, 1:]}
 
 
 def _direct(
-    network: Network, final: torch.Tensor, pieces: torch.Tensor, target: list[int]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """What each of the ``pieces`` [n, d] says to the target, and what the biases do.
+    network: Network,
+    final: torch.Tensor,
+    embedding: torch.Tensor,
+    writes: torch.Tensor,
+    target: list[int],
+) -> Answer:
+    """A layer that scales the stream scales all that came before it."""
+    keeps = [shape["keep"] for shape in network.architecture["layers"]]
+    reaching = torch.tensor([*keeps, 1.0]).flip(0).cumprod(0).flip(0).to(writes)
+    pieces = torch.cat(
+        [
+            reaching[0] * embedding[None].to(writes),
+            (reaching[1:, None, None] * writes).flatten(0, 1),
+        ]
+    )
 
-    Stretched to the size of the final state, a piece gets that state's scale from the norm itself.
-    """
+    def of_target(x: torch.Tensor) -> torch.Tensor:
+        values = [coefficient(logits, target) for logits in network.logits_in_chunks(x)]
+        return torch.cat(values)[:, None, None]
 
-    def size(x: torch.Tensor) -> torch.Tensor:
-        is_centred = network.architecture["norm_centres"]
-        return (x - x.mean(-1, keepdim=True) if is_centred else x).norm(dim=-1)
-
-    shares = size(pieces) / size(final.float())
-    stretched = pieces / torch.where(shares > 0, shares, 1)[:, None]
-    chunks = network.logits_in_chunks(torch.cat([0 * pieces[:1], stretched]))
-    values = torch.cat([coefficient(logits, target) for logits in chunks])
-    return (values[1:] - values[0]) * shares, values[0]
+    effects, bias = at_scale_of(
+        final[None], pieces[:, None], of_target, network.architecture["norm_centres"]
+    )
+    return {
+        "embedding": effects[0, 0, 0],
+        "bias": bias[0, 0],
+        "effects": effects[1:].view(writes.shape[:2]),
+    }
 
 
 def _writes(network: Network, truth: Truth, position: int, heads: bool) -> torch.Tensor:
@@ -94,7 +111,7 @@ def _writes(network: Network, truth: Truth, position: int, heads: bool) -> torch
     layers = []
     for layer in range(1, network.depth + 1):
         attention = rows.take(truth.writes["attention"][layer]).float()
-        mlp = rows.take(truth.writes["mlp"][layer]).float()
+        mlp = rows.take(truth.writes["mlp"][layer]).to(attention)
         parts = [attention + mlp, attention, mlp]
         if heads:
             parts.append(truth.head_writes(network, layer, rows, every_head)[:, 0].float())

@@ -1,80 +1,112 @@
-"""Fit typical attention layer by layer, holding one layer's states and moments at a time."""
+"""Fit each mixer's typical output, from its inputs and outputs in the model's own pass.
+
+A sweep over the text serves as many layers as memory holds moments for.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..calls import as_table, first, from_table, state_key
 from ..finite import require_finite
-from ..forward import Truth, wanted_pass
+from ..forward import steered_pass, wanted_pass
 from ..network import Network
 from ..regression import Moments, fit
-from ..rows import pad_ids, spans, whole_rows
+from ..rows import spans, whole_rows
+
+if TYPE_CHECKING:
+    from ..types import Affine, Answer, Work
+
+
+def calibrate_until(
+    network: Network,
+    clock: Callable[[], float],
+    seconds: float,
+    seconds_a_layer: float | None,
+    first_layer: int,
+    at_once: int,
+    **text: Any,
+) -> Work[Answer]:
+    """The "maps" of as many layers as fit in the time, and the "seconds_a_layer" that they took.
+
+    Earlier layers run again in each sweep. That costs nothing across a sandbox's socket, and
+    their states would.
+    """
+    began = clock()
+    maps: dict[int, Affine] = {}
+    while (layer := first_layer + len(maps)) <= network.depth:
+        start = clock()
+        count = (
+            1
+            if seconds_a_layer is None
+            else int((began + seconds - start) // max(seconds_a_layer, 1e-9))
+        )
+        if count < 1 and maps:
+            break
+        layers = list(range(layer, network.depth + 1))[: max(1, min(count, at_once))]
+        maps.update((yield from calibrate(network, layers=layers, **text))["maps"])
+        seconds_a_layer = (clock() - start) / len(layers)
+    return {"maps": maps, "seconds_a_layer": seconds_a_layer}
 
 
 def calibrate(
     network: Network,
     sequences: list[list[int]],
     halves: list[list[int]],
-    first: int,
+    layers: list[int],
     rank: int | None,
     batch_rows: int,
-    resume: dict[str, Any] | None = None,
-    pause: dict[str, Any] | None = None,
-    on_layer: Any = None,
-) -> Generator[Any, Truth, dict[str, Any]]:
-    """The "maps" of the layers from ``first`` on. ``halves`` gives each token's side, 0 or 1.
+    states: dict[int, torch.Tensor] | None = None,
+    keeps_states: bool = False,
+) -> Work[Answer]:
+    """One sweep: the "maps" of some consecutive layers. ``halves`` gives each token's side, 0 or 1.
 
-    ``on_layer`` gets each finished layer's "resume", and its map if it was fitted.
-
-    With ``pause``, it stops before ``pause["seconds"]`` pass on ``pause["clock"]``. A server keeps
-    nothing for us, so if ``pause["keep"]`` it then returns the states as "resume". Without
-    them, the next job runs the earlier layers again.
+    ``states`` has each batch's before the first of them, so that earlier layers need not run.
+    With ``keeps_states``, those after the last are returned as "states".
     """
-    began = last = pause["clock"]() if pause else 0.0
-    # One token shows each layer's device, and opens the trace that module calls need.
-    yield wanted_pass([sequences[0][:1]], range(network.depth + 1))
-
-    longest = max(len(ids) for ids in sequences)
+    if network.depth not in network.devices:
+        yield wanted_pass([sequences[0][:1]], [])  # one token shows the dtype and a device
     by_side = sorted(
         zip(sequences, halves, strict=True), key=lambda pair: (pair[1][0], len(pair[0]))
     )
-    groups = [by_side[at] for at in spans(len(by_side), batch_rows // longest)]
-    batches = [[ids for ids, _ in group] for group in groups]
-    all_rows = [whole_rows([len(ids) for ids in batch]) for batch in batches]
-    all_sides = [torch.tensor([side for _, sides in group for side in sides]) for group in groups]
-    if resume is None:
-        states = [
-            network.embed(pad_ids(ids), rows) for ids, rows in zip(batches, all_rows, strict=True)
-        ]
-        resume = {"layer": 0, "states": dict(enumerate(states))}
-        del states
-
-    maps = {}
-    for layer in range(resume["layer"] + 1, network.depth + 1):
-        block = network.block(layer, longest)
-        moments = (Moments(), Moments())
-        for index, (rows, sides) in enumerate(zip(all_rows, all_sides, strict=True)):
-            x = resume["states"][index].to(network.devices[layer], network.dtype)
-            y = block.apply("attention_norm", x)
-            a = block.self_attention(y, rows)
+    batches = [by_side[at] for at in spans(len(by_side), batch_rows // max(map(len, sequences)))]
+    moments = {layer: (Moments(), Moments()) for layer in layers if network.shape(layer)["mixer"]}
+    after = {}
+    for index, batch in enumerate(batches):
+        yield steered_pass([ids for ids, _ in batch])
+        rows = whole_rows([len(ids) for ids, _ in batch])
+        sides = torch.tensor([side for _, half in batch for side in half])
+        if states is not None:
+            network.skip(range(1, layers[0]), len(batch), rows.length)
+            arguments = as_table(network.layer(layers[0]).inputs)
+            arguments[state_key(arguments)] = (
+                states[index].to(network.dtype, copy=True).to(network.devices[network.depth])
+            )
+            network.layer(layers[0]).inputs = from_table(arguments)
+        for layer, pair in moments.items():
+            y, a = map(rows.take, _input_and_output(network, layer))
             require_finite(a, network.dtype)
-            for side in sides.unique().tolist() if layer >= first else []:
-                moments[side].update(y[0, sides == side], a[0, sides == side])
-            if layer < network.depth:
-                resume["states"][index] = block.finish(x, a)
-        if layer >= first:
-            maps[layer] = fit(moments[0], moments[1], rank)
-        if on_layer is not None:
-            on_layer({"layer": layer, "states": dict(resume["states"])}, maps.get(layer))
-        if pause and layer < network.depth:
-            now = pause["clock"]()
-            if now - began + (now - last) > pause["seconds"] and (maps or pause["keep"]):
-                return {
-                    "maps": maps,
-                    "resume": {**resume, "layer": layer} if pause["keep"] else None,
-                }
-            last = now
-    return {"maps": maps, "resume": None}
+            for side in sides.unique().tolist():
+                pair[side].update(y[sides == side], a[sides == side])
+        if keeps_states and layers[-1] < network.depth:
+            after[index] = network.reader_of(layers[-1]).input
+        network.skip(range(layers[-1] + 1, network.depth + 1), len(batch), rows.length)
+    maps = {
+        layer: fit(*moments.pop(layer), rank) if layer in moments else _zero(network)
+        for layer in layers
+    }
+    return {"maps": maps, "states": after}
+
+
+def _input_and_output(network: Network, layer: int) -> tuple[Any, Any]:
+    mixer = network.layer(layer, network.shape(layer)["mixer"])
+    arguments = as_table(mixer.inputs)
+    return arguments[state_key(arguments)].clone(), first(mixer.output)
+
+
+def _zero(network: Network) -> Affine:
+    """For a layer without a mixer."""
+    return {"bias": torch.zeros(network.width), "a_mean": torch.zeros(network.width)}

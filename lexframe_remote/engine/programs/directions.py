@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +12,9 @@ from ..network import Network
 from ..rows import Rows
 from ..scheduling import carry
 from ..targets import divergence
+
+if TYPE_CHECKING:
+    from ..types import Answer, Work
 
 
 def directions(
@@ -24,10 +26,10 @@ def directions(
     method: str,
     solver: str | None,
     gram: dict[str, Any],
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     """Basis vectors, or readouts where there is no solver: [layer, token, d]."""
     truth = yield wanted_pass([ids], range(layers[0], network.depth + 1))
-    return _vectors(network, truth, position, tokens, layers, method, solver, gram)
+    return (yield from _vectors(network, truth, position, tokens, layers, method, solver, gram))
 
 
 def steer(
@@ -41,7 +43,7 @@ def steer(
     gram: dict[str, Any],
     steps: list[float],
     top_k: int,
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     """Move toward one token and away from the top one, by each step, in the complete model."""
     truth = yield wanted_pass([ids], range(layer, network.depth + 1))
     log_before = truth.output(network, Rows([[position]]))[0]
@@ -50,14 +52,18 @@ def steer(
     if toward == top:
         return {"toward": toward, "top": top}
 
-    result = _vectors(network, truth, position, [toward, top], [layer], method, solver, gram)
+    result = yield from _vectors(
+        network, truth, position, [toward, top], [layer], method, solver, gram
+    )
     pair = result.pop("vectors")[0]
     x = truth.states[layer][0, position].to(pair)
     unit = (pair[0] - pair[1]) * x.norm() / (pair[0] - pair[1]).norm()
     moved = x + torch.tensor(steps, device=x.device)[:, None] * unit
     rows = Rows([[position] * len(steps)])
-    _, finals = next(carry(network, truth, [layer], rows, ["native"], moved[None]))
-    log_after = network.log_probabilities(network.logits(finals[0]))
+    logits = yield from carry(
+        network, truth, [layer], rows, ["native"], network.logits, moved[None]
+    )
+    log_after = network.log_probabilities(logits["native"][0][0])
 
     others = torch.ones_like(log_before, dtype=torch.bool)
     others[[toward, top]] = False
@@ -78,13 +84,13 @@ def _vectors(
     method: str,
     solver: str | None,
     gram: dict[str, Any],
-) -> dict[str, Any]:
+) -> Work[Answer]:
     """``gram`` holds the Gram matrix's "inverse", if known, and whether to "return" it."""
     found = Directions(network, tokens, gram["inverse"], needs_basis=solver is not None)
     if solver is None:
-        vectors = found.readouts(truth, layers, position, method)
+        vectors = yield from found.readouts(truth, layers, position, method)
     else:
-        vectors = found.basis(truth, layers, position, method, solver)
+        vectors = yield from found.basis(truth, layers, position, method, solver)
     result = {"vectors": vectors, "derivatives": found.routes()}
     if gram["return"] and gram["inverse"] is None and solver is not None:
         result["gram_inverse"] = found.gram_inverse

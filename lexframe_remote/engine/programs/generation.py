@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..forward import Truth, wanted_pass, with_sources
+from ..forward import wanted_pass, with_sources
 from ..network import Network
 from ..rows import Rows
+
+if TYPE_CHECKING:
+    from ..types import Answer, EditStep, Work
 
 
 def generate(
     network: Network,
     ids: list[int],
-    edits: list[dict[str, Any]],
+    edits: list[EditStep],
     functions: list[Any],
     max_new_tokens: int,
     temperature: float,
     seed: int,
     stop_ids: list[int],
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     edits = yield from with_sources(network, edits)
     random = torch.Generator("cpu").manual_seed(seed)
     new: list[int] = []
+    network.expect(max_new_tokens)
     while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):
         truth = yield wanted_pass([ids + new], [], edits=edits, functions=functions)
         log_probs = truth.output(network, Rows([[len(ids) + len(new) - 1]]))[0].cpu()
@@ -33,4 +36,5 @@ def generate(
             new.append(int(torch.multinomial(probs, 1, generator=random)))
         else:
             new.append(int(log_probs.argmax()))
+        network.advance(1)
     return {"ids": new}

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..forward import Truth, wanted_pass
+from ..calls import as_table, from_table, state_key
+from ..forward import steered_pass, wanted_pass
 from ..maps import apply_map
 from ..network import Network
-from ..rows import Rows, spans, whole_rows
-from ..scheduling import true_prefix
+from ..rows import spans, whole_rows
+from ..scheduling import row_bytes
 from ..targets import divergence
+
+if TYPE_CHECKING:
+    from ..types import Answer, Work
 
 # Attention sinks make the first positions unlike the rest, so the Jacobian lens skips them.
 SKIPPED_POSITIONS = 16
@@ -20,51 +23,43 @@ SKIPPED_POSITIONS = 16
 
 def mean_jacobians(
     network: Network, ids: list[int], layers: list[int], on_progress: Any
-) -> Generator[Any, Truth, dict[int, torch.Tensor]]:
+) -> Work[Answer]:
     """d (sum over t of x_L(t)) / d x_l(s), averaged over the sources s: [d, d] for each layer.
 
-    Earlier positions cannot depend on a source, so only the later rows are differentiated.
+    The model's own pass runs on a few copies of the text, and each copy takes one coordinate.
     """
-    truth = yield wanted_pass([ids], range(min(layers), network.depth + 1))
-    rows, whole = Rows([list(range(SKIPPED_POSITIONS, len(ids)))]), whole_rows([len(ids)])
+    kept = (
+        len(ids)
+        * (network.depth - min(layers))
+        * (row_bytes(network) + 12 * network.architecture["mlp_width"])
+    )
+    copies = max(1, min(network.width, 2 * network.limits["stream_bytes"] // kept))
+    yield steered_pass([ids] * copies)
+    reader = network.reader_of(min(layers))
+    arguments = as_table(reader.inputs)
     with torch.enable_grad():
-        states = {
-            min(layers): truth.states[min(layers)][:, SKIPPED_POSITIONS:].clone().requires_grad_()
-        }
-        for layer in range(min(layers) + 1, network.depth + 1):
-            block, x = (
-                network.block(layer, len(ids), modules_only=True),
-                states[layer - 1].to(network.devices[layer]),
-            )
-            own = block.project(block.apply("attention_norm", x), rows)
-            true = true_prefix(block, truth.states[layer - 1].to(x.device), whole)
-            prefix = [
-                torch.cat([fixed.detach()[:, :, :SKIPPED_POSITIONS], part[None]], dim=2)
-                for fixed, part in zip(true, own[1:], strict=True)
-            ]
-            states[layer] = block.finish(x, block.attention(own, prefix, rows))
-        total = states[network.depth][0].float().sum(0)
-
-    sources = [states[layer] for layer in layers]
-
-    def pull(cotangent: torch.Tensor) -> list[torch.Tensor]:
-        gradients = torch.autograd.grad(total, sources, cotangent, retain_graph=True)
-        return [gradient[0, :-1].float().mean(0).cpu() for gradient in gradients]
+        start = arguments[state_key(arguments)].detach().requires_grad_()
+        reader.inputs = from_table(arguments | {state_key(arguments): start.clone()})
+        sources = [start]
+        for layer in layers[1:]:
+            sources.append(network.reader_of(layer).input)
+            network.reader_of(layer).input = sources[-1].clone()  # a layer may write in its input
+        last = network.reader_of(network.depth).input
+        network.dtype, total = last.dtype, last[:, SKIPPED_POSITIONS:].float().sum(1)
 
     identity, pieces = torch.eye(network.width, device=total.device), []
-    together = min(network.limits["mlp_rows"], 1024) // rows.count
-    for at in spans(network.width, 1 if network.architecture["mlp"]["experts"] else together):
-        alone = at.stop - at.start == 1  # the routing of experts cannot be vectorised
-        pieces.append(
-            [g[None] for g in pull(identity[at][0])] if alone else torch.vmap(pull)(identity[at])
-        )
+    for at in spans(network.width, copies):
+        count = at.stop - at.start
+        cotangents = torch.nn.functional.pad(identity[at], (0, 0, 0, copies - count))
+        gradients = torch.autograd.grad(total, sources, cotangents, retain_graph=True)
+        pieces.append([g[:count, SKIPPED_POSITIONS:-1].float().mean(1).cpu() for g in gradients])
         on_progress(at.stop)
-    return {layer: torch.cat([piece[i] for piece in pieces]) for i, layer in enumerate(layers)}
+    return {str(layer): torch.cat([piece[i] for piece in pieces]) for i, layer in enumerate(layers)}
 
 
 def tuned_gradients(
     network: Network, sequences: list[list[int]], maps: dict[int, dict[str, torch.Tensor]]
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     """For each layer, the mean KL from the output to the head on M x + b, and its gradient."""
     truth = yield wanted_pass(sequences, maps)
     rows = whole_rows([len(ids) for ids in sequences])

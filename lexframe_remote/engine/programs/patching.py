@@ -5,16 +5,20 @@ A variant changes one position, so it runs only the rows from there on, over the
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..forward import Truth, wanted_pass
+from ..layers.routes import open_layers
 from ..network import Network
+from ..recurrence import Stream, step
 from ..rows import Rows, spans, whole_rows
-from ..scheduling import WORKING_COPIES, start_groups, true_prefix
+from ..scheduling import row_bytes, start_groups, true_stream
 from ..targets import coefficient, divergence, resolve_target
+
+if TYPE_CHECKING:
+    from ..types import Answer, Work
 
 
 def patch(
@@ -27,7 +31,7 @@ def patch(
     part: str,
     heads: bool,
     target: list[int],
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     """Effects and KL [layer, variant, position]: the part, then each head if asked."""
     states = range(max(layers[0] - 1, 0), network.depth + 1)
     written = [layer for layer in layers if layer > 0 and (heads or part != "state")]
@@ -38,18 +42,18 @@ def patch(
     log_base = network.log_probabilities(base)
 
     here, there = Rows([positions]), Rows([source_positions])
-    new = torch.stack(
-        [_substitutes(network, truth, other, layer, here, there, part, heads) for layer in layers]
-    )
+    new = yield from _substitutes(network, truth, other, layers, (here, there), part, heads)
     changed = positions * new.shape[1]
-    each = 4 * network.width * len(ids) * WORKING_COPIES
+    groups = spans(len(changed), network.limits["stream_bytes"] // (len(ids) * row_bytes(network)))
+    network.expect(len(groups) * sum(network.depth - layer for layer in layers))
     columns = []
-    for some in spans(len(changed), network.limits["stream_bytes"] // each):
-        rows = Rows([list(range(position, len(ids))) for position in changed[some]])
-        finals = [
-            _finish(network, truth, layers[at], rows, new.flatten(1, 2)[at, some])
-            for at in start_groups(network, len(layers), rows, [1])
-        ]
+    for some in groups:
+        rows = Rows([list(range(position, len(ids))) for position in changed[some]], True)
+        finals = []
+        for at in start_groups(network, len(layers), rows, [1]):
+            finals.append(
+                (yield from _finish(network, truth, layers[at], rows, new.flatten(1, 2)[at, some]))
+            )
         measured = [
             torch.stack(
                 [
@@ -74,61 +78,62 @@ def _substitutes(
     network: Network,
     truth: Truth,
     other: Truth,
-    layer: int,
-    here: Rows,
-    there: Rows,
+    layers: list[int],
+    places: tuple[Rows, Rows],
     part: str,
     heads: bool,
-) -> torch.Tensor:
-    """The layer's output at the patched positions, [variant, position, d]."""
-    x = here.take(truth.states[layer])
+) -> Work[torch.Tensor]:
+    """Each layer's output at the patched positions, [layer, variant, position, d]."""
+    here, there = places
     every_head = list(range(network.architecture["heads"])) if heads else []
-    if layer == 0:  # nothing writes here, and the client blanks those cells
-        first = there.take(other.states[0]) if part == "state" else x
-        return torch.stack([first] + [x] * len(every_head)).to(network.devices[network.depth])
 
-    def change(name: str) -> torch.Tensor:
+    def change(name: str, layer: int) -> torch.Tensor:
         return there.take(other.writes[name][layer]) - here.take(truth.writes[name][layer])
 
-    def after_attention(changes: torch.Tensor) -> torch.Tensor:
-        before = here.take(truth.states[layer - 1]).to(x.device).expand_as(changes)
-        write = here.take(truth.writes["attention"][layer]) + changes
-        return network.block(layer, 1).finish_from_write(before, write)
+    variants = {}
+    for number in layers:
+        x = here.take(truth.states[number])
+        if part == "state":
+            x = there.take(other.states[number])
+        elif number > 0 and part != "attention":
+            x = x + change("mlp", number) + (change("attention", number) if part == "layer" else 0)
+        variants[number] = x.repeat(1 + len(every_head), 1, 1)  # the client blanks layer 0's writes
 
-    if part == "state":
-        variants = there.take(other.states[layer])[None]
-    elif part == "attention":
-        variants = after_attention(change("attention")[None])
-    else:
-        variants = (x + change("mlp") + (change("attention") if part == "layer" else 0))[None]
-    if heads:
-        changes = other.head_writes(network, layer, there, every_head)
-        changes = changes - truth.head_writes(network, layer, here, every_head)
-        variants = torch.cat([variants, after_attention(changes)])
-    return variants.to(network.devices[network.depth])
+    # The rest of its layer sees a changed attention.
+    rerun = [number for number in layers if number > 0 and (heads or part == "attention")]
+    for layer in (yield from open_layers(network, truth, rerun, 1)):
+        number = layer.number
+        changes = [change("attention", number)[None]] if part == "attention" else []
+        if heads:
+            shares = other.head_writes(network, number, there, every_head)
+            changes.append(shares - truth.head_writes(network, number, here, every_head))
+        write = here.take(truth.writes["attention"][number]) + torch.cat(changes)
+        before = here.take(truth.states[number - 1]).to(write).expand_as(write)
+        variants[number][-len(write) :] = layer.finish_from_write(before, write, here)
+    return torch.stack([variants[number].to(network.devices[network.depth]) for number in layers])
 
 
 def _finish(
     network: Network, truth: Truth, starts: list[int], rows: Rows, new: torch.Tensor
-) -> torch.Tensor:
+) -> Work[torch.Tensor]:
     """Each variant's last state, [S, variant, d]. A variant is a sequence of ``rows``."""
-    whole = whole_rows([rows.length])
-    lengths = torch.tensor([len(own) for own in rows.positions])
+    lengths = torch.tensor([len(positions) for positions in rows.positions])
     last = lengths.cumsum(0) - 1
-    first = last - lengths + 1
-    x = new.new_empty(0, rows.count, network.width)
-    for layer in range(starts[0], network.depth + 1):
-        x = x.to(network.devices[layer])
-        if len(x):
-            block = network.block(layer, rows.length)
-            own = block.project(block.apply("attention_norm", x), rows)
-            true = true_prefix(block, truth.states[layer - 1].to(x.device), whole)
-            prefix = [part.repeat(len(x), len(rows.positions), 1, 1, 1) for part in true]
-            for mixed, part in zip(prefix, own[1:], strict=True):
-                mixed[:, rows.index("sequence", x), rows.index("position", x)] = part
-            x = block.finish(x, block.attention(own, prefix, rows))
-        if layer in starts:
-            joining = truth.states[layer][0, rows.index("position", x)]
-            joining[first] = new[starts.index(layer)].to(joining)
-            x = torch.cat([x, joining[None]])
-    return x[:, last]
+    true = true_stream(whole_rows([rows.length]))
+    stream = Stream(rows, true, in_place=True)
+
+    def joining(start: int) -> torch.Tensor:
+        x = rows.take(truth.states[start])
+        x[last - lengths + 1] = new[starts.index(start)].to(x)
+        return x[None]
+
+    stream.x = joining(starts[0])
+    numbers = range(starts[0] + 1, network.depth + 1)
+    for layer in (yield from open_layers(network, truth, numbers, rows.length)):
+        device = network.devices[layer.number]
+        true.x, stream.x = truth.states[layer.number - 1].to(device), stream.x.to(device)
+        step(layer, [true, stream])
+        network.advance(len(stream.x))
+        if layer.number in starts:
+            stream.x = torch.cat([stream.x, joining(layer.number)])
+    return stream.x[:, last]

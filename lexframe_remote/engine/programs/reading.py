@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..forward import Truth, wanted_pass, with_sources
 from ..network import Network
 from ..rows import Rows, spans
-from ..scheduling import carry, order_of
+from ..scheduling import carry
+
+if TYPE_CHECKING:
+    from ..types import Answer, EditStep, Work
 
 NUMBERS_IN_CACHE = 800_000
 BLOCK = 128
@@ -24,20 +26,18 @@ def read(
     layers: list[int],
     methods: list[str],
     top_k: int,
-    edits: list[dict[str, Any]],
+    edits: list[EditStep],
     functions: list[Any],
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     """Statistics [S, N, ...] by method, and of the "output". ``watched`` is ids for each row."""
     edits = yield from with_sources(network, edits)
-    transported = any(order_of(method, network.depth) is not None for method in methods)
+    transported = any(network.orders[method] is not None for method in methods)
     needed = range(layers[0], network.depth + 1) if transported else layers
     truth = yield wanted_pass(sequences, needed, edits=edits, functions=functions)
 
     rows = Rows(positions)
     summariser = Summariser(network, truth, rows, watched, top_k)
-    pieces: dict[str, list[Any]] = {method: [] for method in methods}
-    for method, finals in carry(network, truth, layers, rows, methods):
-        pieces[method].append(summariser.summarise(finals))
+    pieces = yield from carry(network, truth, layers, rows, methods, summariser.summarise)
     readings = {method: _concatenate(own, 0) for method, own in pieces.items()}
     return {**readings, "output": summariser.output_tokens()}
 

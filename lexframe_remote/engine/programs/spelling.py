@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..forward import Truth, wanted_pass
+from ..forward import wanted_pass
 from ..network import Network
 from ..rows import Rows
 
+if TYPE_CHECKING:
+    from ..types import Answer, Work
 
-def spelling_odds(
-    network: Network, ids: list[int], pairs: list[list[int]]
-) -> Generator[Any, Truth, dict[str, Any]]:
+
+def spelling_odds(network: Network, ids: list[int], pairs: list[list[int]]) -> Work[Answer]:
     """For each pair of tokens, the log of how many times likelier the second is."""
     truth = yield wanted_pass([ids], [])
     log_probs = truth.output(network, Rows([[len(ids) - 1]]))[0]

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..forward import Truth, wanted_pass, with_sources
+from ..forward import wanted_pass, with_sources
 from ..network import Network
 from ..rows import Rows, spans
-from ..scheduling import WORKING_COPIES, carry
+from ..scheduling import carry, row_bytes
 from ..targets import divergence
 
+if TYPE_CHECKING:
+    from ..types import Answer, EditStep, Work
 
-def states(
+
+def read_states(
     network: Network,
     sequences: list[list[int]],
     positions: list[list[int]],
     layers: list[int],
-    edits: list[dict[str, Any]],
+    edits: list[EditStep],
     functions: list[Any],
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     """[S, N, d]"""
     edits = yield from with_sources(network, edits)
     truth = yield wanted_pass(sequences, layers, edits=edits, functions=functions)
@@ -38,7 +40,7 @@ def read_vectors(
     scale: float | None,
     method: str,
     top_k: int,
-) -> Generator[Any, Truth, dict[str, Any]]:
+) -> Work[Answer]:
     """Add each vector at ``scale`` times |x|, or without a scale put it in place of x."""
     truth = yield wanted_pass([ids], range(layer, network.depth + 1))
     x = truth.states[layer][0, position].float()
@@ -47,11 +49,11 @@ def read_vectors(
         vectors = x + vectors * (scale * x.norm() / vectors.norm(dim=1, keepdim=True))
 
     pieces = []
-    each = 4 * network.width * WORKING_COPIES
-    for at in spans(len(vectors), network.limits["stream_bytes"] // each):
+    for at in spans(len(vectors), network.limits["stream_bytes"] // row_bytes(network)):
         moved = torch.cat([x[None], vectors[at]])[None]
         rows = Rows([[position] * moved.shape[1]])
-        _, finals = next(carry(network, truth, [layer], rows, [method], moved))
+        carried = yield from carry(network, truth, [layer], rows, [method], torch.clone, moved)
+        finals = carried[method][0]
         base = network.logits(finals[0, 0])
         for logits in network.logits_in_chunks(finals[0, 1:]):
             change = logits - base

@@ -1,0 +1,1 @@
+"""What is tested on real activations before a model's first result, and after it changes."""

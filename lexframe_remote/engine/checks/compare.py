@@ -1,0 +1,46 @@
+"""How two computations of the same thing are compared."""
+
+from __future__ import annotations
+
+import torch
+
+from ..finite import require_finite
+
+# The client looks for these words, since a server's errors come back as text.
+MISMATCH = "LexFrame does not match this model:"
+REFUSED = "LexFrame cannot read this model:"
+NO_DERIVATIVE = "LexFrame has no derivative of this model:"
+CHECK_TOKENS = 16
+# Relative errors, by bytes a number. Rounding gives about 1e-6 and 1e-2; a wrong layout, 1.
+REBUILT_TOLERANCE = {2: 0.15, 4: 2e-3, 8: 2e-3}
+# The same modules on the same numbers differ only in the order of their sums.
+RERUN_TOLERANCE = {2: 0.05, 4: 2e-4, 8: 2e-4}
+
+
+def check_ids(vocabulary: int, max_length: int) -> list[int]:
+    length = min(CHECK_TOKENS, max_length)
+    return [(vocabulary // 97 + 37 * i * (i + 3)) % vocabulary for i in range(length)]
+
+
+def relative_error(ours: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
+    """The mean over rows, so that one row of huge coordinates cannot hide the others."""
+    true = true.float()
+    distance = (ours.to(true) - true).norm(dim=-1)
+    return (distance / true.norm(dim=-1).clamp_min(1e-20)).mean()
+
+
+def is_close(ours: torch.Tensor, true: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
+    tolerance = RERUN_TOLERANCE[(dtype or true.dtype).itemsize]
+    return ours.shape == true.shape and float(relative_error(ours, true)) <= tolerance
+
+
+def require_close(dtype: torch.dtype, errors: dict[str, torch.Tensor]) -> None:
+    for name, error in errors.items():
+        require_finite(error, dtype)
+        if float(error) > REBUILT_TOLERANCE[dtype.itemsize]:
+            raise RuntimeError(f"{MISMATCH} {name} differs by {float(error):.2g} of its size")
+
+
+def require(premise: bool, otherwise: str) -> None:
+    if not premise:
+        raise RuntimeError(f"{REFUSED} {otherwise}")

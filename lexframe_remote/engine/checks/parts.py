@@ -1,0 +1,110 @@
+"""Learn how a model's head scales, and whether its layers split into writes and heads.
+
+What does not hold is noted in the architecture's "lacks", and is then refused by name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..calls import call
+from ..forward import Truth
+from ..layers.routes import open_layers
+from ..network import Network
+from ..rows import whole_rows
+from ..writes import at_scale_of
+from .compare import RERUN_TOLERANCE, is_close, relative_error, require
+
+if TYPE_CHECKING:
+    from ..types import Work
+
+# Beside a state this large, what an MLP writes is lost in the rounding.
+HUGE, HUGE_IN_FLOAT16 = 2.0**24, 2.0**12
+
+
+def learn_head(network: Network, truth: Truth) -> None:
+    architecture, x = network.architecture, truth.states[network.depth][0]
+    assert truth.logits is not None
+    ours = network.logits(x)
+    true = truth.logits[0].to(ours)
+    unknown = "its logits are not the head on the final norm, with a scale and a cap"
+    require(ours.shape == true.shape, unknown)
+    fits = []
+    for cap in dict.fromkeys([None, architecture["logit_cap"]]):
+        usable = true.abs() < 0.9 * (cap or torch.inf)
+        uncapped = true[usable] if cap is None else cap * torch.atanh(true[usable] / cap)
+        scale = _factor(uncapped, ours[usable], network.dtype)
+        architecture["logit_cap"] = cap
+        error = relative_error(network.capped(scale * ours), true).nan_to_num(torch.inf)
+        fits.append((float(error), cap is None, scale, cap))
+    _, _, architecture["logit_scale"], architecture["logit_cap"] = min(fits)
+    require(is_close(network.capped(network.logits(x)), true, network.dtype), unknown)
+    centres = _centres(network.logits, x)
+    architecture["norm_centres"] = bool(centres)
+    if centres is None:
+        architecture["lacks"]["direct"] = "its head is not linear after the final norm"
+
+
+def learn_heads(network: Network, truth: Truth) -> None:
+    for number, a in truth.attention.items():
+        shape, mixed = network.shape(number), truth.mixed.get(number)
+        if not shape["heads"]:
+            continue
+        is_last = mixed is not None and mixed.shape[-1] % shape["heads"] == 0
+        if not (is_last and is_close(call(network.layer(number, shape["projection"]), mixed), a)):  # type: ignore[arg-type]
+            network.architecture["lacks"]["heads"] = (
+                f"the mixer of layer {number} does not end in its output projection"
+            )
+        if shape["post_norm"]:
+            norm = network.layer(number, shape["post_norm"])
+            centres = _centres(lambda x, norm=norm: call(norm, x), a[0])  # type: ignore[misc]
+            shape["post_norm_centres"] = bool(centres)
+            if centres is None:
+                network.architecture["lacks"]["heads"] = (
+                    f"what follows the mixer of layer {number} is no plain norm"
+                )
+
+
+def learn_writes(network: Network, truth: Truth) -> Work[None]:
+    """A huge state shows how much of it a layer keeps, and a huge write how much it adds."""
+    rows = whole_rows([len(truth.sequences[0])])
+    size = HUGE_IN_FLOAT16 if network.dtype == torch.float16 else HUGE
+    layers = yield from open_layers(network, truth, range(1, network.depth + 1), rows.length)
+    for layer in layers:
+        shape = network.shape(layer.number)
+        x = rows.take(truth.states[layer.number - 1]).to(network.devices[layer.number])
+        huge = torch.where(x.flip(0, 1) > 0, size, -size).to(x)
+        kept, added = layer.finish_from_write(
+            torch.stack([huge, x]), torch.stack([0 * x, huge]), rows
+        )
+        keep = _factor(kept, huge, x.dtype)
+        gain = _factor(added, huge, x.dtype) if shape["mixer"] else 1.0
+        is_sum = is_close(keep * huge, kept) and (
+            not shape["mixer"] or is_close(gain * huge, added)
+        )
+        if is_sum and min(abs(keep), abs(gain)) > 1e-3:
+            shape["keep"], shape["gain"] = keep, gain
+        else:
+            network.architecture["lacks"].setdefault(
+                "writes", f"layer {layer.number} does not simply add its parts to the stream"
+            )
+
+
+def _factor(scaled: torch.Tensor, plain: torch.Tensor, dtype: torch.dtype) -> float:
+    """By least squares, and exactly 1 where it is so within rounding."""
+    scaled, plain = scaled.flatten().cpu().double(), plain.flatten().cpu().double()
+    factor = float(scaled @ plain / (plain @ plain))
+    return 1.0 if abs(factor - 1) < RERUN_TOLERANCE[dtype.itemsize] / 20 else factor
+
+
+def _centres(function: Callable[[torch.Tensor], Any], x: torch.Tensor) -> bool | None:
+    """Whether the norm in a function centres, or None if shares do not add up either way."""
+    offset = x.flip(0) + x.float().std(-1, keepdim=True).to(x)
+    true, errors = function(x).float(), []
+    for centres in (False, True):
+        shares, bias = at_scale_of(x, torch.stack([offset, x - offset]), function, centres)
+        errors.append(float(relative_error(shares.sum(0) + bias, true)))
+    return errors[1] < errors[0] if min(errors) <= RERUN_TOLERANCE[x.dtype.itemsize] else None

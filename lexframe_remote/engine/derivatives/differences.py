@@ -1,0 +1,64 @@
+"""The transport's Jacobian by central differences, where the model's modules give no gradients."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..checks.compare import NO_DERIVATIVE
+from ..forward import Truth
+from ..network import Network
+from ..nnsight_internals import module_of
+from ..rows import Rows, spans
+from ..scheduling import carry, row_bytes
+
+if TYPE_CHECKING:
+    from ..types import Work
+
+# Relative to the state's root mean square. The median of three outvotes a switch of experts.
+STEPS = (2.0**-6, 2.0**-8, 2.0**-10)
+LARGEST_DISAGREEMENT = 0.01
+TOO_COARSE = "here it gives no gradients, and differences in half precision would be wrong"
+
+
+def require_derivative(is_right: bool, otherwise: str) -> None:
+    if not is_right:
+        raise RuntimeError(f"{NO_DERIVATIVE} {otherwise}")
+
+
+def has_gradients(network: Network) -> bool:
+    """In the sandbox a call comes back without its history. Inference tensors have none."""
+    if any(weight.is_inference() for weight in module_of(network.layer(1)).parameters()):
+        return False
+    size, device = network.architecture["head_inputs"], network.devices[network.depth]
+    with torch.enable_grad():
+        probe = torch.zeros(1, size, dtype=network.dtype, device=device, requires_grad=True)
+        return network.head()(probe).grad_fn is not None
+
+
+def by_differences(
+    network: Network, truth: Truth, start: int, position: int, method: str
+) -> Work[torch.Tensor]:
+    """J, [outputs, d]."""
+    require_derivative(network.dtype.itemsize >= 4, TOO_COARSE)
+    x, estimates = truth.states[start][0, position], []
+    for step in STEPS:
+        moves, columns = step * x.square().mean().sqrt() * torch.eye(len(x), device=x.device), []
+        for at in spans(len(x), network.limits["stream_bytes"] // (4 * row_bytes(network))):
+            moved = torch.cat([x + moves[at], x - moves[at]])
+            rows = Rows([[position] * len(moved)])
+            normed = yield from carry(
+                network, truth, [start], rows, [method], network.normed, moved[None]
+            )
+            plus, minus = normed[method][0][0].float().chunk(2)
+            taken = torch.sub(*moved.chunk(2)).sum(1, keepdim=True)
+            columns.append((plus - minus) / taken.to(plus))
+        estimates.append(torch.cat(columns).T)
+    low, median, high = torch.stack(estimates).sort(0).values
+    disagreement = torch.minimum(median - low, high - median).norm() / median.norm()
+    require_derivative(
+        float(disagreement) < LARGEST_DISAGREEMENT,
+        f"here it gives no gradients, and at this state differences disagree by {disagreement:.0%}",
+    )
+    return median

@@ -1,0 +1,97 @@
+"""The general route: the model runs its own layer, and we stand in for the mixer's output.
+
+A forward pass over one sequence is only a vehicle. At each layer its state is swapped for all our
+rows in one line, since everything but the mixer treats rows alike. The pass waits at the mixer,
+whose other arguments (mask, rotary tables) are those that the model itself would give it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..calls import as_table, first, from_table, shaped, state_key
+from ..forward import Truth
+from ..network import Network
+from ..rows import Rows
+from .mixing import Mixer
+
+if TYPE_CHECKING:
+    from ..types import Prefix, Projected
+
+
+class OwnLayer:
+    def __init__(self, network: Network, truth: Truth, number: int, length: int) -> None:
+        self.network, self.truth, self.number, self.length = network, truth, number, length
+        self.shape = network.shape(number)
+        self.has_run = False
+        self.mixer: Mixer | None = None
+
+    def enter(self, streams: list[tuple[torch.Tensor, Rows]]) -> list[torch.Tensor]:
+        self.has_run, states = True, [x for x, _ in streams]
+        module = self.network.layer(self.number)
+        arguments = as_table(module.inputs)
+        arguments[state_key(arguments)] = _in_one_line(states)
+        for key in self.shape["token_inputs"]:
+            true = self.truth.token_inputs[self.number][key]
+            taken = [(rows.take(true), len(x)) for x, rows in streams]
+            arguments[key] = _in_one_line([part.expand(n, *part.shape) for part, n in taken])
+        module.inputs = from_table(arguments)
+        if self.shape["mixer"] is None:
+            return states
+        self.mixer = Mixer(self.network, self.number, self.length)
+        return _as_streams(self.mixer.y.clone(), states)  # the layer may go on to write in it
+
+    def project(self, y: torch.Tensor, rows: Rows, queries: bool = True) -> Projected:
+        return None, y
+
+    def mix(
+        self, own: Projected, prefix: Prefix, rows: Rows, in_place: bool = False
+    ) -> torch.Tensor:
+        if self.mixer is None:
+            return torch.zeros_like(own[1])
+        if in_place:
+            return self.mixer.of_sequences(prefix[0], rows)
+        is_quicker = self.shape["side_by_side"] and (rows.most > 1 or len(prefix[0]) < len(own[1]))
+        mixed = self.mixer.side_by_side(own[1], prefix[0], rows) if is_quicker else None
+        return self.mixer.row_by_row(own[1], prefix[0], rows) if mixed is None else mixed
+
+    def alone(self, y: torch.Tensor) -> torch.Tensor:
+        if self.mixer is None:
+            return torch.zeros_like(y)
+        return self.mixer.row_by_row(y, torch.zeros_like(y[:1, :1, None]), Rows([[0] * y.shape[1]]))
+
+    def finish(self, streams: list[tuple[torch.Tensor, torch.Tensor | None]]) -> list[Any]:
+        self.give([torch.zeros_like(x) if a is None else a for x, a in streams])
+        states = self.leave([x for x, _ in streams])
+        return [None if a is None else x for x, (_, a) in zip(states, streams, strict=True)]
+
+    def finish_from_write(self, x: torch.Tensor, write: torch.Tensor, rows: Rows) -> torch.Tensor:
+        self.enter([(x, rows)])
+        write = write / self.shape["gain"]
+        self.give([write])
+        if self.shape["post_norm"]:
+            self.network.layer(self.number, self.shape["post_norm"]).output = _in_one_line([write])
+        return self.leave([x])[0]
+
+    def give(self, outputs: list[torch.Tensor]) -> None:
+        """In the mixer's stead."""
+        if self.mixer is not None:
+            self.mixer.module.skip(shaped(_in_one_line(outputs), self.shape["mixer_outputs"]))
+
+    def leave(self, like: list[torch.Tensor]) -> list[torch.Tensor]:
+        module = self.network.layer(self.number)
+        states = first(module.output)
+        module.output = self.network.placeholder(self.number, 1, self.length)
+        return _as_streams(states.to(like[0]), like)
+
+
+def _in_one_line(streams: list[torch.Tensor]) -> torch.Tensor:
+    """Each [S, N, ...] -> [1, all their rows, ...]"""
+    return torch.cat([x.flatten(0, 1) for x in streams])[None]
+
+
+def _as_streams(line: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    pieces = line[0].split([x.shape[0] * x.shape[1] for x in like])
+    return [piece.view(x.shape) for piece, x in zip(pieces, like, strict=True)]

@@ -1,0 +1,76 @@
+"""The method. With F the rest of layer k, and y the mixer's input from a stream's own state:
+
+    h0_k(t) = F(h0_k-1(t), typical(y))                                          order 0
+    hi_k(t) = F(hi_k-1(t), mixer([h(i-1)_k-1 before t, hi_k-1 at t]))           order i
+
+Native reads the true states in place of the order below. Position 0 sees only itself, so it is
+exact in every stream. Order n from every layer costs (n + 1)(L + 1) / 2 forward passes;
+``scheduling`` leaves out what no result needs.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .maps import apply_map
+from .rows import Rows
+
+if TYPE_CHECKING:
+    from .types import Affine, Layer, Prefix, Projected
+
+
+class Stream:
+    """States x [S, N, d] at some rows. It takes its prefix from ``reads``, or is of order 0.
+
+    A stream that ``is_read`` holds whole sequences. One that does not go on is only read. Rows
+    ``in_place`` take their positions in the prefix, and so see each other.
+    """
+
+    def __init__(self, rows: Rows, reads: Stream | None = None, in_place: bool = False) -> None:
+        self.rows, self.reads, self.in_place = rows, reads, in_place
+        self.x: Any = None
+        self.prefix: Prefix = ()
+        self.is_read, self.goes_on = False, True
+
+
+def step(layer: Layer, streams: list[Stream], typical: Affine | None = None) -> None:
+    """Carry the streams through one layer. Each comes after the one that it reads."""
+    outputs: list[torch.Tensor | None] = []
+    inputs = layer.enter([(stream.x, stream.rows) for stream in streams])
+    for stream, y in zip(streams, inputs, strict=True):
+        mixes = stream.goes_on and stream.reads is not None
+        if mixes or stream.is_read:
+            own = layer.project(y, stream.rows, queries=mixes)
+        if stream.is_read:
+            stream.prefix = tuple(stream.rows.pad(part) for part in own[1:])
+        if mixes:
+            outputs.append(layer.mix(own, _prefix_for(stream, own), stream.rows, stream.in_place))
+        else:
+            outputs.append(_typical(layer, typical, y, stream.rows) if stream.goes_on else None)
+    states = layer.finish([(stream.x, a) for stream, a in zip(streams, outputs, strict=True)])
+    for stream, x in zip(streams, states, strict=True):
+        stream.x = x
+
+
+def _typical(layer: Layer, typical: Any, y: torch.Tensor, rows: Rows) -> torch.Tensor:
+    a = apply_map(typical, y).to(y.dtype)
+    first = rows.index("first", y)
+    if len(first):
+        a[:, first] = layer.alone(y[:, first])
+    return a
+
+
+def _prefix_for(stream: Stream, own: Projected) -> Prefix:
+    assert stream.reads is not None
+    rows, starts = stream.rows, len(stream.x)
+    if not stream.in_place:
+        return tuple(part[:starts] for part in stream.reads.prefix)
+    copies = [
+        part.expand(starts, len(rows.positions), *part.shape[2:]).clone()
+        for part in stream.reads.prefix
+    ]
+    for copy, part in zip(copies, own[1:], strict=True):
+        copy[:, rows.index("sequence", part), rows.index("position", part)] = part
+    return tuple(copies)

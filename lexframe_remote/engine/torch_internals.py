@@ -1,0 +1,37 @@
+"""The private parts of torch that we lean on. A test fails when one moves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+
+
+def hook_tables(module: Any) -> list[dict[int, Any]]:
+    return [getattr(module, name) for name in HOOK_TABLES]
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
+
+
+def is_hooked(module: Any) -> bool:
+    """By torch, or by accelerate."""
+    return any(hook_tables(module)) or hasattr(module, "_hf_hook")
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside a ``torch.compile``, or None."""
+    return getattr(module, "_orig_mod", None)
+
+
+def has_onednn() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(is_x86 and is_on and hasattr(torch.ops.mkldnn, "_linear_pointwise"))
+
+
+def onednn_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

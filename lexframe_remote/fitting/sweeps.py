@@ -1,0 +1,152 @@
+"""Take a calibration through its sweeps, here or in a server's jobs, so that it can resume."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..backends.base import Subject, Task
+from ..backends.hosted import RemoteSubject
+from ..engine.programs.calibration import calibrate, calibrate_until
+from ..engine.types import Reply
+from ..errors import InputError, RemoteError
+from ..models import budget
+from ..support.cache import if_writable, recall
+from ..support.progress import duration_text
+from ..support.storage import read_file, write_file
+from .calibration import Calibration
+
+# On this machine a sweep is this share of the depth at most, so that an interruption loses little.
+LOCAL_SWEEPS = 6
+SECONDS_BETWEEN_SAVES = 60.0
+# The first job is short, so that the whole can soon be estimated.
+FIRST_JOB_SECONDS = 60.0
+TIME_LIMIT_SHARE = 0.8
+ASSUMED_TIME_LIMIT = 60.0
+
+States = dict[int, torch.Tensor]
+
+
+def recall_calibration(path: Path, wanted: Calibration) -> Calibration | None:
+    def load(path: Path) -> Calibration:
+        found = Calibration.load(path)
+        if len({(each.model.key(), each.text, each.rank) for each in (found, wanted)}) > 1:
+            raise InputError(f"{path} holds another calibration.")
+        return replace(found, model=wanted.model, passages=wanted.passages)
+
+    return recall(path, load)
+
+
+class Progress:
+    """The finished layers and, on this machine, the text's states after them."""
+
+    def __init__(self, empty: Calibration, path: Path | None) -> None:
+        self.path, self.saved_at = path, time.monotonic()
+        self.done = (path and recall_calibration(path.with_suffix(".partial"), empty)) or empty
+
+    def add(self, reply: Reply) -> None:
+        fitted = reply["results"][0]["maps"].items()
+        maps = {
+            layer: {name: each.numpy() for name, each in affine.items()} for layer, affine in fitted
+        }
+        self.done = replace(self.done, dtype=reply["dtype"], maps=self.done.maps | maps)
+
+    def save(self, states: States | None = None, batch_rows: int = 0) -> None:
+        if self.path and self.done.maps:
+            with if_writable():
+                self.done.save(self.path.with_suffix(".partial"))
+                if states:
+                    arrays = {str(index): x.float().numpy() for index, x in states.items()}
+                    header = [len(self.done.maps), batch_rows]
+                    write_file(self.path.with_suffix(".states"), "states", header, arrays)
+        self.saved_at = time.monotonic()
+
+    def stored_states(self, batch_rows: int) -> States | None:
+        """Without them, the finished layers run again, though they are not fitted again."""
+        found = self.path and recall(
+            self.path.with_suffix(".states"), lambda path: read_file(path, "states")
+        )
+        if not found or found[0] != [len(self.done.maps), batch_rows]:
+            return None
+        return {int(index): torch.tensor(x) for index, x in found[1].items()}
+
+
+def sweep(subject: Subject, text: dict[str, Any], progress: Progress) -> Calibration:
+    finished = len(progress.done.maps)
+    if finished:
+        subject.reporter.say(f"Resuming: {finished} of {subject.depth} layers are done.")
+    title = f"Calibrating on {progress.done.tokens:,} tokens at rank {progress.done.rank}"
+    with subject.reporter.bar(title, subject.depth, finished) as reach:
+        if isinstance(subject, RemoteSubject):
+            _in_jobs(subject, text, progress, reach)
+        else:
+            _here(subject, text, progress, reach)
+    return progress.done
+
+
+def _here(
+    subject: Subject, text: dict[str, Any], progress: Progress, reach: Callable[[int], None]
+) -> None:
+    at_once = budget.calibration_layers(subject.width, subject.memory_budget // 2)
+    at_once = min(at_once, -(-subject.depth // LOCAL_SWEEPS))
+    latest = len(progress.done.maps), progress.stored_states(text["batch_rows"])
+    try:
+        while latest[0] < subject.depth:
+            layers = list(range(latest[0] + 1, subject.depth + 1))[:at_once]
+            arguments = text | {"layers": layers, "states": latest[1], "keeps_states": True}
+            reply = subject.run([Task(calibrate, arguments)])
+            progress.add(reply)
+            latest = layers[-1], reply["results"][0]["states"]
+            if time.monotonic() - progress.saved_at > SECONDS_BETWEEN_SAVES:
+                progress.save(latest[1], text["batch_rows"])
+            reach(latest[0])
+    except BaseException:
+        is_in_step = latest[0] == len(progress.done.maps)
+        progress.save(latest[1] if is_in_step else None, text["batch_rows"])
+        raise
+
+
+def _in_jobs(
+    subject: RemoteSubject, text: dict[str, Any], progress: Progress, reach: Callable[[int], None]
+) -> None:
+    at_once = budget.calibration_layers(subject.width, subject.memory_budget)
+    seconds_a_layer, share = None, TIME_LIMIT_SHARE
+    while (finished := len(progress.done.maps)) < subject.depth:
+        limit = subject.time_limit()
+        seconds = share * min(limit or ASSUMED_TIME_LIMIT, subject.server.timeout)
+        pace = {
+            "clock": time.monotonic,
+            "seconds": seconds if seconds_a_layer else min(seconds, FIRST_JOB_SECONDS),
+            "seconds_a_layer": seconds_a_layer,
+            "first_layer": finished + 1,
+            "at_once": at_once,
+        }
+        try:
+            reply = subject.run([Task(calibrate_until, text | pace)])
+        except RemoteError as error:
+            if error.time_limit is None:
+                raise
+            if share == 0:
+                raise RemoteError(
+                    f"Even one layer of this calibration passes the time limit of "
+                    f"{subject.server.host}, {error.time_limit:g} s. Use fewer --sequences.",
+                    time_limit=error.time_limit,
+                ) from None
+            subject.server.time_limit = error.time_limit
+            share = 0 if share < TIME_LIMIT_SHARE else share / 2  # at 0, a job fits one layer
+            continue
+        progress.add(reply)
+        progress.save()
+        left = subject.depth - len(progress.done.maps)
+        is_first, seconds_a_layer = seconds_a_layer is None, reply["results"][0]["seconds_a_layer"]
+        if is_first and left:
+            subject.reporter.say(
+                f"A layer takes {seconds_a_layer:.0f} s, so the other {left} need about "
+                f"{duration_text(left * seconds_a_layer)}. An interrupted calibration resumes."
+            )
+        reach(len(progress.done.maps))
