@@ -18,9 +18,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The real NDIF server, with an ordinary key. The second one has bfloat16 and a short time limit.
+# The real NDIF server, with an ordinary key. The last one has bfloat16 and a short time limit.
 test-ndif: server
 	$(SERVER) -- $(NDIF_TESTS)/test_sandbox.py
+	$(SERVER) -- $(NDIF_TESTS)/test_general.py
 	$(SERVER) --dtype bfloat16 --timeout 25 -- $(NDIF_TESTS)/test_limits.py
 
 # A server for each few families, since it keeps every model that it has started.

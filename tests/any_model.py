@@ -53,6 +53,12 @@ SPECIAL = {
     "granite": {"residual_multiplier": 0.4, "logits_scaling": 3.0, "attention_multiplier": 0.3},
     "granitemoehybrid": HYBRID,
     "gemma4_text": {"final_logit_softcapping": 4.0},
+    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 16, "kv_channels": 16},
+    "zamba": {"attention_hidden_size": 64, "attention_head_dim": 16},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+    "kolibri1_1": {"head_dim": 16},
     "dots1": {"n_shared_experts": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
 }

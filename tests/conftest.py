@@ -37,16 +37,22 @@ def home(tmp_path, monkeypatch):
 
 
 @functools.cache
-def calibrated(family):
+def calibrated(family, route="auto"):
     """A frame, and an untouched twin of its model for transformers to run."""
-    frame = lfr.LexFrame(tiny_model(family), tokenizer=tiny_tokenizer(), progress=False)
+    frame = lfr.LexFrame(
+        tiny_model(family), tokenizer=tiny_tokenizer(), progress=False, route=route
+    )
     frame.calibrate(random_sequences(), cache=False)
     return frame, tiny_model(family).requires_grad_(False)
 
 
-@pytest.fixture(params=FAMILIES)
+# One of each structure: norms after, before and both, parallel parts, experts, a head's bias.
+ON_BOTH_ROUTES = ["olmo3", "gemma2", "mixtral", "gpt2", "gptj"]
+
+
+@pytest.fixture(params=[*FAMILIES, *(f"{family}-general" for family in ON_BOTH_ROUTES)])
 def each_family(request):
-    return calibrated(request.param)
+    return calibrated(*request.param.split("-"))
 
 
 @pytest.fixture

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
-MIXERS = "self_attn attn attention self_attention linear_attn mixer mamba conv temporal_block mlstm_layer"
+MIXERS = "self_attn attn attention self_attention linear_attn mixer mamba conv temporal_block"
+MIXERS += " mlstm_layer"
 
 
 def mixer_of(block):
     found = [getattr(block, name, None) for name in MIXERS.split()]
     mixers = [each for each in found if isinstance(each, torch.nn.Module)]
-    return next((each for each in mixers if not re.search("MLP|MoE", type(each).__name__)), None)
+    return next((each for each in mixers if not re.search("(MLP|MoE)$", type(each).__name__)), None)
 
 
 @functools.lru_cache(4)

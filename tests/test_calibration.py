@@ -60,7 +60,7 @@ def test_a_compact_calibration_keeps_the_leading_directions(frame, model):
 def test_the_default_is_cached_and_a_users_own_never_becomes_it(home, monkeypatch):
     default = fresh_frame().read("abc").info
     own = fresh_frame().calibrate(random_sequences())
-    monkeypatch.setattr(calibrating, "_fit", None)
+    monkeypatch.setattr(calibrating, "sweep", None)
     assert fresh_frame().read("abc").info == default
     assert default.calibration_rank == WIDTH and default.calibration_fingerprint != own.fingerprint
 
@@ -118,7 +118,7 @@ def test_two_at_once_calibrate_once(home, monkeypatch):
         [fresh_frame(), fresh_frame()],
     )
     assert frames[0].fingerprint == frames[1].fingerprint
-    monkeypatch.setattr(calibrating, "_fit", lambda *_: calls.append(time.sleep(0.7)) or made)
+    monkeypatch.setattr(calibrating, "sweep", lambda *_: calls.append(time.sleep(0.7)) or made)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda own: own.calibrate(random_sequences()), frames))
     assert len(calls) == 1

@@ -1,14 +1,21 @@
 """Imports run one way, and the engine holds only what can travel to a server."""
 
 import ast
+import graphlib
+import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import lexframe_remote as lfr
+from lexframe_remote.engine import nnsight_internals, torch_internals
 
 PACKAGE = Path(lfr.__file__).parent
 ENGINE = sorted((PACKAGE / "engine").rglob("*.py"))
+# Each may import only from those before it.
+STAGES = "version errors engine support text results views models backends fitting operations frame"
+STAGES += " studies"
 
 
 def imports(path):
@@ -40,6 +47,46 @@ def test_the_library_knows_nothing_of_the_command_and_opens_traces_in_one_place(
         "lexframe_remote_cli",
     }
     assert [path.name for path in files if ".trace(" in path.read_text()] == ["trace.py"]
+
+
+def modules_used_by(path):
+    """Within the package, as paths. What is imported for type checking alone counts too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for place in (source, *(source / each.name for each in node.names)):
+                if place.with_suffix(".py").is_file():
+                    yield place.with_suffix(".py")
+
+
+def test_imports_run_one_way():
+    def stage(path):
+        return STAGES.split().index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+
+    uses = {
+        path: set(modules_used_by(path))
+        for path in PACKAGE.rglob("*.py")
+        if path.stem != "__init__"
+    }
+    assert not [(path, used) for path in uses for used in uses[path] if stage(used) > stage(path)]
+    graphlib.TopologicalSorter(uses).prepare()
+
+
+def test_the_private_parts_of_torch_and_nnsight_are_where_we_look(frame):
+    assert (
+        nnsight_internals.is_wrapped(frame.model)
+        and nnsight_internals.stored_edits(frame.model) == 0
+    )
+    module = torch.nn.Linear(2, 3)
+    assert torch_internals.uncompiled(torch.compile(module)) is module
+    with module.register_forward_pre_hook(print):
+        assert torch_internals.is_hooked(module)
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert any(torch_internals.global_hook_tables())
+    assert torch_internals.has_onednn() == torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    private = re.compile(r"\._module\b|\._edits|_forward_hooks|_orig_mod|ops\.mkldnn")
+    found = {path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())}
+    assert found == {"nnsight_internals.py", "torch_internals.py"}
 
 
 def test_every_public_name_exists():

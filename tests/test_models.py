@@ -58,9 +58,12 @@ def test_every_way_to_give_a_model_agrees(folder):
     assert len({own.fingerprint for own in frames}) == 1
 
 
-def test_an_unknown_family_is_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
-    with pytest.raises(lfr.InputError, match=r"'mamba'.*olmo3.*gptj"):
+@pytest.mark.parametrize(
+    "kind, cause", [("vit", "no causal language model"), ("novel", "load it yourself")]
+)
+def test_what_is_no_language_model_is_refused(tmp_path, kind, cause):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    with pytest.raises(lfr.InputError, match=cause):
         lfr.LexFrame(tmp_path)
 
 
@@ -82,7 +85,7 @@ def test_a_model_that_differs_from_its_family_is_refused(path):
 def test_the_size_estimate_is_close(family):
     model = tiny_model(family)
     estimate = families.count_parameters(
-        families.describe(model.config), model.config.tie_word_embeddings
+        families.opened_settings(model.config), model.config.tie_word_embeddings
     )
     assert 0.85 < estimate / model.num_parameters() <= 1
 

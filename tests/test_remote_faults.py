@@ -186,7 +186,7 @@ def test_only_the_layers_that_a_call_needs_are_sent(server, folder, monkeypatch)
     )
     sent = []
     monkeypatch.setattr(
-        RemoteSubject, "submit", lambda _, __, maps: sent.append(list(maps["typical"])) or "job1"
+        RemoteSubject, "submit", lambda _, request: sent.append(list(request["typical"])) or "job1"
     )
     frame.submit("read", "abc", layers=[2, 3])
     frame.submit("read", "abc", order="inf")

@@ -63,7 +63,7 @@ def test_many_lengths_make_few_sizes_of_product(monkeypatch):
         sizes.add(len(x))
         return x @ weight.T
 
-    monkeypatch.setattr(shortcuts, "_has_onednn", lambda: True)
+    monkeypatch.setattr(shortcuts, "has_onednn", lambda: True)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", recorded, raising=False)
     frame, _ = calibrated("llama")
     for length in range(100, 112):
@@ -121,7 +121,12 @@ def test_any_selection_in_any_batch_is_part_of_the_whole(data):
 
 def test_a_tiny_budget_changes_nothing(each_family):
     frame, _ = each_family
-    small = lfr.LexFrame(frame.model, calibration=frame.calibration, memory_budget="100kB")
+    small = lfr.LexFrame(
+        frame.model,
+        calibration=frame.calibration,
+        memory_budget="100kB",
+        route=frame.read("a").info.route,
+    )
     ids = random_ids(28)
     for call in (
         lambda own: own.read(ids, order=2, positions="all").probs,

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .calls import as_table, first, from_table, state_key, with_first
+from .calls import first, with_first
 from .finite import require_finite
 from .network import Network
 from .rows import Rows, whole_rows
+from .site import Site
 from .writes import head_writes
 
 if TYPE_CHECKING:
@@ -104,18 +105,17 @@ def observe(network: Network, wanted: Pass) -> Truth:
                 writer = network.layer(layer, network.shape(layer)["mlp_writer"])
                 removed = removed + _observe_write(network, truth, layer, "mlp", writer, edits)
         if edits or layer in read:
-            reader = network.reader_of(layer)
-            arguments = as_table(reader.inputs)
-            x = arguments[state_key(arguments)]
+            site = Site(network, layer)
+            x = site.x
             network.dtype, network.devices[layer] = x.dtype, x.device
             if layer in by_difference:
                 removed = removed + _observe_remainder(network, truth, layer, x, edits)
             if edits:
                 x = _edit_state(truth, x - removed, edits)
-                reader.inputs = from_table(arguments | {state_key(arguments): x})
+                site.set(x)
             truth.states[layer] = x.clone() if may_change else x
             keys = network.shape(layer + 1)["token_inputs"] if layer < network.depth else []
-            truth.token_inputs[layer + 1] = {key: arguments[key] for key in keys}
+            truth.token_inputs[layer + 1] = {key: site.arguments[key] for key in keys}
     if wanted["logits"]:
         truth.logits = network.model.output.logits
     unpadded = whole_rows([len(ids) for ids in truth.sequences])

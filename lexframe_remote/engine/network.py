@@ -43,12 +43,6 @@ class Network:
     def head(self) -> Any:
         return self.model.get(self.architecture["head"])
 
-    def reader_of(self, layer: int) -> Any:
-        """The module whose input is the state after ``layer``."""
-        if layer < self.depth:
-            return self.layer(layer + 1)
-        return self.model.get([*self.architecture["before_head"], self.architecture["head"]][0])
-
     def placeholder(self, number: int, batch: int, length: int) -> Any:
         """What a layer gives in a pass that is of no further use."""
         zeros = torch.zeros(self.width, dtype=self.dtype, device=self.devices[self.depth])

@@ -6,6 +6,7 @@ inside one layer; a role that a family lacks is left out.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -229,5 +230,8 @@ def _layer(config: Any, index: int, head_width: int) -> AttentionSettings:
 
 def first_of(config: Any, *names: str) -> Any:
     """The first of these settings that the configuration has."""
-    values = (getattr(config, name, None) for name in names)
-    return next((value for value in values if value is not None), None)
+    for name in names:
+        with suppress(Exception):  # transformers raises for a setting that differs by layer
+            if (value := getattr(config, name)) is not None:
+                return value
+    return None

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
+from .families import first_of
 
 MIXER_NAMES = (
     "self_attn",
@@ -26,9 +27,9 @@ MIXER_NAMES = (
     "multi_head_attention",
 )
 MIXER_CLASS = re.compile(r"Attention|Mixer|Mamba|DeltaNet")
-POSITIONWISE_CLASS = re.compile(r"MLP|MoE|MOE|FeedForward")
+POSITIONWISE_CLASS = re.compile(r"(MLP|MoE|MOE|MoeBlock|FeedForward)$")
 OTHER_MODALITY = re.compile(r"vision|visual|audio|image|mtp|cross_?att|encoder_attn")
-PROJECTION_NAMES = ("o_proj", "out_proj", "c_proj", "dense", "wo", "attention.out_proj")
+PROJECTION_NAMES = ("o_proj", "out_proj", "c_proj", "dense", "wo", "Wo", "attention.out_proj")
 POST_NORM_NAMES = (
     "post_self_attn_layernorm",
     "post_operator_norm",
@@ -126,7 +127,7 @@ class Finder:
         if isinstance(head_width, int):
             counts.append(getattr(_child(mixer, path), "in_features", 0) // head_width)
         if "Attention" in type(owner).__name__:
-            counts.append(getattr(self.config, "num_attention_heads", None))
+            counts.append(first_of(self.config, "num_attention_heads"))
         heads = next((count for count in counts if isinstance(count, int) and count > 0), 0)
         return (path, heads) if heads else (None, 0)
 
@@ -167,6 +168,7 @@ def _mixers_in(layer: Any) -> list[str]:
         for name, module in layer.named_children()
         if (name in MIXER_NAMES or MIXER_CLASS.search(type(module).__name__))
         and not POSITIONWISE_CLASS.search(type(module).__name__)
+        and not type(module).__name__.endswith("Norm")
         and not OTHER_MODALITY.search(name)
     ]
 

@@ -15,7 +15,7 @@ from reference import whole_distribution
 from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences
 
 import lexframe_remote as lfr
-from lexframe_remote.fitting import calibration_fit as calibrating
+from lexframe_remote.fitting import sweeps
 from lexframe_remote.studies.statistics import cosine
 
 IDS, SOURCE = random_ids(30), random_ids(30, seed=1)
@@ -118,22 +118,20 @@ def test_an_overflow_is_named(pair):
 
 
 def test_a_calibration_in_several_jobs_resumes(pair, home, monkeypatch):
-    frame, usual = pair[0].with_calibration(), calibrating._as_arrays
-    before = requests_of(frame)
+    frame, usual, fitted = pair[0].with_calibration(), sweeps.Progress.add, []
 
-    def interrupted(reply):
-        if requests_of(frame) == before + 3:
+    def add(progress, reply):
+        fitted.extend(reply["results"][0]["maps"])
+        if len(fitted) == 3:
             raise KeyboardInterrupt
-        return usual(reply)
+        usual(progress, reply)
 
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(calibrating, "LONGEST_JOB_SECONDS", 0)
-        patched.setattr(calibrating, "_as_arrays", interrupted)
+    monkeypatch.setattr(sweeps, "TIME_LIMIT_SHARE", 0)
+    monkeypatch.setattr(sweeps.Progress, "add", add)
+    with pytest.raises(KeyboardInterrupt):
         frame.calibrate(random_sequences())
-    fitted = []
-    monkeypatch.setattr(calibrating, "_as_arrays", lambda maps: fitted.extend(maps) or usual(maps))
     resumed = frame.calibrate(random_sequences())
-    assert fitted == [3, 4]
+    assert fitted == [1, 2, 3, 3, 4]
     for layer, own in pair[0].calibration.maps.items():
         assert_allclose(resumed.maps[layer]["bias"], own["bias"], atol=1e-5)
 

@@ -30,7 +30,10 @@ def learn_head(network: Network, truth: Truth) -> None:
     assert truth.logits is not None
     ours = network.logits(x)
     true = truth.logits[0].to(ours)
-    unknown = "its logits are not the head on the final norm, with a scale and a cap"
+    unknown = (
+        "its logits are not the head on its last layer's output: its layers are looped, or "
+        "something other than a norm, a scale and a cap follows them"
+    )
     require(ours.shape == true.shape, unknown)
     fits = []
     for cap in dict.fromkeys([None, architecture["logit_cap"]]):

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..calls import as_table, first, from_table, length_of, state_key, tensors_in
+from ..calls import as_table, first, length_of, state_key, tensors_in
 from ..derivatives.differences import TOO_COARSE, has_gradients
 from ..finite import require_finite
 from ..forward import Truth, steered_pass
 from ..layers.routes import open_layers
 from ..network import Network
 from ..rows import Rows, whole_rows
+from ..site import Site
 from .compare import check_ids, is_close, require
 from .parts import learn_head, learn_heads, learn_writes
 
@@ -34,19 +35,18 @@ def check_premises(network: Network) -> Work[None]:
     inputs = {
         number: _watch_layer(network, truth, number) for number in range(1, network.depth + 1)
     }
-    _require_handed_on(network, truth, network.depth, network.reader_of(network.depth).input)
     truth.logits = network.model.output.logits
     require_finite(truth.states[network.depth], network.dtype)
     require(
         all(is_close(x[0, :half], x[1, :half]) for x in truth.states.values()),
         "it is not causal: later tokens change earlier states",
     )
-    learn_head(network, truth)
-    learn_heads(network, truth)
     if any(truth.token_inputs.values()):
         yield from _require_inputs_from_tokens_alone(network, truth)
     for layer in (yield from open_layers(network, truth, inputs, len(ids))):
         _try_layer(network, truth, layer, inputs[layer.number])
+    learn_head(network, truth)
+    learn_heads(network, truth)
     yield from learn_writes(network, truth)
     if network.dtype.itemsize < 4 and not has_gradients(network):
         network.architecture["lacks"]["derivatives"] = TOO_COARSE
@@ -137,15 +137,15 @@ def _require_inputs_from_tokens_alone(network: Network, truth: Truth) -> Work[No
     """An embedding for each layer is part of the model. One made from states is a stream."""
     yield steered_pass(truth.sequences)
     for number in range(1, network.depth + 1):
-        module = network.layer(number)
-        arguments = as_table(module.inputs)
+        site = Site(network, number - 1)
         require(
-            all(arguments[key].equal(true) for key, true in truth.token_inputs[number].items()),
+            all(
+                site.arguments[key].equal(true) for key, true in truth.token_inputs[number].items()
+            ),
             f"layer {number} gets something that earlier layers made, beside the state: it has "
             "several streams, or keys shared between layers",
         )
-        key = state_key(arguments)
-        module.inputs = from_table(arguments | {key: arguments[key].flip(0, 1)})
+        site.set(site.x.flip(0, 1))
 
 
 def _try_layer(network: Network, truth: Truth, layer: Any, true_y: torch.Tensor) -> None:

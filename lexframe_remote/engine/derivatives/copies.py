@@ -79,7 +79,9 @@ class Weights:
         if self.settings is None:
             return network.normed
         return self.norm(
-            network.reader_of(network.depth), network.width, network.devices[network.depth]
+            network.model.get(network.architecture["before_head"][0]),
+            network.width,
+            network.devices[network.depth],
         )
 
     def block(self, layer: int, length: int) -> Block:

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..calls import as_table, first, from_table, shaped, state_key
+from ..calls import first, shaped
 from ..forward import Truth
 from ..network import Network
 from ..rows import Rows
+from ..site import Site
 from .mixing import Mixer
 
 if TYPE_CHECKING:
@@ -30,14 +31,12 @@ class OwnLayer:
 
     def enter(self, streams: list[tuple[torch.Tensor, Rows]]) -> list[torch.Tensor]:
         self.has_run, states = True, [x for x, _ in streams]
-        module = self.network.layer(self.number)
-        arguments = as_table(module.inputs)
-        arguments[state_key(arguments)] = _in_one_line(states)
+        others = {}
         for key in self.shape["token_inputs"]:
             true = self.truth.token_inputs[self.number][key]
             taken = [(rows.take(true), len(x)) for x, rows in streams]
-            arguments[key] = _in_one_line([part.expand(n, *part.shape) for part, n in taken])
-        module.inputs = from_table(arguments)
+            others[key] = _in_one_line([part.expand(n, *part.shape) for part, n in taken])
+        Site(self.network, self.number - 1).set(_in_one_line(states), others)
         if self.shape["mixer"] is None:
             return states
         self.mixer = Mixer(self.network, self.number, self.length)

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..calls import as_table, first, from_table, state_key
+from ..calls import as_table, first, state_key
 from ..finite import require_finite
 from ..forward import steered_pass, wanted_pass
 from ..network import Network
 from ..regression import Moments, fit
 from ..rows import spans, whole_rows
+from ..site import Site
 
 if TYPE_CHECKING:
     from ..types import Affine, Answer, Work
@@ -81,18 +82,15 @@ def calibrate(
         sides = torch.tensor([side for _, half in batch for side in half])
         if states is not None:
             network.skip(range(1, layers[0]), len(batch), rows.length)
-            arguments = as_table(network.layer(layers[0]).inputs)
-            arguments[state_key(arguments)] = (
-                states[index].to(network.dtype, copy=True).to(network.devices[network.depth])
-            )
-            network.layer(layers[0]).inputs = from_table(arguments)
+            site = Site(network, layers[0] - 1)
+            site.set(states[index].to(site.x, copy=True))
         for layer, pair in moments.items():
             y, a = map(rows.take, _input_and_output(network, layer))
             require_finite(a, network.dtype)
             for side in sides.unique().tolist():
                 pair[side].update(y[sides == side], a[sides == side])
         if keeps_states and layers[-1] < network.depth:
-            after[index] = network.reader_of(layers[-1]).input
+            after[index] = Site(network, layers[-1]).x
         network.skip(range(layers[-1] + 1, network.depth + 1), len(batch), rows.length)
     maps = {
         layer: fit(*moments.pop(layer), rank) if layer in moments else _zero(network)

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..calls import as_table, from_table, state_key
 from ..forward import steered_pass, wanted_pass
 from ..maps import apply_map
 from ..network import Network
 from ..rows import spans, whole_rows
 from ..scheduling import row_bytes
+from ..site import Site
 from ..targets import divergence
 
 if TYPE_CHECKING:
@@ -35,16 +35,14 @@ def mean_jacobians(
     )
     copies = max(1, min(network.width, 2 * network.limits["stream_bytes"] // kept))
     yield steered_pass([ids] * copies)
-    reader = network.reader_of(min(layers))
-    arguments = as_table(reader.inputs)
+    sources: list[torch.Tensor] = []
+    site = Site(network, layers[0])
     with torch.enable_grad():
-        start = arguments[state_key(arguments)].detach().requires_grad_()
-        reader.inputs = from_table(arguments | {state_key(arguments): start.clone()})
-        sources = [start]
-        for layer in layers[1:]:
-            sources.append(network.reader_of(layer).input)
-            network.reader_of(layer).input = sources[-1].clone()  # a layer may write in its input
-        last = network.reader_of(network.depth).input
+        for following in [*layers[1:], network.depth]:
+            sources.append(site.x if sources else site.x.detach().requires_grad_())
+            site.set(sources[-1].clone())  # a layer may write in its input
+            site = Site(network, following)
+        last = site.x
         network.dtype, total = last.dtype, last[:, SKIPPED_POSITIONS:].float().sum(1)
 
     identity, pieces = torch.eye(network.width, device=total.device), []

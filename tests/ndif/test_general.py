@@ -1,0 +1,51 @@
+"""The general route in the real sandbox: a wrapper, a model with sinks and a hybrid."""
+
+import numpy as np
+import pytest
+from any_model import tiny_any
+from numpy.testing import assert_allclose
+from reference import whole_distribution
+from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences, tiny_tokenizer
+
+import lexframe_remote as lfr
+
+IDS, SOURCE = random_ids(12), random_ids(12, seed=1)
+EDITS = [
+    lfr.Ablate(2, "attention", head=1),
+    lfr.Patch(3, SOURCE, part="mlp"),
+    lfr.Add(1, np.ones(WIDTH)),
+]
+EVERYTHING = {"methods": "order0,order1,order2,native", "positions": "all", "top_k": VOCABULARY}
+OPERATIONS = [
+    lambda f: list(map(whole_distribution, f.compare(IDS, edits=EDITS, **EVERYTHING).values())),
+    lambda f: [each.probs for each in f.read_many([IDS, SOURCE[:5]])],
+    lambda f: f.attribute(IDS, heads=True).head_effects,
+    lambda f: f.attribute(IDS, method="direct").effects,
+    lambda f: f.patch(IDS, source=SOURCE, part="attention", heads=True).head_effects,
+    lambda f: f.generate(IDS, edits=EDITS, max_new_tokens=3).ids,
+]
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "gpt_oss", "qwen3_5_text"])
+def test_agrees(kind, tmp_path):
+    folder = saved(tiny_any(kind), tmp_path)
+    frames = lfr.LexFrame(folder, remote=True, timeout=300), lfr.LexFrame(folder, rank=WIDTH // 8)
+    hosted, local = (frame.calibrate(random_sequences()) for frame in frames)
+    assert_allclose(hosted.maps[3]["a_mean"], local.maps[3]["a_mean"], atol=1e-4)
+    frames[1].use_calibration(hosted)
+    for operation in OPERATIONS:
+        assert_allclose(*map(operation, frames), atol=1e-3)
+    there, here = (frame.readout(IDS, [5], layers=2) for frame in frames)
+    assert "central differences" in there.info.derivatives and there.info.route == "general"
+    assert np.linalg.norm(there.vectors - here.vectors) < 0.01 * np.linalg.norm(here.vectors)
+
+
+def test_a_broken_premise_keeps_its_reason(tmp_path):
+    with pytest.raises(lfr.LexFrameError, match="residual inside"):
+        lfr.LexFrame(saved(tiny_any("bloom"), tmp_path), remote=True, timeout=300).read(IDS)
