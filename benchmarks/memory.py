@@ -79,13 +79,13 @@ def olmo(_: Any) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     rank = budget.remote_rank(4096, 32, budget.DEFAULT_UPLOAD)
     frame = lfr.LexFrame(model, tokenizer=tokenizer, memory_budget=spare, rank=rank, progress=False)
-    ids = [token for own in frame.sequences(most=8) for token in own]
+    ids = [token for each in frame.sequences(most=8) for token in each]
     frame.read(ids[:2], method="logit")
     subject = frame._subject
     job = {"sequences": frame.sequences(most=8), "first": 4, "rank": rank}
     job["batch_rows"] = subject.limits(0)["calibration_rows"]
     reply = measure("Calibration, 8 sequences", lambda: subject.run([("calibrate", job)], {}))[1]
-    fitted = {name: own.numpy() for name, own in reply["results"][0]["maps"][4].items()}
+    fitted = {name: value.numpy() for name, value in reply["results"][0]["maps"][4].items()}
     maps = dict.fromkeys(range(1, 5), fitted)
     frame.use_calibration(lfr.Calibration(subject.identity(), "float32", "", 8, 0, rank, maps=maps))
     measure("Reading, all positions of 512", lambda: frame.read(ids[:512], positions="all"))

@@ -31,7 +31,9 @@ def distance(ours: np.ndarray, peers: np.ndarray) -> float:
 
 
 def readings(frame: Any, peer: Any, order: int, prompts: list[str]) -> list[bool]:
-    pairs = [(frame.read(own, order=order, positions="all"), peer.view(own)) for own in prompts]
+    pairs = [
+        (frame.read(prompt, order=order, positions="all"), peer.view(prompt)) for prompt in prompts
+    ]
     kl = max(np.abs(ours.kl - peers.kl).mean() / peers.kl.mean() for ours, peers in pairs)
     same = min((ours.ids[..., 0] == peers.ids[..., 0]).mean() for ours, peers in pairs)
     return [

@@ -91,12 +91,12 @@ def main() -> None:
     )
     for name, (work, compare) in OPERATIONS.items():
         requests, uploaded = server.requests, server.uploaded_bytes
-        (there, remote), (here, own) = (
+        (there, remote), (here, answer) = (
             seconds(lambda w=work: w(hosted)),
             seconds(lambda w=work: w(local)),
         )
         sent = server.requests - requests, (server.uploaded_bytes - uploaded) / 1e6
-        print_row(name, *sent, module_calls(counted, work), there, here, compare(remote, own))
+        print_row(name, *sent, module_calls(counted, work), there, here, compare(remote, answer))
     share = selectivity(hosted, load()[0], [PROMPT])
     print(f"\nThe native basis raises its token most in {share:.0%} of moves.")
 

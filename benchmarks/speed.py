@@ -155,6 +155,28 @@ def batch_against_loop(frame: Any) -> None:
     print(f"\n100 prompts of 3 to 16 tokens: read_many {batch:.1f} s, a loop {loop:.1f} s")
 
 
+def routes_side_by_side(frame: Any, repeats: int) -> None:
+    general = lfr.LexFrame(
+        frame.model, calibration=frame.calibration, route="general", progress=False
+    )
+    general.read("Warm up")
+    long, short = (prompt_of(frame.tokenizer, length) for length in (128, 32))
+    print_header("Work", "Opened (s)", "General (s)", "Ratio")
+    for name, work in {
+        "Read the last of 128 tokens": lambda f: f.read(long),
+        "Read all of 128 tokens": lambda f: f.read(long, positions="all"),
+        "Attribute all three parts, 32 tokens": lambda f: f.attribute(short),
+        "Basis of 2 tokens at one layer, 32 tokens": lambda f: f.basis(
+            short, [5, 6], layers=BASIS_LAYER
+        ),
+    }.items():
+        turns = [
+            [seconds(partial(work, each))[0] for each in (frame, general)] for _ in range(repeats)
+        ]
+        opened, slower = map(statistics.median, zip(*turns, strict=True))
+        print_row(name, opened, slower, slower / opened)
+
+
 def race_in_bfloat16(calibration: lfr.Calibration, device: str, repeats: int) -> None:
     """The answers are not compared, since the two round at different places."""
     model, tokenizer = load(dtype=torch.bfloat16, device=device)
@@ -172,7 +194,9 @@ def race_in_bfloat16(calibration: lfr.Calibration, device: str, repeats: int) ->
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["floors", "more", "batch", "bfloat16"])
+    parser.add_argument(
+        "parts", nargs="*", default=["floors", "more", "batch", "routes", "bfloat16"]
+    )
     parser.add_argument("--repeats", type=int, default=3, help="of each case")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
@@ -190,6 +214,8 @@ def main() -> int:
     held = [race(case, rate, options.repeats) for case in cases]
     if "batch" in options.parts:
         batch_against_loop(frame)
+    if "routes" in options.parts:
+        routes_side_by_side(frame, options.repeats)
     if "bfloat16" in options.parts:
         race_in_bfloat16(frame.calibration, options.device, options.repeats)
     return 0 if all(held) else 1

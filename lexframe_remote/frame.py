@@ -196,8 +196,10 @@ class LexFrame:
         return self._fitted.calibrate(texts, rank, sequences, cache)
 
     def use_calibration(self, calibration: Calibration | PathLike) -> None:
-        own = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
-        self._fitted.use_calibration(own)
+        loaded = (
+            calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
+        )
+        self._fitted.use_calibration(loaded)
 
     def with_calibration(self, calibration: Calibration | PathLike | None = None) -> LexFrame:
         """A second frame on the same model, whose calibration can differ from this one's."""

@@ -124,7 +124,7 @@ def write(model, ids, layer, part, head=None):
     if head is None:
         return seen(model, ids, writer(model, layer, part))[1][0]
     output = projection(model, layer)
-    mixed, whole = (own[0] for own in seen(model, ids, output))
+    mixed, whole = (each[0] for each in seen(model, ids, output))
     alone = torch.zeros_like(mixed).unflatten(-1, (model.config.num_attention_heads, -1))
     alone[:, head] = mixed.view_as(alone)[:, head]
     share, norm = output(alone.flatten(1)) - output(0 * mixed), writer(model, layer, "attention")

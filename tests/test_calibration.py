@@ -92,7 +92,7 @@ def test_weights_that_change_under_a_frame_are_noticed():
 
 
 def test_revisions_are_told_apart_without_weights(frame):
-    one, other = (type(frame.calibration.model)("a/b", own, "same", None, own) for own in "12")
+    one, other = (type(frame.calibration.model)("a/b", each, "same", None, each) for each in "12")
     with pytest.raises(lfr.InputError, match="another revision"):
         one.require_same(other, "calibration")
     with pytest.warns(lfr.LexFrameWarning, match="cannot be compared"):
@@ -120,7 +120,7 @@ def test_two_at_once_calibrate_once(home, monkeypatch):
     assert frames[0].fingerprint == frames[1].fingerprint
     monkeypatch.setattr(calibrating, "sweep", lambda *_: calls.append(time.sleep(0.7)) or made)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda own: own.calibrate(random_sequences()), frames))
+        list(pool.map(lambda each: each.calibrate(random_sequences()), frames))
     assert len(calls) == 1
 
 

@@ -84,9 +84,9 @@ def test_json_holds_what_python_gives(on_tiny, folder):
 def test_ablate_shows_before_and_after(on_tiny, folder):
     assert on_tiny("read abc --ablate 2:mlp").stdout.count("logit lens") == 2
     (found,) = strict_json(on_tiny("read abc --ablate 2:attention:1 --order 0 --json").stdout)
-    for own, edits in ((found["before"], []), (found, [lfr.Ablate(2, "attention", head=1)])):
+    for each, edits in ((found["before"], []), (found, [lfr.Ablate(2, "attention", head=1)])):
         expected = lfr.LexFrame(folder).read("abc", order=0, edits=edits)
-        assert_allclose(own["readings"]["order0"]["probs"], expected.probs, atol=1e-6)
+        assert_allclose(each["readings"]["order0"]["probs"], expected.probs, atol=1e-6)
 
 
 def test_chat(on_tiny):
@@ -99,8 +99,8 @@ def test_a_file_of_prompts_carries_its_columns(on_tiny, tmp_path):
     found = strict_json(
         on_tiny("read --input in.csv --track-column answer --json --csv out.csv").stdout
     )
-    assert [own["prompt"]["columns"]["id"] for own in found] == ["7", "8"]
-    assert [len(own["readings"]["logit"]["tracked"]) for own in found] == [1, 0]
+    assert [item["prompt"]["columns"]["id"] for item in found] == ["7", "8"]
+    assert [len(item["readings"]["logit"]["tracked"]) for item in found] == [1, 0]
     with open("out.csv", encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert {(row["id"], row["prompt"], row["input_layer"]) for row in rows} == {
@@ -112,7 +112,7 @@ def test_a_file_of_prompts_carries_its_columns(on_tiny, tmp_path):
 
 def test_standard_input(on_tiny):
     found = strict_json(on_tiny("read --input - --json", stdin=b" one\r\n\r\ntwo\r\n").stdout)
-    assert [own["prompt"]["text"] for own in found] == [" one", "two"]
+    assert [item["prompt"]["text"] for item in found] == [" one", "two"]
 
 
 def test_all_rows_are_checked_first_and_no_file_is_lost(on_tiny, tmp_path):
@@ -194,7 +194,7 @@ def test_torch_is_not_imported_for_help_or_bad_arguments(line):
         capture_output=True,
         text=True,
     )
-    imported = {own.rpartition("|")[2].strip() for own in found.stderr.splitlines()}
+    imported = {each.rpartition("|")[2].strip() for each in found.stderr.splitlines()}
     assert "typer" in imported and "torch" not in imported and "Traceback" not in found.stderr
 
 
@@ -212,5 +212,5 @@ def test_a_terminal_takes_prompt_after_prompt(folder):
     os.write(keyboard, b"one\n" + b"x" * 999 + b"\ntwo\n\x04")
     command = [*COMMAND, "read", "--model", folder, "--json"]
     found = subprocess.run(command, stdin=terminal, capture_output=True, text=True, timeout=200)
-    assert [own["prompt"]["text"] for own in strict_json(found.stdout)] == ["one", "two"]
+    assert [each["prompt"]["text"] for each in strict_json(found.stdout)] == ["one", "two"]
     assert found.returncode == 0 and "999 tokens" in found.stderr

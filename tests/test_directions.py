@@ -24,7 +24,7 @@ def jacobian(frame, model, layer, order, position=-1):
         model, states, layer, order, order != "inf" and frame.calibration, moved
     )
     normed = reference.final_norm(model)(final[position])
-    rows = [torch.autograd.grad(own, moved, retain_graph=True)[0][position] for own in normed]
+    rows = [torch.autograd.grad(each, moved, retain_graph=True)[0][position] for each in normed]
     return torch.stack(rows).double().numpy()
 
 
@@ -61,7 +61,7 @@ def test_lsmr_equals_scipy(steps):
     matrix, target = np.eye(200) + random.normal(size=(200, 200)) / 18, random.normal(size=200)
     expected = lsmr(matrix, target, damp=0.1, maxiter=steps, atol=0, btol=0, conlim=0)[0]
     found = solvers.lsmr(
-        *(torch.tensor(own) for own in (matrix, target[None], np.array([[0.01]]))), steps
+        *(torch.tensor(each) for each in (matrix, target[None], np.array([[0.01]]))), steps
     )
     assert_allclose(found[0], expected, atol=1e-9)
 

@@ -121,7 +121,7 @@ def test_edits_compose_in_any_order(frame):
         lfr.Ablate(3, "attention", head=0),
     ]
     orders = list(itertools.permutations(edits))[::13]
-    found = [frame.states([IDS], edits=own) for own in orders]
+    found = [frame.states([IDS], edits=order) for order in orders]
     assert_allclose(found, [found[0]] * len(found), atol=1e-6)
     for index in range(len(edits)):
         assert (

@@ -23,7 +23,7 @@ PARTS = [
 
 def writes(model, ids, position):
     return torch.stack(
-        [torch.stack([write(model, ids, k, *own)[position] for own in PARTS]) for k in LAYERS]
+        [torch.stack([write(model, ids, k, *each)[position] for each in PARTS]) for k in LAYERS]
     )
 
 

@@ -19,7 +19,9 @@ SAMPLES = {
     "p.csv": 'id,prompt\n1," Café, “déjà”  vu; "\n2,"She said ""no"""\n',
     "p.tsv": f"id\tprompt\n1\t{PROMPTS[0]}\n2\t{PROMPTS[1]}\n",
     "p.json": json.dumps(PROMPTS, ensure_ascii=False, indent=1),
-    "p.jsonl": "".join(json.dumps({"prompt": own}, ensure_ascii=False) + "\n" for own in PROMPTS),
+    "p.jsonl": "".join(
+        json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in PROMPTS
+    ),
 }
 SAVINGS = {
     "plain": lambda text: text.encode(),
@@ -49,7 +51,7 @@ def read(tmp_path_factory):
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_saving_reads_as_the_clean_file(read, name, saving):
-    assert [own.text for own in read(name, SAVINGS[saving](SAMPLES[name]))] == PROMPTS
+    assert [each.text for each in read(name, SAVINGS[saving](SAMPLES[name]))] == PROMPTS
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_every_saving_reads_as_the_clean_file(read, name, saving):
     ],
 )
 def test_tables_in_other_habits(read, content):
-    assert [(own.text, own.columns) for own in read("p.csv", content)] == [("a, b", {"id": "1"})]
+    assert [(each.text, each.columns) for each in read("p.csv", content)] == [("a, b", {"id": "1"})]
 
 
 def test_json_holds_strings_objects_ids_and_chats(read):
@@ -75,10 +77,10 @@ def test_json_holds_strings_objects_ids_and_chats(read):
         ("p.jsonl", "\n".join(map(json.dumps, items))),
     ]:
         found = read(name, content)
-        assert [own.text for own in found] == ["a", "b", [5, 6], chat, chat] and found[
+        assert [item.text for item in found] == ["a", "b", [5, 6], chat, chat] and found[
             1
         ].columns == {"id": 3}
-    assert [own.text for own in read("p.json", json.dumps(chat))] == [chat]
+    assert [each.text for each in read("p.json", json.dumps(chat))] == [chat]
     assert read("no_extension", '{"q": "a"}\n', column="q")[0].text == "a"
 
 
@@ -187,11 +189,11 @@ def test_what_was_written_is_read(read, prompts, form, encoding):
     file = io.StringIO()
     if form.startswith("json"):
         documents = [prompts] if form == "json" else prompts
-        file.writelines(json.dumps(own, ensure_ascii=False) + "\n" for own in documents)
+        file.writelines(json.dumps(document, ensure_ascii=False) + "\n" for document in documents)
     else:
         csv.writer(file, delimiter=form).writerows([("id", "prompt"), *enumerate(prompts)])
     name = f"p.{form if form.startswith('json') else 'csv'}"
-    assert [own.text for own in read(name, file.getvalue().encode(encoding))] == prompts
+    assert [each.text for each in read(name, file.getvalue().encode(encoding))] == prompts
 
 
 @settings(max_examples=400)
@@ -203,4 +205,4 @@ def test_a_damaged_file_gives_prompts_or_our_error(read, name, at, removed, inse
     except lfr.InputError as error:
         assert name in str(error)
     else:
-        assert found and all(own.text for own in found)
+        assert found and all(item.text for item in found)

@@ -21,7 +21,7 @@ STAGES += " studies"
 def imports(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from ((own.name, 0) for own in node.names)
+            yield from ((name.name, 0) for name in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield node.module, node.level
 

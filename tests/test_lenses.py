@@ -147,7 +147,7 @@ def test_training_lowers_the_kl_on_other_text(frame, home):
         readings = frame.read_many(
             random_sequences(8, seed=3), method=method, layers=[0, 2], positions="all"
         )
-        return np.mean([own.kl for own in readings])
+        return np.mean([reading.kl for reading in readings])
 
     frame.fit_lens("tuned", random_sequences(64), layers=[0, 2], steps=1)
     start = kl("tuned")

@@ -15,9 +15,9 @@ from lexframe_remote.models import families, hub, loading
 
 def snapshot(model, tokenizer):
     return {
-        "weights": {name: own.tolist() for name, own in model.state_dict().items()},
-        "gradients": [(own.requires_grad, own.grad) for own in model.parameters()],
-        "modules": [(name, type(own), own.training) for name, own in model.named_modules()],
+        "weights": {name: value.tolist() for name, value in model.state_dict().items()},
+        "gradients": [(each.requires_grad, each.grad) for each in model.parameters()],
+        "modules": [(name, type(each), each.training) for name, each in model.named_modules()],
         "config": copy.deepcopy(vars(model.config)),
         "generation": model.generation_config.to_dict(),
         "padding": (
@@ -53,9 +53,11 @@ def test_every_way_to_give_a_model_agrees(folder):
             nnsight.TransformersModel(folder, task="text-generation", tokenizer=tiny_tokenizer())
         ),
     ]
-    found = [own.read("abc", order="inf", edits=[lfr.Ablate(2)]).probs.tolist() for own in frames]
-    assert all(own == found[0] for own in found)
-    assert len({own.fingerprint for own in frames}) == 1
+    found = [
+        frame.read("abc", order="inf", edits=[lfr.Ablate(2)]).probs.tolist() for frame in frames
+    ]
+    assert all(item == found[0] for item in found)
+    assert len({frame.fingerprint for frame in frames}) == 1
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_download(large_model, lex
     monkeypatch.setattr(loading, "memory_of", lambda _: 16 * 10**9)
     refusal = lexframe("read --model olmo3 hello", status=1).stderr
     assert all(
-        own in refusal for own in ("download of 14.6 GB", "needs 18.7 GB", "--remote", "--force")
+        each in refusal for each in ("download of 14.6 GB", "needs 18.7 GB", "--remote", "--force")
     )
     forced = lexframe("read --model olmo3 hello --force", status=2).stderr
     assert forced.index("download of 14.6 GB") < forced.index("--remote") < forced.index("Error")

@@ -50,10 +50,10 @@ def test_the_page(frame, browser, tmp_path):
         return browser.find_elements("css selector", selector)
 
     def texts(selector):
-        return [own.get_attribute("textContent") for own in each(selector)]
+        return [item.get_attribute("textContent") for item in each(selector)]
 
     reading, columns = found["order1"], len(found["order1"].positions)
-    assert texts("#grid td") == [visible(own) for own in reading.tokens[..., 0].ravel()]
+    assert texts("#grid td") == [visible(each) for each in reading.tokens[..., 0].ravel()]
 
     ActionChains(browser).move_to_element(each("#grid td")[columns + 2]).perform()
     assert texts("#details td")[::2] == list(map(visible, reading.tokens[1, 2]))
@@ -77,13 +77,13 @@ def test_the_page(frame, browser, tmp_path):
     each("#methods button")[0].click()
     assert texts("#grid td")[::columns] == list(map(visible, HOSTILE)) and not each("b")
 
-    events = [json.loads(own["message"])["message"] for own in browser.get_log("performance")]
+    events = [json.loads(each["message"])["message"] for each in browser.get_log("performance")]
     urls = {
-        own["params"]["request"]["url"]
-        for own in events
-        if own["method"] == "Network.requestWillBeSent"
+        event["params"]["request"]["url"]
+        for event in events
+        if event["method"] == "Network.requestWillBeSent"
     }
-    assert {own for own in urls if not own.startswith(("data:", "chrome"))} == {
+    assert {url for url in urls if not url.startswith(("data:", "chrome"))} == {
         (tmp_path / "page.html").as_uri()
     }
     assert not browser.get_log("browser")

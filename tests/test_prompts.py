@@ -16,7 +16,9 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 @pytest.mark.parametrize("adds_bos", [True, False])
 def test_bos_appears_once_or_not_at_all(adds_bos):
     frame = lfr.LexFrame(tiny_model("llama"), tokenizer=tiny_tokenizer(adds_bos))
-    counts = [frame.tokenize(own).ids.tolist().count(0) for own in ("abc", "<s>abc", CHAT, [5, 6])]
+    counts = [
+        frame.tokenize(each).ids.tolist().count(0) for each in ("abc", "<s>abc", CHAT, [5, 6])
+    ]
     assert counts == [int(adds_bos), 1, 1, 0]
 
 
@@ -27,7 +29,7 @@ def test_chat_uses_the_models_template(frame):
 
 
 @pytest.mark.parametrize(
-    "form", [list, tuple, np.array, torch.tensor, lambda own: torch.tensor([own])]
+    "form", [list, tuple, np.array, torch.tensor, lambda each: torch.tensor([each])]
 )
 def test_ids_come_in_any_container(frame, form):
     assert frame.tokenize(form([5, 6, 7])).ids.tolist() == [5, 6, 7]
@@ -47,7 +49,7 @@ def test_parts_of_a_character_are_escaped_bytes(frame):
 
 def test_sentencepiece_tokens_keep_their_spaces():
     pieces = ["<unk>", "▁", "▁Paris", "Paris", "<0xE4>", "<0x0A>", "中"]
-    backend = Tokenizer(models.Unigram([(own, -1.0) for own in pieces], 0))
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
     vocabulary = Vocabulary(tokenizer, 8)
@@ -59,7 +61,7 @@ def test_sentencepiece_tokens_keep_their_spaces():
         "中",
         "<id 7>",
     ]
-    assert [vocabulary.id_of(own) for own in (" Paris", "Paris", "中")] == [2, 3, 6]
+    assert [vocabulary.id_of(each) for each in (" Paris", "Paris", "中")] == [2, 3, 6]
 
 
 def test_find(frame):

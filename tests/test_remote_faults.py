@@ -93,7 +93,7 @@ def test_a_fault(server, read, name, home):
     (message,) = read(status=1).stderr.splitlines()
     assert server.host in message and fix in message and KEY not in message
     assert len(server.posts()) <= 1
-    assert not any(KEY.encode() in own.read_bytes() for own in home.rglob("*") if own.is_file())
+    assert not any(KEY.encode() in each.read_bytes() for each in home.rglob("*") if each.is_file())
 
 
 def test_a_job_that_outlives_the_servers_own_limit(server, read, folder, monkeypatch):
@@ -155,7 +155,7 @@ def test_the_deployments_own_key_and_dtype(server, answered, read, folder):
     server.answers |= hosted(folder, dtype="torch.bfloat16")
     assert "bfloat16, not float32" in read("--dtype", "float32", status=2).stderr
     read()
-    assert [b"its-own-key" in own for own in server.posts()] == [True]
+    assert [b"its-own-key" in each for each in server.posts()] == [True]
 
 
 def test_near_matches_are_named(server, lexframe):

@@ -22,7 +22,7 @@ RANDOM = np.random.default_rng
 
 
 def means(study, method):
-    return {name: own["mean"] for name, own in study.methods[method].items()}
+    return {name: value["mean"] for name, value in study.methods[method].items()}
 
 
 def test_calibration_error_by_a_worked_example():
@@ -100,7 +100,7 @@ def test_readings(frame, model):
         "ece": found.details["model_ece"]["mean"],
     }
     assert means(found, "native") == pytest.approx(native, abs=1e-5)
-    kl = np.array([own.kl for own in frame.read_many(TEXT[:4], layers="1:4", positions="all")])
+    kl = np.array([each.kl for each in frame.read_many(TEXT[:4], layers="1:4", positions="all")])
     own = found.methods["order1"]["kl"]
     assert_allclose(own["by_layer"]["mean"], kl.mean((0, 2)), atol=1e-6)
     assert own["low"] < own["mean"] == pytest.approx(kl.mean()) and own["mean"] < own["high"]

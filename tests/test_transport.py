@@ -113,9 +113,9 @@ def test_any_selection_in_any_batch_is_part_of_the_whole(data):
     for prompt, found in zip(prompts, batch, strict=True):
         for method in methods:
             whole = frame.read(prompt.text, method=method, positions="all", track=[7])
-            for own in (lambda r: r.kl, lambda r: r.probability(7), lambda r: r.next_probability):
+            for each in (lambda r: r.kl, lambda r: r.probability(7), lambda r: r.next_probability):
                 assert_allclose(
-                    own(found[method]), own(whole)[layers][:, prompt.positions], atol=TOLERANCE
+                    each(found[method]), each(whole)[layers][:, prompt.positions], atol=TOLERANCE
                 )
 
 
@@ -129,10 +129,10 @@ def test_a_tiny_budget_changes_nothing(each_family):
     )
     ids = random_ids(28)
     for call in (
-        lambda own: own.read(ids, order=2, positions="all").probs,
-        lambda own: own.attribute(ids, heads=True).head_effects,
-        lambda own: own.patch(ids[:6], source=ids[6:12]).effects,
-        lambda own: own.readout(ids, [5, 6]).vectors,
+        lambda each: each.read(ids, order=2, positions="all").probs,
+        lambda each: each.attribute(ids, heads=True).head_effects,
+        lambda each: each.patch(ids[:6], source=ids[6:12]).effects,
+        lambda each: each.readout(ids, [5, 6]).vectors,
     ):
         assert_allclose(call(small), call(frame), atol=1e-4)
 

@@ -36,7 +36,7 @@ def printed(result, **options):
 def test_the_terminal(frame):
     text = printed(with_tokens(frame.read("abc"), HOSTILE))
     assert "\x1b" not in text and all(
-        text.count(own) == 2 for own in ("[/bold]", "\\x1b[31m", "$x^$")
+        text.count(each) == 2 for each in ("[/bold]", "\\x1b[31m", "$x^$")
     )
 
 
@@ -61,7 +61,7 @@ def test_the_notebook(frame):
 def test_the_plot(frame, suffix, tmp_path):
     figure = with_tokens(frame.read("abc"), HOSTILE).plot()
     figure.savefig(tmp_path / f"plot.{suffix}")  # "$x^$" would not parse as mathematics
-    assert {"$x^$", "[/bold]", "\\x1b[31m"} <= {own.get_text() for own in figure.findobj(Text)}
+    assert {"$x^$", "[/bold]", "\\x1b[31m"} <= {each.get_text() for each in figure.findobj(Text)}
 
 
 def test_the_spreadsheet():

@@ -26,8 +26,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, Any] = {
         n: kind for n, kind in hints.items() if dataclasses.is_dataclass(kind)
     }
-    parameters = [own for own in _parameters(function) if own.name not in groups]
-    parameters += [own for kind in groups.values() for own in _parameters(kind)]
+    parameters = [each for each in _parameters(function) if each.name not in groups]
+    parameters += [each for kind in groups.values() for each in _parameters(kind)]
 
     @functools.wraps(function)
     def run(**values: Any) -> None:
@@ -52,21 +52,21 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(BY_SIGNAL + getattr(stop, "number", signal.SIGINT)) from None
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {own.name: own.annotation for own in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
 def complain(kind: str, message: object) -> None:
     """Messages quote paths and a server's words, which must not steer the terminal."""
-    shown = (own if own.isprintable() else ascii(own)[1:-1] for own in str(message))
+    shown = (each if each.isprintable() else ascii(each)[1:-1] for each in str(message))
     typer.echo(f"{kind}: {''.join(shown)}", err=True)
 
 
 def _parameters(owner: Any) -> list[inspect.Parameter]:
     hints = get_type_hints(owner, include_extras=True)
     return [
-        own.replace(kind=own.KEYWORD_ONLY, annotation=hints[name])
-        for name, own in inspect.signature(owner).parameters.items()
+        parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints[name])
+        for name, parameter in inspect.signature(owner).parameters.items()
     ]
 
 

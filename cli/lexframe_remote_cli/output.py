@@ -45,7 +45,9 @@ def print_records(title: str, records: list[dict[str, Any]], as_json: bool) -> N
             print_json(record)
         return
     header = list(records[0]) if records else []
-    rows = [[Cell("" if own is None else inert(str(own))) for own in r.values()] for r in records]
+    rows = [
+        [Cell("" if each is None else inert(str(each))) for each in r.values()] for r in records
+    ]
     print_tables(Sheet([inert(title)], header, rows, left=tuple(range(len(header)))))
 
 

@@ -81,8 +81,8 @@ def failure(server: Any, text: str, model: str, function_files: list[str]) -> Ex
             f"{host} ran out of memory. Lower --memory-budget (memory_budget=), or use a shorter "
             "prompt."
         )
-    if own := _users_error(text, last, host, function_files):
-        return own
+    if users := _users_error(text, last, host, function_files):
+        return users
     if verdict := engine_verdict(last):
         return RemoteError(f"On {host}: {verdict}")
     if DEPLOYMENT_SIGNS.search(text):
@@ -134,12 +134,12 @@ def _last_error(text: str) -> str:
 def _users_error(text: str, last: str, host: str, function_files: list[str]) -> Exception | None:
     """The same built-in exception, where the traceback passes through a user's function."""
     frames = re.findall(r'File "(?:\[[^"]*?\] )?([^"]+)", line (\d+)', text)
-    own = [f"{file}, line {line}" for file, line in frames if file in function_files]
-    if not own:
+    places = [f"{file}, line {line}" for file, line in frames if file in function_files]
+    if not places:
         return None
     name, _, message = last.partition(": ")
     kind = getattr(builtins, name, None)
-    where = f"(in your edit function at {own[-1]}, on {host})"
+    where = f"(in your edit function at {places[-1]}, on {host})"
     if (
         isinstance(kind, type)
         and issubclass(kind, Exception)

@@ -131,8 +131,10 @@ def collect(
 
 def function_files(all_arguments: Iterable[dict[str, Any]]) -> list[str]:
     """The source files of the user's edit functions."""
-    functions = [own for arguments in all_arguments for own in arguments.get("functions", [])]
-    codes = [getattr(getattr(own, "func", own), "__code__", None) for own in functions]
+    functions = [each for arguments in all_arguments for each in arguments.get("functions", [])]
+    codes = [
+        getattr(getattr(function, "func", function), "__code__", None) for function in functions
+    ]
     return sorted({code.co_filename if code else "" for code in codes})
 
 

@@ -13,12 +13,12 @@ class Rows:
 
     def __init__(self, positions: list[list[int]], are_variants: bool = False) -> None:
         self.positions = positions
-        self.count = sum(len(own) for own in positions)
-        self.most = max(len(own) for own in positions)
-        self.length = max(max(own) for own in positions) + 1
+        self.count = sum(len(places) for places in positions)
+        self.most = max(len(places) for places in positions)
+        self.length = max(max(places) for places in positions) + 1
         self.is_rectangular = self.count == self.most * len(positions)
-        self.is_whole = all(own == list(range(len(own))) for own in positions)
-        flat = [(b, slot, t) for b, own in enumerate(positions) for slot, t in enumerate(own)]
+        self.is_whole = all(places == list(range(len(places))) for places in positions)
+        flat = [(b, slot, t) for b, each in enumerate(positions) for slot, t in enumerate(each)]
         table = torch.tensor(flat, device="cpu").T.contiguous()
         self._indices = {
             "sequence": table[0],
@@ -57,7 +57,7 @@ class Rows:
 
     def with_prefixes(self) -> Rows:
         """Every position up to the last of these rows, in each sequence."""
-        return whole_rows([max(own) + 1 for own in self.positions])
+        return whole_rows([max(places) + 1 for places in self.positions])
 
     def select(self, packed: torch.Tensor, subset: Rows) -> torch.Tensor:
         """[S, N, ...] -> the rows of ``subset``. These rows must be whole sequences."""

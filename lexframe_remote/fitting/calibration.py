@@ -53,8 +53,8 @@ class Calibration:
         """A control without the regression: each attention gives its "mean", or "zero"."""
         weight = float(one_of(variant, ("mean", "zero"), "control") == "mean")
         maps = {
-            layer: {"bias": weight * own["a_mean"], "a_mean": own["a_mean"]}
-            for layer, own in self.maps.items()
+            layer: {"bias": weight * affine["a_mean"], "a_mean": affine["a_mean"]}
+            for layer, affine in self.maps.items()
         }
         return replace(self, variant=variant, rank=0, maps=maps)
 
@@ -90,7 +90,9 @@ def freeze_maps(maps: Maps) -> None:
 
 
 def flatten_maps(maps: Maps) -> dict[str, np.ndarray]:
-    return {f"{layer}.{name}": array for layer, own in maps.items() for name, array in own.items()}
+    return {
+        f"{layer}.{name}": array for layer, affine in maps.items() for name, array in affine.items()
+    }
 
 
 def read_maps(path: PathLike, kind: str) -> dict[str, Any]:

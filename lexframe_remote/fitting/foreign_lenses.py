@@ -33,10 +33,10 @@ def read_foreign(path: Path) -> dict[str, Any]:
     try:
         fields = _tuned(folder) if is_tuned else _jacobian(_tensors(path))
         width = len(next(iter(fields["maps"].values()))["bias"])
-        for own in fields["maps"].values():
-            if own["matrix"].shape != (width, width) or own["bias"].shape != (width,):
-                raise ValueError(f"it holds a map of shape {tuple(own['matrix'].shape)}")
-            if not all(tensor.isfinite().all() for tensor in own.values()):
+        for each in fields["maps"].values():
+            if each["matrix"].shape != (width, width) or each["bias"].shape != (width,):
+                raise ValueError(f"it holds a map of shape {tuple(each['matrix'].shape)}")
+            if not all(tensor.isfinite().all() for tensor in each.values()):
                 raise ValueError("it holds NaN or infinity")
     except InputError:
         raise
@@ -55,8 +55,8 @@ def read_foreign(path: Path) -> dict[str, Any]:
             "with config.json and params.pt."
         ) from None
     maps = {
-        layer: {name: tensor.detach().contiguous().numpy() for name, tensor in own.items()}
-        for layer, own in fields["maps"].items()
+        layer: {name: tensor.detach().contiguous().numpy() for name, tensor in value.items()}
+        for layer, value in fields["maps"].items()
     }
     return fields | {"model": None, "maps": maps}
 

@@ -56,8 +56,8 @@ def fit_lens(
     if kind == "jacobian":
         if steps is not None:
             raise InputError("The Jacobian lens is a mean, and takes no steps. Leave them out.")
-        ids = [own for own in ids if len(own) > SKIPPED_POSITIONS + 1]
-    ids = [own for own in ids if len(own) > 2]
+        ids = [sequence for sequence in ids if len(sequence) > SKIPPED_POSITIONS + 1]
+    ids = [sequence for sequence in ids if len(sequence) > 2]
     what = f"The {kind} lens" + (f", which skips {SKIPPED_POSITIONS} tokens of each," * first)
     require_sequences(ids, sequences or 1, what, length or SEQUENCE_LENGTH)
 
@@ -97,8 +97,8 @@ def _fit_jacobian(
             jacobians = subject.run([Task(mean_jacobians, arguments, len(ids[index]))])["results"][
                 0
             ]
-            sums = {name: own + jacobians[name].numpy() for name, own in sums.items()}
+            sums = {name: each + jacobians[name].numpy() for name, each in sums.items()}
             with if_writable():
                 write_file(partial, "unfinished lens", {"done": index + 1}, sums)
     bias = np.zeros(width, np.float32)
-    return {int(name): {"matrix": own / len(ids), "bias": bias} for name, own in sums.items()}
+    return {int(name): {"matrix": each / len(ids), "bias": bias} for name, each in sums.items()}

@@ -100,7 +100,7 @@ class Fitted:
         if calibrated := [method for method in methods if needs_calibration(method)]:
             calibration = self.current_calibration()
             tensors = self._tensors(calibration, "calibration")
-            maps["typical"] = {k: own for k, own in tensors.items() if k > min(layers)}
+            maps["typical"] = {k: tensor for k, tensor in tensors.items() if k > min(layers)}
             for method in calibrated:
                 notes[method] = {
                     "calibration_rank": calibration.rank,
@@ -120,9 +120,9 @@ class Fitted:
 
     def _require_configuration(self, made_for: Identity, what: str) -> None:
         """At once, before any weights are loaded. They are compared at first use."""
-        own = Subject.identity(self.subject)
-        if own.configuration != made_for.configuration:
-            own.require_same(made_for, what)
+        identity = Subject.identity(self.subject)
+        if identity.configuration != made_for.configuration:
+            identity.require_same(made_for, what)
 
     def _tensors(self, fitted: Calibration | Lens, what: str) -> dict[int, Any]:
         """Kept between calls, since the engine moves them to their layers' devices."""
@@ -138,6 +138,6 @@ def _as_tensors(maps: Maps) -> dict[int, Any]:
     with warnings.catch_warnings():  # that they are read-only: the engine never writes to them
         warnings.simplefilter("ignore", UserWarning)
         return {
-            layer: {name: torch.from_numpy(own[name]) for name in SENT_FIELDS if name in own}
-            for layer, own in maps.items()
+            layer: {name: torch.from_numpy(affine[name]) for name in SENT_FIELDS if name in affine}
+            for layer, affine in maps.items()
         }

@@ -59,10 +59,10 @@ def fit_tuned(
             result = subject.run([Task(tuned_gradients, arguments, sum(map(len, batch)))])[
                 "results"
             ][0]
-            for layer, own in result["gradients"].items():  # Adam ignores constant factors
-                centred = own["matrix"].addr(own["bias"], -state[f"{layer}.mean"])
+            for layer, value in result["gradients"].items():  # Adam ignores constant factors
+                centred = value["matrix"].addr(value["bias"], -state[f"{layer}.mean"])
                 state[f"{layer}.matrix"].grad = centred / state[f"{layer}.spread"]
-                state[f"{layer}.bias"].grad = own["bias"]
+                state[f"{layer}.bias"].grad = value["bias"]
             optimiser.param_groups[0]["lr"] = LEARNING_RATE / subject.width * (1 - step / steps)
             optimiser.step()
             losses.append([result["losses"][layer] for layer in layers])
@@ -75,7 +75,7 @@ def fit_tuned(
                 saved = time.monotonic()
             reach(step + 1)
     settings["losses"] = losses
-    return {k: {name: own.numpy() for name, own in _map_of(state, k).items()} for k in layers}
+    return {k: {name: value.numpy() for name, value in _map_of(state, k).items()} for k in layers}
 
 
 def _map_of(state: dict[str, torch.Tensor], layer: int) -> dict[str, torch.Tensor]:
@@ -102,9 +102,9 @@ def _start(subject: Subject, ids: list[list[int]], layers: list[int]) -> dict[st
     for layer, x in zip(layers, states, strict=False):
         spread = x.std(0).clamp_min(x.std(0).mean() / 10 + 1e-9)
         start = ridge_regression(x / spread, last, sides).contiguous() / spread
-        own = {"start": start, "mean": x.mean(0), "spread": spread}
-        own |= {"matrix": torch.zeros_like(start), "bias": torch.zeros_like(spread)}
-        state |= {f"{layer}.{name}": tensor for name, tensor in own.items()}
+        parts = {"start": start, "mean": x.mean(0), "spread": spread}
+        parts |= {"matrix": torch.zeros_like(start), "bias": torch.zeros_like(spread)}
+        state |= {f"{layer}.{name}": tensor for name, tensor in parts.items()}
     return state
 
 

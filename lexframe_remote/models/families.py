@@ -200,7 +200,7 @@ def opened_settings(config: Any) -> OpenedSettings | None:
 def rotary_settings(config: Any) -> dict[str, dict[str, Any]]:
     """By layer type, or under "all"."""
     settings = first_of(config, "rope_parameters") or {}
-    by_type = {name: own for name, own in settings.items() if isinstance(own, dict)}
+    by_type = {name: setting for name, setting in settings.items() if isinstance(setting, dict)}
     return by_type or {"all": settings}
 
 

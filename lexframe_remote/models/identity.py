@@ -92,7 +92,7 @@ def digest_of_family(architecture: Any) -> str:
         }
         for kind, settings in architecture["rotary_settings"].items()
     }
-    layers = [[own["window"], own["scale"], own["rotary"]] for own in architecture["layers"]]
+    layers = [[each["window"], each["scale"], each["rotary"]] for each in architecture["layers"]]
     mlp = [architecture["mlp"][name] for name in ("experts", "activation", "width")]
     return digest([[architecture[name] for name in IDENTIFYING_FIELDS], rotary, layers, mlp])
 

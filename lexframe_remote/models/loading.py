@@ -173,7 +173,7 @@ def unwrapped(model: Any) -> Any:
 def wrap(module: Any, tokenizer: Any) -> Any:
     """The nnsight model. Its pipeline writes into the configurations, so those are put back."""
     kept = {name: getattr(module, name, None) for name in ("config", "generation_config")}
-    contents = {name: dict(vars(own)) for name, own in kept.items() if own is not None}
+    contents = {name: dict(vars(value)) for name, value in kept.items() if value is not None}
     device = {} if getattr(module, "hf_device_map", None) else {"device": module.device}
     try:
         with _quietly():

@@ -75,18 +75,18 @@ class Job:
         if self.is_fetched():
             return load(_path(self.id, "result"))
         header, arrays = read_file(_path(self.id, "job"), "job")
-        own = decode(header["state"], arrays)
+        state = decode(header["state"], arrays)
         server = Server(self.host, timeout)
         is_new = self._is_new(server)
         with Reporter(progress).status() as show:
-            reply = collect(server, self.id, self.model, own["function_files"], show, is_new)
-        info = replace(own["info"], dtype=reply["dtype"])
-        if own["info"].dtype not in ("", info.dtype):
-            warn(f"{self.host} ran this job in {info.dtype}, not {own['info'].dtype}.")
+            reply = collect(server, self.id, self.model, state["function_files"], show, is_new)
+        info = replace(state["info"], dtype=reply["dtype"])
+        if state["info"].dtype not in ("", info.dtype):
+            warn(f"{self.host} ran this job in {info.dtype}, not {state['info'].dtype}.")
         tokenizer = hub.locate(self.model, info.revision).tokenizer()
-        vocabulary = Vocabulary(tokenizer, own["vocabulary"])
-        outcome = Outcome(reply["results"], own["context"], vocabulary, info, own["notes"])
-        result = assemble(self.kind, outcome, own.get("doubts", []))
+        vocabulary = Vocabulary(tokenizer, state["vocabulary"])
+        outcome = Outcome(reply["results"], state["context"], vocabulary, info, state["notes"])
+        result = assemble(self.kind, outcome, state.get("doubts", []))
         with if_writable():
             save_result(result, _path(self.id, "result"))
         return result

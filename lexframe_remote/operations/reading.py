@@ -55,7 +55,7 @@ class Reader:
         self.layers = resolve_layers(layers, self.subject.depth)
         self.top_k = whole_number(top_k, "top_k", 1, self.subject.vocabulary.size)
         self.positions, self.track, self.edits = (
-            list(own) if isinstance(own, Iterator) else own for own in (positions, track, edits)
+            list(each) if isinstance(each, Iterator) else each for each in (positions, track, edits)
         )
 
     def entry(self, prompt: Any) -> Entry:
@@ -113,7 +113,9 @@ class Reader:
             tasks.append(batch_task(read, batch, items, **options, watched=watched))
         context = {
             "layers": self.layers,
-            "defined": {own: self.fitted.defined_layers(own, self.layers) for own in self.methods},
+            "defined": {
+                method: self.fitted.defined_layers(method, self.layers) for method in self.methods
+            },
             "owners": row_owners(batches),
             "prompts": [
                 {
@@ -172,11 +174,11 @@ def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
     return [
         Comparison(
             {
-                method: _reading(outcome, method, own, arrays, output, rows)
+                method: _reading(outcome, method, each, arrays, output, rows)
                 for method, arrays in joined.items()
             }
         )
-        for own, rows in zip(context["prompts"], rows_by_item(context["owners"]), strict=True)
+        for each, rows in zip(context["prompts"], rows_by_item(context["owners"]), strict=True)
     ]
 
 
@@ -184,7 +186,9 @@ def plan_states(subject: Subject, items: list[Item], layers: Any) -> Plan[States
     chosen = resolve_layers(layers, subject.depth)
     batches = batches_of(items, subject)
     tasks = [batch_task(read_states, batch, items, layers=chosen) for batch in batches]
-    described = tuple(dict.fromkeys(own for item in items for own in item.edits.descriptions))
+    described = tuple(
+        dict.fromkeys(description for item in items for description in item.edits.descriptions)
+    )
     return Plan(
         "states", tasks, {"owners": row_owners(batches), "edits": described}, needs=needs_of(items)
     )
@@ -192,7 +196,7 @@ def plan_states(subject: Subject, items: list[Item], layers: Any) -> Plan[States
 
 def assemble_states(outcome: Outcome) -> States:
     states = torch.cat([result["states"] for result in outcome.results], dim=1).transpose(0, 1)
-    rows = [row for own in rows_by_item(outcome.context["owners"]) for row in own]
+    rows = [row for each in rows_by_item(outcome.context["owners"]) for row in each]
     info = outcome.info(edits=outcome.context["edits"])
     return states_with_info(outcome.numbers(states[rows]), info)
 
@@ -207,22 +211,22 @@ def _watched(entry: Entry, slot: int, columns: int) -> list[int]:
 def _reading(
     outcome: Outcome,
     method: str,
-    own: dict[str, Any],
+    entry: dict[str, Any],
     arrays: dict[str, np.ndarray],
     output: dict[str, np.ndarray],
     rows: list[int],
 ) -> Reading:
     texts = outcome.vocabulary.texts
     arrays = {name: array[:, rows] for name, array in arrays.items()}
-    tracked_ids = np.array([token for _, token in own["tracked"]], dtype=np.int64)
-    names = [name if isinstance(name, str) else texts(name).item() for name, _ in own["tracked"]]
+    tracked_ids = np.array([token for _, token in entry["tracked"]], dtype=np.int64)
+    names = [name if isinstance(name, str) else texts(name).item() for name, _ in entry["tracked"]]
     tracked = slice(1, 1 + len(names))
-    is_last = np.array(own["positions"]) == len(own["prompt"]) - 1
+    is_last = np.array(entry["positions"]) == len(entry["prompt"]) - 1
     return Reading(
-        info=outcome.info(method, edits=own["edits"]),
-        prompt=own["prompt"],
+        info=outcome.info(method, edits=entry["edits"]),
+        prompt=entry["prompt"],
         layers=outcome.context["layers"],
-        positions=own["positions"],
+        positions=entry["positions"],
         ids=arrays["ids"],
         tokens=texts(arrays["ids"]),
         probs=arrays["probs"],
@@ -239,5 +243,5 @@ def _reading(
         tracked_probability=arrays["probability"][..., tracked],
         tracked_rank=arrays["rank"][..., tracked],
         tracked_coefficient=arrays["coefficient"][..., tracked],
-        tracked_first_of=tuple(own.get("first_of", ())),
+        tracked_first_of=tuple(entry.get("first_of", ())),
     )

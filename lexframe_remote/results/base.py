@@ -57,10 +57,10 @@ class Result(Frozen):
 
     def to_json(self) -> dict[str, Any]:
         """Built-in values for strict JSON: an undefined cell is None."""
-        own = {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
-        info = own.pop("info")
+        values = {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
+        info = values.pop("info")
         made = {"method": info.method, "derivatives": info.derivatives}
-        return {**info.to_json(), **made, **jsonable(own), "edits": list(info.edits)}
+        return {**info.to_json(), **made, **jsonable(values), "edits": list(info.edits)}
 
     def to_pandas(self) -> Any:
         return import_extra("pandas", "pandas").DataFrame(self.rows())

@@ -97,11 +97,11 @@ class Reading(Plottable):
             top = (self.ids[i, j], self.tokens[i, j], self.probs[i, j])
             ranks = np.where(top[0] >= 0, np.arange(1, len(top[0]) + 1), np.nan)
             tracked = (self.tracked_ids, self.tracked_tokens, self.tracked_probability[i, j])
-            for kind, own in (
+            for kind, each in (
                 ("top", (*top, ranks, [None] * len(ranks))),
                 ("tracked", (*tracked, self.tracked_rank[i, j], self.tracked_first_of)),
             ):
-                for token_id, token, probability, rank, first_of in zip(*own, strict=True):
+                for token_id, token, probability, rank, first_of in zip(*each, strict=True):
                     row = state | {"kind": kind, "token_id": int(token_id), "token": token}
                     row |= {
                         "probability": float(probability),
@@ -188,12 +188,12 @@ def _whole(rank: float) -> int | float:
 
 def _with_columns(row: dict[str, Any], prompt: Tokenized) -> dict[str, Any]:
     """The caller's columns come first. One that shares a name with ours gets a prefix."""
-    own = {}
+    carried = {}
     for name, value in prompt.columns.items():
-        while name in row or name in own:
+        while name in row or name in carried:
             name = f"input_{name}"
-        own[name] = value
-    return own | row
+        carried[name] = value
+    return carried | row
 
 
 def _reading_json(reading: Reading) -> dict[str, Any]:

@@ -29,13 +29,15 @@ class Study(Plottable):
     def rows(self) -> Iterator[dict[str, Any]]:
         """The means have no layer."""
         for method, statistics in self.methods.items():
-            for statistic, own in statistics.items():
+            for statistic, each in statistics.items():
                 shared = {"study": self.name, "method": method, "statistic": statistic}
-                yield shared | {"layer": None} | {key: own[key] for key in ("mean", "low", "high")}
-                for index, layer in enumerate(self.layers if "by_layer" in own else []):
-                    by_layer = {key: values[index] for key, values in own["by_layer"].items()}
+                yield shared | {"layer": None} | {key: each[key] for key in ("mean", "low", "high")}
+                for index, layer in enumerate(self.layers if "by_layer" in each else []):
+                    by_layer = {key: values[index] for key, values in each["by_layer"].items()}
                     yield shared | {"layer": layer} | by_layer
 
     def to_json(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("settings", "layers", "methods", "details")}
-        return self.info.to_json() | {"study": self.name} | jsonable(own)
+        values = {
+            name: getattr(self, name) for name in ("settings", "layers", "methods", "details")
+        }
+        return self.info.to_json() | {"study": self.name} | jsonable(values)

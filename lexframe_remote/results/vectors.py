@@ -67,15 +67,15 @@ class VectorReading(Result):
     kl: np.ndarray  # [vector]
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        for kind, own in (("promoted", self.promoted), ("suppressed", self.suppressed)):
-            for vector, k in np.ndindex(own.ids.shape):
+        for kind, each in (("promoted", self.promoted), ("suppressed", self.suppressed)):
+            for vector, k in np.ndindex(each.ids.shape):
                 yield {
                     "vector": vector,
                     "kind": kind,
                     "rank": k + 1,
-                    "token_id": int(own.ids[vector, k]),
-                    "token": own.tokens[vector, k],
-                    "change": float(own.change[vector, k]),
+                    "token_id": int(each.ids[vector, k]),
+                    "token": each.tokens[vector, k],
+                    "change": float(each.change[vector, k]),
                 }
 
 

@@ -25,16 +25,16 @@ def attribution(frame: LexFrame, text: Any = None, *, states: int = 2, **options
         raise InputError("Layer 0 is the embedding, which no part writes. Leave it out.")
     if run.count * states < 3:
         raise InputError("A correlation needs three states or more. Ask for more sequences.")
-    arms = {name: (*own, False) for name, own in run.arms().items()}
+    arms = {name: (*value, False) for name, value in run.arms().items()}
     arms |= {"native-linear": (frame, "native", True), "true": (frame, "native", False)}
     rows = np.array(run.layers) - 1
 
     def work(indices: list[int]) -> Iterator[Measured]:
         for index in indices:
             ids, measured = run.sequences[index], {}
-            for name, (own, how, linear) in arms.items():
+            for name, (arm, how, linear) in arms.items():
                 each = [
-                    own.attribute(ids, method=how, position=at, linear=linear)
+                    arm.attribute(ids, method=how, position=at, linear=linear)
                     for at in positions[index]
                 ]
                 measured[name] = np.stack([one.effects[rows] for one in each], axis=-1)
@@ -43,10 +43,10 @@ def attribution(frame: LexFrame, text: Any = None, *, states: int = 2, **options
     measured = run.measure(work, states=states)
 
     def correlation(name: str, part: int) -> dict[str, Any]:
-        ours, true = ([own[key][:, part] for own in measured] for key in (name, "true"))
+        ours, true = ([sample[key][:, part] for sample in measured] for key in (name, "true"))
         return run.by_layer(
             lambda drawn: statistics.pearson(
-                *(np.hstack([own[i] for i in drawn]) for own in (ours, true))
+                *(np.hstack([each[i] for i in drawn]) for each in (ours, true))
             )
         )
 

@@ -34,10 +34,10 @@ def checkpoints(
     **options: Any,
 ) -> Study:
     """Each of ``revisions`` is a revision of ``model`` or a folder, and is calibrated anew."""
-    revisions = [str(own) for own in revisions]
+    revisions = [str(each) for each in revisions]
     if len(set(revisions)) < max(2, len(revisions)):
         raise InputError("This study compares checkpoints. Give two or more different ones.")
-    frames = {own: _open(model, own, frame_options or {}) for own in revisions}
+    frames = {each: _open(model, each, frame_options or {}) for each in revisions}
     if len({(frame.depth, frame.width) for frame in frames.values()}) > 1:
         raise InputError("These checkpoints differ in depth or width. Give revisions of one model.")
     options = options | {"methods": options.get("methods") or METHODS}
@@ -49,7 +49,7 @@ def checkpoints(
         most = max(
             options["sequences"], options.get("calibration_sequences") or CALIBRATION_SEQUENCES
         )
-        ids = [frame.sequences(own, most=most) for own in texts]
+        ids = [frame.sequences(each, most=most) for each in texts]
         name = digest([frame.fingerprint, ids, tokens, repr(options), repr(frame_options), VERSION])
         stored.append(place("studies", f"{name}.result"))
         with suppress(InputError):
@@ -77,8 +77,8 @@ def _open(model: str, revision: str, options: Mapping[str, Any]) -> LexFrame:
 def _merged(studies: dict[str, list[Study]]) -> Study:
     methods, details = {}, {}
     for revision, (read, turned) in studies.items():
-        for method, own in read.methods.items():
-            kept = {"kl": own["kl"], "top1": own["top1"]}
+        for method, each in read.methods.items():
+            kept = {"kl": each["kl"], "top1": each["top1"]}
             methods[f"{revision}:{method}"] = kept | {"cosine": turned.methods[method]["cosine"]}
         details[revision] = {"readings": read.to_json(), "directions": turned.to_json()}
     settings = turned.settings | {"revisions": list(studies)}

@@ -37,12 +37,14 @@ def directions(
             )
             native, last = with_last.vectors[:-1], with_last.vectors[-1]
             found = {
-                name: own.readout(ids, chosen, layers=run.layers, method=how, position=at).vectors
-                for name, (own, how) in arms.items()
+                name: arm.readout(ids, chosen, layers=run.layers, method=how, position=at).vectors
+                for name, (arm, how) in arms.items()
             }
             found |= {"last": last} | ({} if probed is None else {"probe": probed})
-            cosines = {name: statistics.cosine(own, native) for name, own in found.items()}
-            angles = {f"{name}/angle": np.degrees(np.arccos(own)) for name, own in cosines.items()}
+            cosines = {name: statistics.cosine(item, native) for name, item in found.items()}
+            angles = {
+                f"{name}/angle": np.degrees(np.arccos(cosine)) for name, cosine in cosines.items()
+            }
             yield cosines | angles | {"unit readouts": statistics.unit(native)}
 
     measured = run.measure(work, tokens=chosen, probe_sequences=spare)
@@ -53,7 +55,7 @@ def directions(
         }
         for name in [*arms, *["probe"][:spare]]
     }
-    readouts = np.stack([own["unit readouts"] for own in measured], axis=2)
+    readouts = np.stack([sample["unit readouts"] for sample in measured], axis=2)
     pairs = readouts @ readouts.swapaxes(2, 3)  # [layer, token, state, state]
     methods["native"] = methods.get("native", {}) | {
         "coherence": run.by_layer(lambda drawn: statistics.coherence(pairs, drawn).mean(1)),
@@ -72,11 +74,11 @@ def directions(
 
 
 def _fit(run: Run, measured: list[Measured], name: str, saturates: bool) -> dict[str, Any]:
-    angles = np.stack([own[f"{name}/angle"].mean(1)[run.inner] for own in measured])
+    angles = np.stack([sample[f"{name}/angle"].mean(1)[run.inner] for sample in measured])
     layers = np.array(run.layers)[run.inner]
     steps = run.frame.depth - layers if saturates else layers
     found = run.interval(
         lambda drawn: statistics.fit_exponential(steps, angles[drawn].mean(0), saturates)
     )
     names = ("height", "rate", "r_squared")
-    return {name: {key: own[i] for key, own in found.items()} for i, name in enumerate(names)}
+    return {name: {key: item[i] for key, item in found.items()} for i, name in enumerate(names)}

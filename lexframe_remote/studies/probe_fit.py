@@ -29,7 +29,9 @@ def probe(
     outputs = frame.read_many(
         sequences, method="logit", layers=-1, positions="1:", top_k=1, track=tokens
     )
-    targets = [np.stack([own.coefficient(token)[0] for token in tokens], axis=1) for own in outputs]
+    targets = [
+        np.stack([output.coefficient(token)[0] for token in tokens], axis=1) for output in outputs
+    ]
     states = [frame.states_by_position(ids, layers=chosen)[1:] for ids in sequences]
     sides = torch.tensor(halves_of([ids[1:] for ids in sequences]).flat())
     by_layer, wanted = torch.tensor(np.concatenate(states)), torch.tensor(np.concatenate(targets))

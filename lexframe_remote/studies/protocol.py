@@ -85,7 +85,7 @@ class Run:
             raise InputError(f"Means are over layers 1 to {frame.depth - 1}. Choose some of them.")
         source = _held_out_text() if text is None else text
         ids = frame.sequences(source, most=self.count + spare, length=protocol.length)
-        ids = [own for own in ids if len(own) > 1]
+        ids = [sequence for sequence in ids if len(sequence) > 1]
         require_sequences(ids, self.count + spare, "This study", protocol.length or SEQUENCE_LENGTH)
         self.sequences, self.spare = ids[: self.count], ids[self.count :]
         self.methods = self._methods(defaults)
@@ -110,13 +110,15 @@ class Run:
         for name, calibration in others.items():
             arms[f"order1:{name}"] = (self.frame.with_calibration(calibration), "order1")
         used = {
-            name: own.calibration for name, (own, how) in arms.items() if needs_calibration(how)
+            name: arm.calibration for name, (arm, how) in arms.items() if needs_calibration(how)
         }
         self.settings["calibrations"] = {
-            name: {key: getattr(own, key) for key in ("fingerprint", "rank", "sequences", "tokens")}
-            for name, own in used.items()
+            name: {
+                key: getattr(value, key) for key in ("fingerprint", "rank", "sequences", "tokens")
+            }
+            for name, value in used.items()
         }
-        shared = sum(any(own.overlaps(ids) for own in used.values()) for ids in self.sequences)
+        shared = sum(any(each.overlaps(ids) for each in used.values()) for ids in self.sequences)
         if shared:
             warn(
                 f"{shared} of {self.count} test sequences overlap the calibration text, which "
@@ -136,7 +138,9 @@ class Run:
 
     def spread_tokens(self, count: int) -> list[int]:
         """At even steps through the test text's tokens, ranked by frequency."""
-        ranked = [own for own, _ in Counter(i for ids in self.sequences for i in ids).most_common()]
+        ranked = [
+            each for each, _ in Counter(i for ids in self.sequences for i in ids).most_common()
+        ]
         if len(ranked) < whole_number(count, "The number of tokens"):
             raise InputError(
                 f"The study needs {count} different tokens, and the test text has {len(ranked)}. "
@@ -145,10 +149,10 @@ class Run:
         return [ranked[round(at)] for at in np.linspace(0, len(ranked) - 1, count)]
 
     def measure(
-        self, work: Callable[[list[int]], Iterator[Measured]], **own: Any
+        self, work: Callable[[list[int]], Iterator[Measured]], **settings: Any
     ) -> list[Measured]:
         """``work`` yields for each sequence index. What it yields is stored until all is done."""
-        self.settings |= own
+        self.settings |= settings
         self.info = self.frame.read(self.sequences[0][:1], method="logit", layers=0).info
         name = digest([self.name, self.settings, self.frame.fingerprint, self.info.to_json()])
         folder = place("studies", name)
@@ -188,13 +192,15 @@ class Run:
 
     def mean_by_layer(self, measured: list[Measured], name: str) -> dict[str, Any]:
         """Of each sequence's array [layer, state], over the states that are defined."""
-        sums = np.stack([np.nansum(own[name], axis=1, dtype=float) for own in measured])
-        counts = np.stack([(~np.isnan(own[name])).sum(1) for own in measured])
+        sums = np.stack([np.nansum(sample[name], axis=1, dtype=float) for sample in measured])
+        counts = np.stack([(~np.isnan(sample[name])).sum(1) for sample in measured])
         return self.by_layer(lambda drawn: sums[drawn].sum(0) / counts[drawn].sum(0))
 
     def finish(self, methods: dict[str, Any], **details: Any) -> Study:
-        own = self.settings.get("calibrations", {})
-        first: Any = next((own[method] for method in self.methods if method in own), {})
+        calibrations = self.settings.get("calibrations", {})
+        first: Any = next(
+            (calibrations[method] for method in self.methods if method in calibrations), {}
+        )
         info = replace(
             self.info,
             method=",".join(methods),
@@ -223,7 +229,7 @@ class Run:
             return {}
         first, *others = (self.frame.with_calibration().calibrate(part) for part in parts)
         self.frame = self.frame.with_calibration(first)
-        return {f"text{number}": own for number, own in enumerate(others, start=2)}
+        return {f"text{number}": each for number, each in enumerate(others, start=2)}
 
     def _methods(self, defaults: Defaults) -> list[str]:
         chosen = resolve_methods(self.protocol.methods or defaults.methods)

@@ -32,8 +32,8 @@ def readings(frame: LexFrame, text: Any = None, **options: Any) -> Study:
             prompts = [run.sequences[index] for index in indices[start : start + together]]
             main = run.frame.compare_many(prompts, methods=run.methods, **shared)
             others = {
-                name: own.read_many(prompts, method=how, **shared)
-                for name, (own, how) in arms.items()
+                name: arm.read_many(prompts, method=how, **shared)
+                for name, (arm, how) in arms.items()
                 if name not in run.methods
             }
             for index, comparison in enumerate(main):
@@ -41,14 +41,14 @@ def readings(frame: LexFrame, text: Any = None, **options: Any) -> Study:
                 measured = {"model": _gaps(first, first.output_probs, first.output_ids)}
                 for name in arms:
                     reading = others[name][index] if name in others else comparison[name]
-                    measured |= {f"{name}/{key}": own for key, own in _observe(reading).items()}
+                    measured |= {f"{name}/{key}": value for key, value in _observe(reading).items()}
                 yield measured
 
     measured = run.measure(work)
     states = np.array([len(ids) - 1 for ids in run.sequences])
 
     def error_of(name: str) -> Any:
-        gaps = np.stack([own[name] for own in measured])
+        gaps = np.stack([sample[name] for sample in measured])
         return lambda drawn: statistics.calibration_error(gaps[drawn].sum(0), states[drawn].sum())
 
     methods, exits = {}, {}
@@ -90,27 +90,32 @@ def _depth_statistics(run: Run, measured: list[Measured], name: str) -> tuple[An
     layers, depth = np.array(run.layers)[used], run.frame.depth
     if not used.any():
         return _pooled(run, []), _pooled(run, []), {}
-    pairs = [(own[f"{name}/confidence"][used], own[f"{name}/agrees"][used]) for own in measured]
+    pairs = [
+        (sample[f"{name}/confidence"][used], sample[f"{name}/agrees"][used]) for sample in measured
+    ]
     settled = _pooled(run, [statistics.settled_share(agrees) for _, agrees in pairs])
     confidence, agrees = (np.hstack(arrays) for arrays in zip(*pairs[::2], strict=True))
     threshold = statistics.exit_threshold(confidence, agrees, layers, depth)
     exits = [statistics.early_exits(*pair, layers, depth, threshold) for pair in pairs[1::2]]
-    details = {"threshold": threshold, "agreement": _pooled(run, [own[1] for own in exits])}
-    return settled, _pooled(run, [own[0] for own in exits]), details
+    details = {"threshold": threshold, "agreement": _pooled(run, [outcome[1] for outcome in exits])}
+    return settled, _pooled(run, [outcome[0] for outcome in exits]), details
 
 
 def _by_position(run: Run, measured: list[Measured], name: str) -> list[dict[str, Any]]:
     length = run.settings["length"]
     edges = [edge for edge in POSITION_EDGES if edge < length] + [length]
     with statistics.undefined_is_quiet():
-        means = [np.nanmean(own[f"{name}/kl"][run.inner], axis=0) for own in measured]
+        means = [np.nanmean(sample[f"{name}/kl"][run.inner], axis=0) for sample in measured]
     return [
-        {"from": start, "to": end} | _pooled(run, [own[start:end] for own in means])
+        {"from": start, "to": end} | _pooled(run, [mean[start:end] for mean in means])
         for start, end in itertools.pairwise(edges)
     ]
 
 
 def _pooled(run: Run, values: list[np.ndarray]) -> dict[str, Any]:
     """The mean over all states, from an array of them for each sequence."""
-    sums, counts = np.array([own.sum() for own in values]), np.array([len(own) for own in values])
+    sums, counts = (
+        np.array([value.sum() for value in values]),
+        np.array([len(each) for each in values]),
+    )
     return run.interval(lambda drawn: sums[drawn].sum() / counts[drawn].sum(), len(values))

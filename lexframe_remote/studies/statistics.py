@@ -41,7 +41,7 @@ def calibration_gaps(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
     """[..., state] -> the sum of correct minus confidence in each bin, [..., bin]."""
     bins = np.clip(np.ceil(confidence * CALIBRATION_BINS) - 1, 0, CALIBRATION_BINS - 1)
     gap = correct - confidence
-    return np.stack([(gap * (bins == own)).sum(-1) for own in range(CALIBRATION_BINS)], axis=-1)
+    return np.stack([(gap * (bins == each)).sum(-1) for each in range(CALIBRATION_BINS)], axis=-1)
 
 
 def calibration_error(gaps: np.ndarray, states: float) -> np.ndarray:
@@ -116,7 +116,7 @@ def fit_exponential(steps: np.ndarray, angles: np.ndarray, saturates: bool) -> n
     if len(steps) < 3 or not np.isfinite(angles).all():
         return np.full(3, np.nan)
     search = {"bounds": RATES, "options": {"xatol": 1e-7}}
-    rate = optimize.minimize_scalar(lambda own: best_for(own)[1], **search).x
+    rate = optimize.minimize_scalar(lambda each: best_for(each)[1], **search).x
     height, residual = best_for(rate)
     return np.array([height, rate, 1 - residual / angles.var()])
 

@@ -31,15 +31,15 @@ def selectivity(
             ids, at = run.sequences[index], run.positions(index)[0]
             last = frame.basis(ids, chosen, layers=-1, order="inf", position=at).vectors
             found = {"output-basis": last.repeat(len(run.layers), axis=0)}
-            for name, (own, how) in arms.items():
+            for name, (arm, how) in arms.items():
                 state: dict[str, Any] = {"layers": run.layers, "method": how, "position": at}
-                found[f"{name}-readout"] = own.readout(ids, chosen, **state).vectors
-                found[f"{name}-basis"] = own.basis(ids, chosen, solver=solver, **state).vectors
+                found[f"{name}-readout"] = arm.readout(ids, chosen, **state).vectors
+                found[f"{name}-basis"] = arm.basis(ids, chosen, solver=solver, **state).vectors
             moves = np.concatenate(list(found.values()), axis=1)
             move: dict[str, Any] = {"prompt": ids, "position": at, "scale": MOVE, "order": "inf"}
             winners = [
-                frame.read_vectors(own, layer=layer, top_k=1, **move).promoted.ids
-                for layer, own in zip(run.layers, moves, strict=True)
+                frame.read_vectors(each, layer=layer, top_k=1, **move).promoted.ids
+                for layer, each in zip(run.layers, moves, strict=True)
             ]
             hits = np.reshape(winners, (len(run.layers), len(found), -1)) == chosen
             yield {name: hits[:, i].astype(float) for i, name in enumerate(found)}
@@ -56,15 +56,17 @@ def steering(
     run = Run("steering", frame, text, Protocol(**options), DEFAULTS)
     _require_every_layer(run)
     positions = [run.positions(index, states) for index in range(run.count)]
-    arms = {f"{name}-{kind}": (*own, kind) for name, own in run.arms().items() for kind in KINDS}
+    arms = {
+        f"{name}-{kind}": (*value, kind) for name, value in run.arms().items() for kind in KINDS
+    }
 
     def work(indices: list[int]) -> Iterator[Measured]:
         for index in indices:
             measured: Measured = {}
-            for name, (own, how, kind) in arms.items():
+            for name, (arm, how, kind) in arms.items():
                 shared: dict[str, Any] = {"direction": kind, "method": how, "solver": solver}
                 sweeps = [
-                    own.steer(run.sequences[index], layer=layer, position=at, **shared)
+                    arm.steer(run.sequences[index], layer=layer, position=at, **shared)
                     for layer in run.layers
                     for at in positions[index]
                 ]

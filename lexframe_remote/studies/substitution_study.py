@@ -52,7 +52,7 @@ def substitution(frame: LexFrame, text: Any = None, *, pairs: int = 32, **option
             for i, layer in enumerate(run.layers):
                 distances = np.linalg.norm(pool[i] - pool[i, host], axis=1)
                 nearest = pool[i, distances.argsort()[1 : local + 1]]
-                own = {
+                measures = {
                     "cosine": 1 - statistics.cosine(pool[i, donors], pool[i, host]),
                     "euclidean": distances[donors],
                     "geodesic": sparse.csgraph.dijkstra(graph_of(i), False, host)[donors],
@@ -64,7 +64,7 @@ def substitution(frame: LexFrame, text: Any = None, *, pairs: int = 32, **option
                     ],
                 }
                 for name, (reader, how) in arms.items():
-                    own[name] = np.full(pairs, np.nan)
+                    measures[name] = np.full(pairs, np.nan)
                     if how not in run.lenses or layer in [*run.lenses[how].layers, frame.depth]:
                         state: dict[str, Any] = {
                             "layer": layer,
@@ -72,9 +72,11 @@ def substitution(frame: LexFrame, text: Any = None, *, pairs: int = 32, **option
                             "position": at,
                             "mode": "replace",
                         }
-                        own[name] = reader.read_vectors(pool[i, donors], method=how, **state).kl
-                layers.append(own)
-            yield {name: np.array([own[name] for own in layers]) for name in layers[0]}
+                        measures[name] = reader.read_vectors(
+                            pool[i, donors], method=how, **state
+                        ).kl
+                layers.append(measures)
+            yield {name: np.array([each[name] for each in layers]) for name in layers[0]}
 
     measured = run.measure(
         work,
@@ -83,10 +85,10 @@ def substitution(frame: LexFrame, text: Any = None, *, pairs: int = 32, **option
         principal_directions=kept,
         local_states=local,
     )
-    effects = np.stack([own["effect"] for own in measured])
+    effects = np.stack([sample["effect"] for sample in measured])
 
     def correlation(name: str) -> dict[str, Any]:
-        distances = np.stack([own[name] for own in measured])
+        distances = np.stack([sample[name] for sample in measured])
         return run.by_layer(
             lambda drawn: statistics.spearman(
                 np.hstack(distances[drawn]), np.hstack(effects[drawn])

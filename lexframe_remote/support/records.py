@@ -33,13 +33,13 @@ class Frozen:
     """For frozen dataclasses: fields annotated as arrays become read-only arrays."""
 
     def __post_init__(self) -> None:
-        for own in fields(self):  # type: ignore[arg-type]
-            value = getattr(self, own.name)
-            if "ndarray" in str(own.type) and value is not None:
+        for member in fields(self):  # type: ignore[arg-type]
+            value = getattr(self, member.name)
+            if "ndarray" in str(member.type) and value is not None:
                 array = np.array(value)
                 array = array.astype(object) if array.dtype.kind == "U" else array
                 array.flags.writeable = False
-                object.__setattr__(self, own.name, array)
+                object.__setattr__(self, member.name, array)
 
 
 def jsonable(value: Any) -> Any:

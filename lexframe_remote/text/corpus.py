@@ -26,9 +26,11 @@ def bundled_text() -> str:
     """Paragraphs of every kind, dealt out in turn so that any first part is varied too."""
     files = sorted(resources.files("lexframe_remote.data").iterdir(), key=lambda file: file.name)
     pieces = []
-    for file in (own for own in files if own.name.endswith(".txt")):
+    for file in (each for each in files if each.name.endswith(".txt")):
         documents = file.read_text(encoding="utf-8").split("\n%%\n")
-        pieces += [((i + 0.5) / len(documents), file.name, own) for i, own in enumerate(documents)]
+        pieces += [
+            ((i + 0.5) / len(documents), file.name, each) for i, each in enumerate(documents)
+        ]
     return "\n\n".join(document.strip("\n") for _, _, document in sorted(pieces))
 
 

@@ -48,8 +48,8 @@ class Tokenized(Frozen):
         return len(self.ids)
 
     def to_json(self) -> dict[str, Any]:
-        own = {"text": self.text, "ids": self.ids, "tokens": self.tokens, "columns": self.columns}
-        return jsonable(own)
+        parts = {"text": self.text, "ids": self.ids, "tokens": self.tokens, "columns": self.columns}
+        return jsonable(parts)
 
 
 class Continuation:

@@ -150,7 +150,9 @@ class Vocabulary:
         word = token.strip()
         cases = (word, word.capitalize(), word.lower())
         spellings = [space + case for case in cases for space in (" ", "")]
-        single = next((own for own in spellings if self.single(own) is not None), None)
+        single = next(
+            (spelling for spelling in spellings if self.single(spelling) is not None), None
+        )
         raise InputError(
             f"{token!r} is {len(pieces)} tokens: {', '.join(repr(self.text(i)) for i in pieces)}. "
             + (f"{single!r} is one token." if single else "Give one of them, usually the first.")

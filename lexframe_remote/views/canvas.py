@@ -60,8 +60,8 @@ def finish(figure: Picture) -> Picture:
     missing: set[str] = set()
     for text in figure.findobj(Text):
         text.set(parse_math=False, usetex=False)
-        fonts = {own: _font_for(own) for own in text.get_text() if not own.isascii()}
-        absent = {own for own, font in fonts.items() if font is None}
+        fonts = {each: _font_for(each) for each in text.get_text() if not each.isascii()}
+        absent = {each for each, font in fonts.items() if font is None}
         if fonts:
             text.set_fontfamily(list(dict.fromkeys([BASE_FONT, *filter(None, fonts.values())])))
         if absent:
@@ -93,7 +93,9 @@ def _by_code(text: object) -> str:
 @cache
 def _font_for(character: str) -> str | None:
     fonts = font_manager.fontManager.ttflist
-    names = {own.name for own in fonts if own.style == "normal" and own.weight in (400, "normal")}
+    names = {
+        font.name for font in fonts if font.style == "normal" and font.weight in (400, "normal")
+    }
     # The "Last Resort" font has a placeholder for everything; colour fonts cannot be drawn.
     usable = [name for name in names if "Last Resort" not in name and "Color" not in name]
     for name in sorted(usable, key=lambda name: (name != BASE_FONT, "Sans" not in name, name)):

@@ -22,13 +22,13 @@ def attribution(result: Attribution) -> Picture:
     figure = new_figure(7 + 3 * has_heads, max(3.2, 1.6 + 0.13 * len(result.layers)))
     axes = figure.subplots(1, 3 + has_heads, sharey=True)
     limit = 1.05 * full_scale(result.effects)
-    for own, title, effects in zip(
+    for each, title, effects in zip(
         axes, ("whole layer", "attention", "MLP"), result.effects.T, strict=False
     ):
-        own.barh(result.layers, effects, color=[COLOURS[int(effect < 0)] for effect in effects])
-        own.axvline(0, color="black", linewidth=0.6)
-        own.set(title=title, xlabel="effect (logits)", xlim=(-limit, limit))
-        own.spines[["top", "right"]].set_visible(False)
+        each.barh(result.layers, effects, color=[COLOURS[int(effect < 0)] for effect in effects])
+        each.axvline(0, color="black", linewidth=0.6)
+        each.set(title=title, xlabel="effect (logits)", xlim=(-limit, limit))
+        each.spines[["top", "right"]].set_visible(False)
     if result.head_effects is not None:
         extent = (-0.5, result.head_effects.shape[1] - 0.5, 0.5, len(result.layers) + 0.5)
         _signed_image(axes[3], result.head_effects, "effect (logits)", extent=extent)
@@ -65,9 +65,9 @@ def study(result: Study) -> Picture:
     """A panel for each statistic that varies by layer, with its 95% band."""
     panels: dict[str, dict[str, Any]] = {}
     for method, statistics in result.methods.items():
-        for name, own in statistics.items():
-            if "by_layer" in own:
-                panels.setdefault(name, {})[method] = own["by_layer"]
+        for name, statistic in statistics.items():
+            if "by_layer" in statistic:
+                panels.setdefault(name, {})[method] = statistic["by_layer"]
     figure = new_figure(2 + 3 * len(panels), 3.3)
     styles, lines = dict(zip(result.methods, line_styles(), strict=False)), {}
     every_axes = figure.subplots(1, len(panels), squeeze=False)[0]

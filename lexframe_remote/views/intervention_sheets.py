@@ -70,9 +70,9 @@ def patching_sheets(result: Patching, width: int) -> Iterator[Sheet]:
             rows = [
                 [
                     *_layer_cells(layer),
-                    *(Cell(f"{number(own[j], form):>7}", own[j] / largest) for j in page),
+                    *(Cell(f"{number(each[j], form):>7}", each[j] / largest) for j in page),
                 ]
-                for layer, own in zip(result.layers, values, strict=True)
+                for layer, each in zip(result.layers, values, strict=True)
             ]
             yield Sheet([title], ["layer", "block", *header], rows)
     if result.head_effects is not None:
@@ -124,8 +124,8 @@ def directions_sheets(result: Directions, width: int) -> Iterator[Sheet]:
     yield Sheet(_heading(result))
     for page in pages(len(result.ids), (width - LAYER_WIDTH) // 12):
         rows = [
-            [Cell(str(layer)), *(Cell(number(own[j], ".3g")) for j in page)]
-            for layer, own in zip(result.layers, norms, strict=True)
+            [Cell(str(layer)), *(Cell(number(each[j], ".3g")) for j in page)]
+            for layer, each in zip(result.layers, norms, strict=True)
         ]
         yield Sheet([title], ["layer", *(visible(result.tokens[j]) for j in page)], rows)
 
@@ -136,8 +136,8 @@ def vector_sheets(result: VectorReading, width: int) -> Iterator[Sheet]:
         [
             Cell(str(i)),
             *(
-                Cell(" ".join(map(visible, own.tokens[i])))
-                for own in (result.promoted, result.suppressed)
+                Cell(" ".join(map(visible, each.tokens[i])))
+                for each in (result.promoted, result.suppressed)
             ),
         ]
         for i in range(min(count, MOST_LISTED))
@@ -171,7 +171,7 @@ def _strongest_heads(effects: np.ndarray, axes: dict[str, np.ndarray]) -> Sheet:
     order = np.argsort(-np.abs(effects), axis=None)[:defined]
     rows = []
     for *place, head in zip(*np.unravel_index(order, effects.shape), strict=True):
-        labels = [own[index] for own, index in zip(axes.values(), place, strict=True)]
+        labels = [each[index] for each, index in zip(axes.values(), place, strict=True)]
         bar = _bar(effects[(*place, head)], full_scale(effects), HALF_BAR)
         name = head_name(labels[0], head)
         rows.append([*(Cell(str(label)) for label in (*labels, name)), Cell(bar)])

@@ -21,8 +21,8 @@ def template(name: str) -> jinja2.Template:
 def write_page(comparisons: list[Comparison], path: PathLike) -> None:
     readings = [reading for comparison in comparisons for reading in comparison.values()]
     tokens: dict[int, str] = {}
-    for own in readings:
-        for ids, texts in ((own.ids, own.tokens), (own.tracked_ids, own.tracked_tokens)):
+    for each in readings:
+        for ids, texts in ((each.ids, each.tokens), (each.tracked_ids, each.tracked_tokens)):
             tokens.update(zip(ids.ravel().tolist(), texts.ravel(), strict=True))
     data = {
         "tokens": {token: visible(text) for token, text in tokens.items()},

@@ -27,14 +27,17 @@ def grid(comparison: Comparison) -> Picture:
         )
     shown = range(len(first.positions))[-MOST_POSITIONS:]
     if len(shown) == 1:
-        panels = {"": [(own, 0, method_title(method)) for method, own in comparison.items()]}
+        panels = {
+            "": [(reading, 0, method_title(method)) for method, reading in comparison.items()]
+        }
     else:
         inputs = first.prompt.tokens[first.positions]
         panels = {
             method_title(method): [
-                (own, j, f"{shorten(visible(inputs[j]), 9)}\n{first.positions[j]}") for j in shown
+                (reading, j, f"{shorten(visible(inputs[j]), 9)}\n{first.positions[j]}")
+                for j in shown
             ]
-            for method, own in comparison.items()
+            for method, reading in comparison.items()
         }
     columns = len(next(iter(panels.values())))
     width = max(5.0, 1.5 + CELL_WIDTH * columns * (1.8 if len(shown) == 1 else 1))
@@ -42,9 +45,9 @@ def grid(comparison: Comparison) -> Picture:
         width, max(2.6, 0.5 + len(panels) * (0.8 + CELL_HEIGHT * len(first.layers)))
     )
     axes = figure.subplots(len(panels), squeeze=False)[:, 0]
-    for own, (title, content) in zip(axes, panels.items(), strict=True):
-        image = _draw_grid(own, content, 16 if len(shown) == 1 else 9)
-        own.set_title(title, fontsize=9)
+    for each, (title, content) in zip(axes, panels.items(), strict=True):
+        image = _draw_grid(each, content, 16 if len(shown) == 1 else 9)
+        each.set_title(title, fontsize=9)
     label = "probability\n(bold: the model's answer)"
     figure.colorbar(
         image, ax=axes, label=label, shrink=min(1, 1.5 / len(panels)), aspect=40, pad=0.01
@@ -59,14 +62,14 @@ def tracked(comparison: Comparison) -> Picture:
         raise InputError("No token was tracked. Read again with --track (track=).")
     figure = new_figure(max(5, 1.2 + 2.4 * len(comparison)), 3)
     axes = figure.subplots(1, len(comparison), sharey=True, squeeze=False)[0]
-    for own, (method, reading) in zip(axes, comparison.items(), strict=True):
+    for each, (method, reading) in zip(axes, comparison.items(), strict=True):
         lines = [
-            _over_depth(own, reading, probability, style)
+            _over_depth(each, reading, probability, style)
             for probability, style in zip(
                 reading.tracked_probability[:, -1].T, line_styles(), strict=False
             )
         ]
-        own.set(title=method_title(method), ylim=(-0.02, 1.02))
+        each.set(title=method_title(method), ylim=(-0.02, 1.02))
     axes[0].set_ylabel(f"probability at position {first.positions[-1]}")
     figure.legend(
         lines, list(map(visible, first.tracked_tokens)), loc="outside right center", frameon=False
@@ -86,15 +89,15 @@ def kl(comparison: Comparison) -> Picture:
 
 
 def _draw_grid(axes: Any, columns: list[tuple[Reading, int, str]], room: int) -> Any:
-    probs = np.stack([own.probs[:, j, 0] for own, j, _ in columns], axis=1)
+    probs = np.stack([each.probs[:, j, 0] for each, j, _ in columns], axis=1)
     image = axes.imshow(probs, cmap=SHADES, vmin=0, vmax=1, aspect="auto", origin="lower")
     for i, x in np.ndindex(probs.shape):
-        own, j, _ = columns[x]
+        reading, j, _ = columns[x]
         style = {
             "color": "white" if probs[i, x] > 0.6 else "black",
-            "weight": "bold" if own.ids[i, j, 0] == own.output_ids[j, 0] else "normal",
+            "weight": "bold" if reading.ids[i, j, 0] == reading.output_ids[j, 0] else "normal",
         }
-        token = shorten(visible(own.tokens[i, j, 0]), room)
+        token = shorten(visible(reading.tokens[i, j, 0]), room)
         axes.text(x, i, token, ha="center", va="center", fontsize=6.5, in_layout=False, **style)
     axes.set_xticks(range(len(columns)), [label for _, _, label in columns], fontsize=7)
     axes.set_yticks(range(len(probs)), columns[0][0].layers, fontsize=7)

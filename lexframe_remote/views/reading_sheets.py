@@ -39,11 +39,11 @@ def reading_sheets(comparison: Comparison, width: int, top_k: int) -> list[Sheet
         answer = f"{visible(first.output_tokens[0, 0])} {first.output_probs[0, 0]:.2f}"
         key = f"* the model's answer, {answer}. KL runs from its output to the reading."
     else:
-        sheets = [own for reading in comparison.values() for own in _grids(reading, width)]
+        sheets = [each for reading in comparison.values() for each in _grids(reading, width)]
         key = f"* the model's answer at that position. {BARS[0]} to {BARS[-1]} is the probability."
     for column in range(len(first.tracked_ids)):
         sheets += _tracked(comparison, column, width)
-    notes = [key, ORDERS_NOTE] if any(own.startswith("order") for own in comparison) else [key]
+    notes = [key, ORDERS_NOTE] if any(each.startswith("order") for each in comparison) else [key]
     if top_k > MOST_TOKENS_SHOWN and len(first.positions) == 1:
         notes.append(f"The table shows {MOST_TOKENS_SHOWN} tokens of each state; files have all.")
     sheets[0] = replace(sheets[0], above=above + sheets[0].above)
@@ -65,14 +65,16 @@ def _side_by_side(comparison: Comparison, width: int, top_k: int) -> Iterator[Sh
             len(first.layers), min(top_k, first.ids.shape[2], MOST_TOKENS_SHOWN)
         ):
             rows.append([Cell("" if k else str(first.layers[i]))])
-            for own in shown:
-                is_answer = own.ids[i, 0, k] == own.output_ids[0, 0]
-                token = set_cell_size(shorten(visible(own.tokens[i, 0, k]), room), room)
-                text = f"{'*' if is_answer else ' '}{token} {number(own.probs[i, 0, k]):>4}"
-                kl = own.kl[i, 0]
-                rows[-1].append(Cell(text, own.probs[i, 0, k], is_answer))
+            for reading in shown:
+                is_answer = reading.ids[i, 0, k] == reading.output_ids[0, 0]
+                token = set_cell_size(shorten(visible(reading.tokens[i, 0, k]), room), room)
+                text = f"{'*' if is_answer else ' '}{token} {number(reading.probs[i, 0, k]):>4}"
+                kl = reading.kl[i, 0]
+                rows[-1].append(Cell(text, reading.probs[i, 0, k], is_answer))
                 rows[-1].append(Cell("" if k else number(kl, ".2f" if kl < 99.9 else ".0f")))
-        header = [name for own in shown for name in (f" {method_title(own.info.method)}", "KL")]
+        header = [
+            name for reading in shown for name in (f" {method_title(reading.info.method)}", "KL")
+        ]
         above = [] if position == len(first.prompt) - 1 else [where]
         yield Sheet(above, ["layer", *header], rows, left=tuple(range(1, 2 * len(shown), 2)))
 
@@ -99,8 +101,11 @@ def _grids(reading: Reading, width: int) -> Iterator[Sheet]:
 
 
 def _tracked(comparison: Comparison, column: int, width: int) -> Iterator[Sheet]:
-    def cell(own: Reading, i: int, j: int, form: str) -> Cell:
-        probability, rank = own.tracked_probability[i, j, column], own.tracked_rank[i, j, column]
+    def cell(reading: Reading, i: int, j: int, form: str) -> Cell:
+        probability, rank = (
+            reading.tracked_probability[i, j, column],
+            reading.tracked_rank[i, j, column],
+        )
         return Cell(
             "-" if np.isnan(rank) else form.format(probability, rank), probability, rank == 1
         )
@@ -113,9 +118,9 @@ def _tracked(comparison: Comparison, column: int, width: int) -> Iterator[Sheet]
     title = f"{token}: probability and rank"
     layers, positions = range(len(first.layers)), range(len(first.positions))
     if len(positions) > 1:
-        for method, own in comparison.items():
-            cells = [[cell(own, i, j, "{:.2f} #{:<6.0f}") for j in positions] for i in layers]
-            yield from _paged(own, f"{title}, {method_title(method)}", cells, width, 13)
+        for method, reading in comparison.items():
+            cells = [[cell(reading, i, j, "{:.2f} #{:<6.0f}") for j in positions] for i in layers]
+            yield from _paged(reading, f"{title}, {method_title(method)}", cells, width, 13)
         return
     readings = list(comparison.values())
     for page in pages(len(readings), (width - LAYER_WIDTH) // 15):
@@ -138,7 +143,7 @@ def _paged(
             position_header(reading.prompt.tokens, reading.positions[j], column - 1) for j in page
         ]
         rows = [
-            [Cell(str(layer)), *(own[j] for j in page)]
-            for layer, own in zip(reading.layers, cells, strict=True)
+            [Cell(str(layer)), *(each[j] for j in page)]
+            for layer, each in zip(reading.layers, cells, strict=True)
         ]
         yield Sheet([title], ["layer", *header], rows, left=tuple(range(1, len(page) + 1)))

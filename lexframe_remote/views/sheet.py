@@ -24,7 +24,9 @@ class Cell:
         if self.shade is None or math.isnan(self.shade):
             return None
         depth, full = min(abs(self.shade), 1), POSITIVE if self.shade >= 0 else NEGATIVE
-        mixed = (round(pale + depth * (own - pale)) for pale, own in zip(PALEST, full, strict=True))
+        mixed = (
+            round(pale + depth * (each - pale)) for pale, each in zip(PALEST, full, strict=True)
+        )
         return "#ffffff" if depth > 0.7 else "#000000", "#" + bytes(mixed).hex()
 
 

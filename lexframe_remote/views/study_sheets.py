@@ -15,12 +15,13 @@ LONG_SEQUENCE = 128
 
 
 def study_sheets(study: Study, width: int) -> Iterator[Sheet]:
-    own = study.settings
-    size = f"{own['sequences']} sequences of {own['length']} tokens, {len(study.layers)} layers"
+    settings = study.settings
+    size = f"{settings['sequences']} sequences of {settings['length']} tokens"
+    size += f", {len(study.layers)} layers"
     yield Sheet([f"{study.name}: means and 95% intervals over {size}", provenance(study.info)])
     yield from _tables("method", study.methods, width)
     details = study.details
-    if own["length"] > LONG_SEQUENCE and "kl_by_position" in details:
+    if settings["length"] > LONG_SEQUENCE and "kl_by_position" in details:
         by_position = {
             method: {f"KL at {span['from']}:{span['to']}": span for span in spans}
             for method, spans in details["kl_by_position"].items()
@@ -33,20 +34,23 @@ def study_sheets(study: Study, width: int) -> Iterator[Sheet]:
         yield Sheet([f"A random direction's share is {details['random_share']:.3f}."])
 
 
-def interval_text(own: dict[str, Any]) -> str:
-    form = ".1f" if abs(own["mean"]) >= 10 else ".2f" if abs(own["mean"]) >= 1 else ".3f"
-    mean, low, high = (number(own[key], form) for key in ("mean", "low", "high"))
+def interval_text(interval: dict[str, Any]) -> str:
+    form = ".1f" if abs(interval["mean"]) >= 10 else ".2f" if abs(interval["mean"]) >= 1 else ".3f"
+    mean, low, high = (number(interval[key], form) for key in ("mean", "low", "high"))
     return mean if low == "-" else f"{mean} [{low}, {high}]"
 
 
 def _tables(corner: str, table: dict[str, dict[str, Any]], width: int) -> Iterator[Sheet]:
-    names = list(dict.fromkeys(name for own in table.values() for name in own))
+    names = list(dict.fromkeys(name for each in table.values() for name in each))
     room = width - max(map(len, [corner, *table])) - 1
     for page in pages(len(names), room // INTERVAL_COLUMN):
         shown = [names[index] for index in page]
         rows = [
-            [Cell(inert(label)), *(Cell(interval_text(own[n]) if n in own else "") for n in shown)]
-            for label, own in table.items()
-            if any(name in own for name in shown)
+            [
+                Cell(inert(label)),
+                *(Cell(interval_text(value[n]) if n in value else "") for n in shown),
+            ]
+            for label, value in table.items()
+            if any(name in value for name in shown)
         ]
         yield Sheet([], [corner, *shown], rows, left=tuple(range(len(shown) + 1)))

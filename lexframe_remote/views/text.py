@@ -27,10 +27,10 @@ def escape(character: str) -> str:
 def inert(text: str) -> str:
     """On one line, with nothing that a terminal would obey. Plain spaces stay."""
     return "".join(
-        GLYPHS.get(own, escape(own))
-        if own != " " and unicodedata.category(own).startswith(ESCAPED_CATEGORIES)
-        else own
-        for own in text
+        GLYPHS.get(character, escape(character))
+        if character != " " and unicodedata.category(character).startswith(ESCAPED_CATEGORIES)
+        else character
+        for character in text
     )
 
 

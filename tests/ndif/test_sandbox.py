@@ -48,8 +48,8 @@ EDITS = [
 ]
 OPERATIONS = {
     "edited readings": lambda f: [
-        whole_distribution(own)
-        for own in f.compare(
+        whole_distribution(each)
+        for each in f.compare(
             IDS, methods=ORDERS, positions="all", top_k=VOCABULARY, edits=EDITS
         ).values()
     ],
@@ -78,7 +78,7 @@ def test_one_request_gives_the_local_answer(pair, name):
 def test_500_prompts_take_one_request(pair):
     prompts, before = [random_ids(3 + i % 9, i) for i in range(500)], requests_of(pair[0])
     found = [
-        [own["order1"].kl for own in frame.iter_compare(prompts, methods=["order1"])]
+        [each["order1"].kl for each in frame.iter_compare(prompts, methods=["order1"])]
         for frame in pair
     ]
     assert_allclose(*found, atol=1e-3)
@@ -90,7 +90,7 @@ def test_a_fitted_lens_and_a_study(pair):
     options = {"sequences": 3, "methods": ["tuned", "order1"]}
     found = [lfr.studies.readings(frame, random_sequences(3, seed=1), **options) for frame in pair]
     assert_allclose(
-        *([own["kl"]["mean"] for own in study.methods.values()] for study in found), atol=1e-4
+        *([method["kl"]["mean"] for method in study.methods.values()] for study in found), atol=1e-4
     )
 
 
@@ -132,8 +132,8 @@ def test_a_calibration_in_several_jobs_resumes(pair, home, monkeypatch):
         frame.calibrate(random_sequences())
     resumed = frame.calibrate(random_sequences())
     assert fitted == [1, 2, 3, 3, 4]
-    for layer, own in pair[0].calibration.maps.items():
-        assert_allclose(resumed.maps[layer]["bias"], own["bias"], atol=1e-5)
+    for layer, affine in pair[0].calibration.maps.items():
+        assert_allclose(resumed.maps[layer]["bias"], affine["bias"], atol=1e-5)
 
 
 def test_a_job_is_fetched_by_another_process(pair, lexframe):
@@ -150,15 +150,15 @@ def test_the_commands(pair, lexframe, folder):
     remote = json.loads(lexframe("read abc --remote --json --model", folder).stdout)
     local = json.loads(lexframe("read abc --rank 4 --json --model", folder).stdout)
     assert remote["calibration"]["rank"] == 4
-    assert_allclose(*(own["readings"]["order1"]["probs"] for own in (remote, local)), atol=1e-3)
+    assert_allclose(*(each["readings"]["order1"]["probs"] for each in (remote, local)), atol=1e-3)
     job = lexframe("jobs submit abc --model", folder).stdout.strip()
     assert json.loads(lexframe("jobs fetch --json", job).stdout) == remote
     listed = [json.loads(line) for line in lexframe("models --remote --json").stdout.splitlines()]
-    assert [own["supported"] for own in listed if own["running"] and own["model"] == folder] == [
-        True
-    ]
+    assert [
+        item["supported"] for item in listed if item["running"] and item["model"] == folder
+    ] == [True]
     checks = [json.loads(line) for line in lexframe("doctor --json").stdout.splitlines()]
-    assert checks[-1]["check"] == "tiny job" and all(own["ok"] for own in checks)
+    assert checks[-1]["check"] == "tiny job" and all(check["ok"] for check in checks)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_model_that_the_server_cannot_start(lexframe, folder, tmp_path):
 
 def test_smollm2():
     frames = lfr.LexFrame("smollm2", remote=True), lfr.LexFrame("smollm2", rank=72)
-    assert all(own.is_meta for own in frames[0].model._module.parameters())
+    assert all(each.is_meta for each in frames[0].model._module.parameters())
     torch.set_num_threads(2)
     assert [frame.calibrate(sequences=10).rank for frame in frames] == [72, 72]
     edits = [halve, lfr.Ablate(12, "mlp")]
@@ -190,7 +190,7 @@ def test_smollm2():
         f.compare(PROMPT, methods=ORDERS, track=[" Paris", " the"], edits=edits) for f in frames
     ]
     for method in ORDERS:
-        assert_allclose(*(own[method].tracked_probability for own in found), atol=1e-3)
+        assert_allclose(*(item[method].tracked_probability for item in found), atol=1e-3)
     assert_allclose(*(f.attribute(PROMPT, order="inf").effects for f in frames), atol=0.01)
     assert (
         cosine(*(f.readout(PROMPT, [" Paris"], layers=[15]).vectors for f in frames)).min() > 0.99

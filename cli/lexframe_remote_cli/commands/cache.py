@@ -28,9 +28,13 @@ def list_entries(as_json: AsJson = False) -> None:
     from lexframe_remote.support import cache, storage
 
     records = [
-        {"kind": own.kind, "model": own.model, "about": own.about}
-        | ({"bytes": own.size, "path": str(own.path)} if as_json else {"size": size_text(own.size)})
-        for own in cache.entries(cache.KINDS)
+        {"kind": each.kind, "model": each.model, "about": each.about}
+        | (
+            {"bytes": each.size, "path": str(each.path)}
+            if as_json
+            else {"size": size_text(each.size)}
+        )
+        for each in cache.entries(cache.KINDS)
     ]
     print_records(f"{storage.home()}{'' if records else ' is empty'}", records, as_json)
 
@@ -49,7 +53,7 @@ def clear(
 
     chosen = [one_of(kind, cache.KINDS, "kind") for kind in kinds or cache.REMAKEABLE]
     removed = cache.clear(chosen)
-    size = sum(own.size for own in removed)
+    size = sum(each.size for each in removed)
     if as_json:
         print_json({"removed": len(removed), "bytes": size})
     else:

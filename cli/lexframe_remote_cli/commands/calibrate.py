@@ -38,9 +38,9 @@ def calibrate(
         made.save(output)
     path = str(output or cache_path(made))
     if as_json:
-        own = {key: getattr(made, key) for key in ("rank", "fingerprint", "sequences", "tokens")}
+        about = {key: getattr(made, key) for key in ("rank", "fingerprint", "sequences", "tokens")}
         model = {"model": made.model.name, "revision": made.model.revision, "dtype": made.dtype}
-        print_json({**model, "calibration": own, "path": path})
+        print_json({**model, "calibration": about, "path": path})
         return
     typer.echo(f"Calibrated {made.model.name} on {made.tokens:,} tokens, at rank {made.rank}.")
     if os.path.exists(path):

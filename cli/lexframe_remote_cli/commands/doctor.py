@@ -49,7 +49,7 @@ def doctor(
             if name != "cache":  # each later check would wait for the same server
                 break
     if not as_json:
-        records = [own | {"ok": "yes" if own["ok"] else "NO"} for own in records]
+        records = [record | {"ok": "yes" if record["ok"] else "NO"} for record in records]
     print_records("Checks", records, as_json)
     if failure:
         raise failure
@@ -75,7 +75,9 @@ def _server_checks(model: str | None, timeout: float) -> dict[str, Callable[[], 
 
     def tiny_job() -> str:
         running = [
-            own for own in server.deployments() if own.running and own.family in TESTED_TYPES
+            deployment
+            for deployment in server.deployments()
+            if deployment.running and deployment.family in TESTED_TYPES
         ]
         name = model or (running[0].name if running else DEFAULT_MODEL)
         frame = lfr.LexFrame(name, remote=True, timeout=timeout)

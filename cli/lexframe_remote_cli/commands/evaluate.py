@@ -51,7 +51,7 @@ class ProtocolOptions:
 
 
 @dataclass
-class OwnOptions:
+class StudyOptions:
     tokens: Annotated[int | None, Option(min=1, help="directions, selectivity: how many (64).")] = (
         None
     )
@@ -72,7 +72,7 @@ def evaluate(
         typer.Argument(help=f"One of {', '.join(STUDIES)}.", autocompletion=lambda: list(STUDIES)),
     ],
     protocol: ProtocolOptions,
-    own: OwnOptions,
+    particular: StudyOptions,
     output: Output,
     where: ModelOptions,
     text: Text = None,
@@ -82,7 +82,7 @@ def evaluate(
 ) -> None:
     """Run one of the paper's studies on a model and a text. An interrupted study resumes."""
     one_of(study, STUDIES, "study")
-    options = {name: value for name, value in vars(own).items() if value is not None}
+    options = {name: value for name, value in vars(particular).items() if value is not None}
     for name in options.keys() - STUDIES[study]:
         raise InputError(f"The {study} study takes no --{name.replace('_', '-')}. Leave it out.")
     for path in filter(None, [text, *(calibration_text or [])]):

@@ -54,9 +54,11 @@ def list_jobs(as_json: AsJson = False) -> None:
     if as_json or not records:
         print_records("No jobs", records, as_json)
         return
-    for own in records:  # not a table, which would fold the ids
-        fetched = ", fetched" * own["fetched"]
-        typer.echo(f"{own['id']}  {own['submitted']}  {own['kind']} of {own['model']}{fetched}")
+    for record in records:  # not a table, which would fold the ids
+        fetched = ", fetched" * record["fetched"]
+        typer.echo(
+            f"{record['id']}  {record['submitted']}  {record['kind']} of {record['model']}{fetched}"
+        )
 
 
 @app.command()
@@ -79,4 +81,4 @@ def fetch(job_id: JobId, output: ReadingOutput, timeout: Timeout = None) -> None
     results = result if isinstance(result, list) else [result]
     if not hasattr(results[0], "rows"):
         raise lfr.InputError("This job gave an array. Fetch it with lfr.Job.load(id).result().")
-    output.stream((([own], {}) for own in results), several=len(results) > 1)
+    output.stream((([each], {}) for each in results), several=len(results) > 1)

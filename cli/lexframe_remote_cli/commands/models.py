@@ -31,16 +31,18 @@ def models(
     from lexframe_remote.models.hub import cached_family
 
     server, records = Server(timeout=timeout), []
-    for own in sorted(server.deployments(), key=lambda own: (not own.running, own.name)):
-        family = own.family or cached_family(own.name)
+    for deployment in sorted(server.deployments(), key=lambda each: (not each.running, each.name)):
+        family = deployment.family or cached_family(deployment.name)
         supported = True if family in TESTED_TYPES else None
-        record = {"model": own.name, "running": own.running, "supported": supported}
+        record = {"model": deployment.name, "running": deployment.running, "supported": supported}
         if not as_json:
             words = {True: "yes", False: "no", None: "unknown"}
-            record |= {"running": words[own.running], "supported": words[supported]}
-            record["model"] = own.name + f"@{own.revision}" * bool(own.revision)
-        extra = {"revision": own.revision} if as_json else {}
-        records.append(record | {"family": family, "dtype": own.dtype} | extra)
+            record |= {"running": words[deployment.running], "supported": words[supported]}
+            record["model"] = deployment.name + f"@{deployment.revision}" * bool(
+                deployment.revision
+            )
+        extra = {"revision": deployment.revision} if as_json else {}
+        records.append(record | {"family": family, "dtype": deployment.dtype} | extra)
     print_records(
         f"Models on {server.host}" if records else f"{server.host} lists no models",
         records,

@@ -63,13 +63,13 @@ def tuned_gradients(
     rows = whole_rows([len(ids) for ids in sequences])
     losses: dict[int, Any] = dict.fromkeys(maps, 0.0)
     gradients = {
-        k: {name: torch.zeros_like(t) for name, t in own.items()} for k, own in maps.items()
+        k: {name: torch.zeros_like(t) for name, t in affine.items()} for k, affine in maps.items()
     }
     for at in spans(rows.count, network.limits["head_rows"]):
         log_true = truth.output(network, rows, at)
-        for layer, own in maps.items():
+        for layer, affine in maps.items():
             x = rows.take(truth.states[layer])[at].float()
-            moved = apply_map(own, x)
+            moved = apply_map(affine, x)
             with torch.enable_grad():
                 log_probs = network.log_probabilities(network.logits(moved.requires_grad_()))
                 loss = divergence(log_true, log_probs).sum() / rows.count

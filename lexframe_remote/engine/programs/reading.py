@@ -38,7 +38,7 @@ def read(
     rows = Rows(positions)
     summariser = Summariser(network, truth, rows, watched, top_k)
     pieces = yield from carry(network, truth, layers, rows, methods, summariser.summarise)
-    readings = {method: _concatenate(own, 0) for method, own in pieces.items()}
+    readings = {method: _concatenate(piece, 0) for method, piece in pieces.items()}
     return {**readings, "output": summariser.output_tokens()}
 
 
@@ -85,8 +85,10 @@ class Summariser:
         by_rows = []
         for rows in spans(logits.shape[1], most):
             groups = spans(len(logits), most // (rows.stop - rows.start))
-            own = [each[rows] for each in per_row]
-            by_rows.append(_concatenate([self._reduce(logits[g, rows], *own) for g in groups], 0))
+            of_rows = [each[rows] for each in per_row]
+            by_rows.append(
+                _concatenate([self._reduce(logits[g, rows], *of_rows) for g in groups], 0)
+            )
         return _concatenate(by_rows, 1)
 
     def _reduce(

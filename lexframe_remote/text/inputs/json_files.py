@@ -81,7 +81,7 @@ def _record(item: Any, column: str | None, origin: str) -> Prompt:
         columns = dict(item)
         item = columns.pop(named_field(item, column, origin))
     if _is_chat(item):
-        item = [{key.strip().casefold(): value for key, value in own.items()} for own in item]
+        item = [{key.strip().casefold(): value for key, value in each.items()} for each in item]
     elif not (isinstance(item, str) or _is_ids(item)):
         raise InputError(
             f"{origin}: {json.dumps(item)[:40]} is no prompt. Give text, ids or chat messages."
@@ -94,15 +94,15 @@ def _is_collection(item: Any) -> bool:
 
 
 def _is_chat(item: Any) -> bool:
-    def is_message(own: Any) -> bool:
-        keys = {key.strip().casefold() for key in own} if isinstance(own, dict) else set()
+    def is_message(message: Any) -> bool:
+        keys = {key.strip().casefold() for key in message} if isinstance(message, dict) else set()
         return {"role", "content"} <= keys
 
     return isinstance(item, list) and bool(item) and all(map(is_message, item))
 
 
 def _is_ids(item: Any) -> bool:
-    return isinstance(item, list) and bool(item) and all(type(own) is int for own in item)
+    return isinstance(item, list) and bool(item) and all(type(each) is int for each in item)
 
 
 def _is_deeper(value: Any, levels: int) -> bool:

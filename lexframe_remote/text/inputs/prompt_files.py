@@ -17,7 +17,9 @@ from .records import matching_fields
 from .tables import DELIMITERS, find_header, read_table
 
 FORMATS = ("text", "csv", "tsv", "json", "jsonl")
-SUFFIXES = {".txt": "text", ".tab": "tsv", ".ndjson": "jsonl"} | {f".{own}": own for own in FORMATS}
+SUFFIXES = {".txt": "text", ".tab": "tsv", ".ndjson": "jsonl"} | {
+    f".{name}": name for name in FORMATS
+}
 MOST_PROMPTS = 1_000_000
 
 
