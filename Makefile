@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SERVER := $(BIN)/python tests/ndif/ndif-cpu --env $(NDIF_ENV) --sandbox
 NDIF_TESTS := $(BIN)/python -m pytest -o addopts= tests/ndif
 
-.PHONY: demo test lint test-ndif test-ndif-families bench bench-ndif parity zoo server peer
+.PHONY: demo test lint test-ndif test-ndif-families bench bench-ndif bench-first parity zoo server peer
 
 demo: $(VENV)/installed
 	$(BIN)/lexframe read "The Eiffel Tower is located in the city of"
@@ -41,6 +41,12 @@ parity: peer
 bench-ndif: server
 	$(SERVER) -- $(BIN)/python benchmarks/remote.py
 	$(SERVER) --dtype bfloat16 -- $(BIN)/python benchmarks/remote.py
+
+bench-first: server
+	$(BIN)/python benchmarks/traffic.py
+	OMP_NUM_THREADS=2 $(SERVER) -- $(BIN)/python benchmarks/first_reading.py thin
+	OMP_NUM_THREADS=2 $(SERVER) --dtype bfloat16 --timeout 3600 -- \
+	    $(BIN)/python benchmarks/first_reading.py true
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -23,12 +23,10 @@ import numpy as np
 import torch
 import transformers
 from operations import Operations
-from shared import MODEL, load, make_opaque, open_frame, print_header, print_row, seconds
+from shared import MODEL, load, open_frame, print_header, print_row, sandbox, seconds
 from speed import matrix_rate
 
 import lexframe_remote as lfr
-from lexframe_remote.models import budget
-from lexframe_remote.models.families import describe
 
 OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 100278}
 
@@ -69,27 +67,19 @@ def stream(count: int) -> None:
 
 
 def olmo(_: Any) -> None:
-    """Every layer's regression has the same peak, so only the last is fitted, and serves all."""
+    """As in the sandbox, but in one process: a peak holds our tensors and the modules' both."""
     torch.manual_seed(0)
-    spare = budget.server_budget(describe(transformers.Olmo3Config(**OLMO_3_7B)))
     model = transformers.Olmo3ForCausalLM(
-        transformers.Olmo3Config(**OLMO_3_7B, num_hidden_layers=4)
+        transformers.Olmo3Config(**OLMO_3_7B, num_hidden_layers=2)
     )
-    make_opaque(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    rank = budget.remote_rank(4096, 32, budget.DEFAULT_UPLOAD)
-    frame = lfr.LexFrame(model, tokenizer=tokenizer, memory_budget=spare, rank=rank, progress=False)
+    frame = lfr.LexFrame(sandbox.make_opaque(model), tokenizer=tokenizer, rank=256, progress=False)
     ids = [token for each in frame.sequences(most=8) for token in each]
     frame.read(ids[:2], method="logit")
-    subject = frame._subject
-    job = {"sequences": frame.sequences(most=8), "first": 4, "rank": rank}
-    job["batch_rows"] = subject.limits(0)["calibration_rows"]
-    reply = measure("Calibration, 8 sequences", lambda: subject.run([("calibrate", job)], {}))[1]
-    fitted = {name: value.numpy() for name, value in reply["results"][0]["maps"][4].items()}
-    maps = dict.fromkeys(range(1, 5), fitted)
-    frame.use_calibration(lfr.Calibration(subject.identity(), "float32", "", 8, 0, rank, maps=maps))
-    measure("Reading, all positions of 512", lambda: frame.read(ids[:512], positions="all"))
-    measure("Basis at layer 3, 32 tokens", lambda: frame.basis(ids[:32], [5, 6], layers=[3]))
+    with sandbox.sandboxed():
+        measure("Calibration, 8 sequences", lambda: frame.calibrate(sequences=8, cache=False))
+        measure("Reading, all positions of 512", lambda: frame.read(ids[:512], positions="all"))
+        measure("Basis at layer 1, 32 tokens", lambda: frame.basis(ids[:32], [5, 6], layers=[1]))
 
 
 def smollm3(_: Any) -> None:

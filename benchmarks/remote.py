@@ -1,4 +1,4 @@
-"""Requests, upload, module calls, time and agreement with a local run, for each operation.
+"""Requests, upload, time and agreement with a local run, for each operation.
 
 It needs the test server: `make bench-ndif`.
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from parity import selectivity
-from shared import load, make_opaque, print_header, print_row, seconds
+from shared import load, print_header, print_row, seconds
 
 import lexframe_remote as lfr
 from lexframe_remote.studies import statistics
@@ -51,22 +51,6 @@ OPERATIONS: dict[str, tuple[Callable[[lfr.LexFrame], Any], Callable[[Any, Any], 
 }
 
 
-def module_calls(frame: lfr.LexFrame, work: Callable[[lfr.LexFrame], Any]) -> int:
-    """Counted on a local run in which every module is opaque, as all are in the sandbox."""
-    envoy_class, calls = type(frame.model.lm_head), []
-    usual = envoy_class.__call__
-    envoy_class.__call__ = lambda *arguments, **more: calls.append(1) or usual(*arguments, **more)
-    try:
-        work(frame)
-    finally:
-        envoy_class.__call__ = usual
-    return len(calls)
-
-
-def _smallest_reading(frame: lfr.LexFrame) -> None:
-    frame.read("a", method="logit", layers=-1)
-
-
 def main() -> None:
     assert os.environ["NDIF_HOST"].startswith("http://127.0.0.1:"), "run it with make bench-ndif"
     hosted = lfr.LexFrame("smollm2", remote=True, progress=False)
@@ -76,15 +60,11 @@ def main() -> None:
     local = lfr.LexFrame("smollm2", rank=calibration.rank, progress=False)
     local.calibrate(sequences=16)
     local.read("Warm up")
-    model, tokenizer = load()
-    counted = lfr.LexFrame(make_opaque(model), tokenizer=tokenizer, calibration=local.calibration)
-    print(f"The check at first use makes {module_calls(counted, _smallest_reading)} module calls.")
     print(f"A {calibration.dtype} server; rank {calibration.rank}, calibrated in {taken:.0f} s")
     print_header(
         "Operation",
         "Requests",
         "Upload (MB)",
-        "Module calls",
         "Remote (s)",
         "Local (s)",
         "Difference",
@@ -96,7 +76,7 @@ def main() -> None:
             seconds(lambda w=work: w(local)),
         )
         sent = server.requests - requests, (server.uploaded_bytes - uploaded) / 1e6
-        print_row(name, *sent, module_calls(counted, work), there, here, compare(remote, answer))
+        print_row(name, *sent, there, here, compare(remote, answer))
     share = selectivity(hosted, load()[0], [PROMPT])
     print(f"\nThe native basis raises its token most in {share:.0%} of moves.")
 

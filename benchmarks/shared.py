@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,20 +20,13 @@ TEST_TEXT = Path(lfr.__file__).parent / "data" / "held_out" / "prose.txt"
 CALIBRATION_SEQUENCES = 32
 
 transformers.logging.disable_progress_bar()
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sandbox = importlib.import_module("pretend_sandbox")
 
 
 def load(name: str = MODEL, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
     return model, transformers.AutoTokenizer.from_pretrained(name)
-
-
-def make_opaque(model: Any) -> Any:
-    """The engine takes no weight from an unknown class, so it calls these as in the sandbox."""
-    for module in model.modules():
-        known = type(module)
-        if known is torch.nn.Linear or known.__name__.endswith("RMSNorm"):
-            module.__class__ = type(known.__name__, (known,), {"__module__": __name__})
-    return model
 
 
 def open_frame(model: Any, tokenizer: Any) -> lfr.LexFrame:

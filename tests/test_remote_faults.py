@@ -27,12 +27,32 @@ def hosted(name, **more):
     return {"/status": [(200, {"deployments": {name: entry | more}})]}
 
 
+UNPINNED = "Model is not pinned and hotswapping is not supported for this API key. See the list."
+PINNED = hosted("a/b", pinned=True, config='{"model_type": "llama"}')
 FAULTS = {
     "bad key": (
         {"/request": [(400, {"detail": f"Invalid API key format: '{KEY}'"})]},
         "NDIF_API_KEY",
     ),
-    "frozen": ({"/status": [("freeze", None)]}, "did not answer within 0.5 s"),
+    "frozen": ({"/request": [("freeze", None)]}, "did not answer within 0.5 s"),
+    "unpinned": (
+        PINNED | failed(UNPINNED),
+        "runs only pinned models. Pinned, and so open to every key: a/b.",
+    ),
+    "unpinned at once": (PINNED | {"/request": [(403, {"detail": UNPINNED})]}, "every key: a/b."),
+    "unpinned, unlisted": (
+        {"/status": [(504, b"slow")]} | failed(UNPINNED),
+        "did not list its models (504",
+    ),
+    "full": (failed("Could not deploy this model. CANT_ACCOMMODATE: placed 0 of 1"), "is full"),
+    "versions at its start": (
+        failed("Could not deploy this model. ImportError: x"),
+        "Versions do not fit",
+    ),
+    "several GPUs": (
+        failed("RuntimeError: Expected all tensors to be on the same device"),
+        "several GPUs",
+    ),
     "frozen in a job": ({JOB: [("freeze", None)]}, "jobs fetch job1"),
     "stuck in the queue": ({JOB: [(200, {"status": "QUEUED"})]}, "still queued"),
     "not hosted": (failed("Could not deploy this model."), "not hosted"),
@@ -50,7 +70,7 @@ FAULTS = {
     "expired": ({"/result": [(403, b"")]}, "expired"),
     "forgotten": ({JOB: [(404, {})]}, "unknown"),
     "quoted key": (failed(f"ValueError: {KEY}"), "[key]"),
-    "no NDIF": ({"/status": [(200, b"<html>")]}, "NDIF_HOST"),
+    "no NDIF": ({"/request": [(200, b"<html>")]}, "NDIF_HOST"),
 }
 
 
@@ -156,6 +176,45 @@ def test_the_deployments_own_key_and_dtype(server, answered, read, folder):
     assert "bfloat16, not float32" in read("--dtype", "float32", status=2).stderr
     read()
     assert [b"its-own-key" in each for each in server.posts()] == [True]
+
+
+@pytest.mark.parametrize(
+    "answer, cause", [(("freeze", None), "within 0.5 s"), ((504, b"no status"), "504: no status")]
+)
+def test_the_listing_never_blocks_a_job(server, answered, read, lexframe, answer, cause):
+    server.answers["/status"] = [answer]
+    assert json.loads(read().stdout)["readings"] == answered
+    assert cause in lexframe("models --remote --timeout 0.5", status=1).stderr
+
+
+def test_the_pinned_deployment_of_our_task_is_chosen(server, answered, read, folder, lexframe):
+    about = {"repo_id": folder, "application_state": "RUNNING", "config": '{"model_type": "olmo3"}'}
+    listed = {
+        "one": about | {"model_key": "key-to-embed", "task": "feature-extraction", "pinned": True},
+        "two": about | {"model_key": "key-unpinned", "task": "text-generation", "repo_id": "a/b"},
+        "three": about | {"model_key": "key-pinned", "task": "text-generation", "pinned": True},
+    }
+    server.answers["/status"] = [(200, {"deployments": listed})]
+    read()
+    assert b"key-pinned" in server.posts()[0]
+    found = [json.loads(line) for line in lexframe("models --remote --json").stdout.splitlines()]
+    assert [(each["pinned"], each["supported"]) for each in found] == [
+        (True, False),
+        (True, True),
+        (False, True),
+    ]
+    server.answers[JOB] = failed("stop here")[JOB]
+    assert "nnsight 0.8.1" in lexframe("doctor --json", status=1).stdout
+    assert b"key-pinned" in server.posts()[-1]
+
+
+@pytest.mark.parametrize(
+    "part", ["schema.request.RequestModel.metadata", "tracing.backend.Backend"]
+)
+def test_a_moved_part_of_nnsight_is_one_message(server, read, part, monkeypatch):
+    monkeypatch.delattr(f"nnsight.{part}")
+    (message,) = read(status=1).stderr.splitlines()
+    assert "has changed a part" in message and "install nnsight==0.8.1" in message
 
 
 def test_near_matches_are_named(server, lexframe):

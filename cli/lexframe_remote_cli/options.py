@@ -14,6 +14,7 @@ import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
 from lexframe_remote.models.aliases import ALIASES, DEFAULT_MODEL
 from lexframe_remote.support import selection
+from lexframe_remote.support.hub_files import is_on_hub
 from lexframe_remote.support.methods import resolve_method
 
 PromptArgument = Annotated[str, Argument(help="The prompt, in quotes.", show_default=False)]
@@ -43,7 +44,9 @@ class ModelOptions:
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
     device: Annotated[str | None, Option(help="cpu, cuda, mps, or auto for all GPUs.")] = None
-    calibration: Annotated[Path | None, Option(help="A file from `lexframe calibrate`.")] = None
+    calibration: Annotated[Path | None, Option(help="From `lexframe calibrate`; also hf://..")] = (
+        None
+    )
     rank: Annotated[str, Option(help="Of the calibration: a number, full or auto.")] = "auto"
     lens: Annotated[list[Path] | None, Option(help="A Jacobian or tuned lens. Repeatable.")] = None
     memory_budget: Annotated[str | None, Option(help="Beside the model, such as 2GB.")] = None
@@ -68,7 +71,8 @@ class ModelOptions:
         if self.memory_budget is not None:
             selection.resolve_size(self.memory_budget, "The memory budget")
         for path in filter(None, [self.calibration, *(self.lens or [])]):
-            require_file(path)
+            if not is_on_hub(path):
+                require_file(path)
 
     def frame_options(self) -> dict[str, Any]:
         renamed = ("model", "lens", "quiet")

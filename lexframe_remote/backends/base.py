@@ -31,11 +31,15 @@ LACKING: dict[Feature, str] = {
 
 
 class Task(NamedTuple):
-    """One run of a program. ``tokens`` counts the positions whose states it keeps in all layers."""
+    """One run of a program. ``tokens`` counts the positions whose states it keeps in all layers.
+
+    ``rows`` counts the states that it reads at each layer.
+    """
 
     program: Program
     arguments: dict[str, Any]
     tokens: int = 0
+    rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class Subject:
         self.name: str = source.name if source else config.name_or_path
         self.revision = source.commit if source else getattr(config, "_commit_hash", None)
         self.memory_budget = options.memory_budget or budget.DEFAULT_MEMORY
+        self.call_budget = self.memory_budget  # for what the model's own modules make
         self.gram_inverse: dict[str, Any] = {}  # under the key of the weights that it is of
         self.checked: Architecture | None = None  # with what the engine's check has learnt
 
@@ -164,7 +169,7 @@ class Subject:
     def limits(self, tokens: int) -> Limits:
         """The engine's chunk sizes, beside the states of this many tokens."""
         return budget.plan_limits(
-            self.architecture, self.memory_budget, tokens, self.is_on_own_cpu()
+            self.architecture, self.memory_budget, self.call_budget, tokens, self.is_on_own_cpu()
         )
 
     def _survey(self) -> None:

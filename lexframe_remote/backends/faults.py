@@ -20,9 +20,10 @@ VERSION_SIGNS = re.compile(
     r"|unknown opcode|incompatible|payload could not be read"
 )
 MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.I)
-DEPLOYMENT_SIGNS = re.compile(
-    r"could not (deploy|provision)|not (hosted|dedicated)|hotswap|Error starting model", re.I
-)
+UNPINNED_SIGNS = re.compile(r"not (pinned|dedicated|a scheduled model)|hotswap", re.I)
+FULL_SIGNS = re.compile(r"CANT_ACCOMMODATE|could not accommodate|ran out of room", re.I)
+DEPLOYMENT_SIGNS = re.compile(r"could not (deploy|provision)|not hosted|Error starting model", re.I)
+DEVICE_SIGNS = re.compile(r"same device|is on cuda:\d+, different from")
 
 
 class JobCrashed(RemoteError):
@@ -49,14 +50,16 @@ def versions_text(versions: dict[str, str]) -> str:
 def refusal(server: Any, status: int, detail: str) -> RemoteError:
     """For an HTTP status of 400 or more."""
     host = server.host
+    if UNPINNED_SIGNS.search(detail):
+        return _unpinned(server, "")
     if status == 401 and not server.has_key():
         return RemoteError(f"{host} needs an API key. Get one at {KEY_PAGE} and set NDIF_API_KEY.")
+    if VERSION_SIGNS.search(detail):
+        return _misfit(server, detail)
     if status in (401, 403) or "API key" in detail:
         return RemoteError(
             f"{host} refuses the API key. Check NDIF_API_KEY, or get a new key at {KEY_PAGE}."
         )
-    if VERSION_SIGNS.search(detail):
-        return _misfit(server, detail)
     if status == 413 or "parsing the body" in detail:
         return RemoteError(
             f"{host} refused the upload ({detail or status}). Lower --rank or --upload-budget, "
@@ -76,6 +79,16 @@ def failure(server: Any, text: str, model: str, function_files: list[str]) -> Ex
             "Ask for fewer prompts, layers or positions at once.",
             time_limit=float(limit[1]),
         )
+    if UNPINNED_SIGNS.search(last):
+        return _unpinned(server, model)
+    if FULL_SIGNS.search(text):
+        return RemoteError(
+            f"{host} is full, and has no room to start {model} now. Try again later. "
+            + server.suggest(model)
+        )
+    if DEPLOYMENT_SIGNS.search(text) and not VERSION_SIGNS.search(text):
+        cause = f"{model} is not hosted on {host}, or does not start there"
+        return RemoteError(f"{cause} ({last}). {server.suggest(model)}")
     if MEMORY_SIGNS.search(text):
         return RemoteError(
             f"{host} ran out of memory. Lower --memory-budget (memory_budget=), or use a shorter "
@@ -85,9 +98,12 @@ def failure(server: Any, text: str, model: str, function_files: list[str]) -> Ex
         return users
     if verdict := engine_verdict(last):
         return RemoteError(f"On {host}: {verdict}")
-    if DEPLOYMENT_SIGNS.search(text):
-        cause = f"{model} is not hosted on {host}, or does not start there"
-        return RemoteError(f"{cause} ({last.partition('. ')[0]}). {server.suggest(model)}")
+    if DEVICE_SIGNS.search(last):
+        return RemoteError(
+            f"{host} spreads {model} over several GPUs, and NDIF 0.1.2 puts what a sandbox "
+            "reads or sets on the first. The general route and edit functions need a later "
+            "NDIF, or a trusted key."
+        )
     if VERSION_SIGNS.search(text):
         return _misfit(server, last)
     return JobCrashed(host, last)
@@ -116,6 +132,13 @@ def engine_verdict(text: str, broken_weight: str | None = None) -> LexFrameError
         "a smaller edit, or check the model" if dtype == "float32" else "float32, or a smaller edit"
     )
     return LexFrameError(f"The model gave NaN or infinity in {dtype}. Use {fix}.")
+
+
+def _unpinned(server: Any, model: str) -> RemoteError:
+    return RemoteError(
+        f"{model or 'This model'} is not pinned on {server.host}, and this key runs only pinned "
+        f"models. {server.suggest(model)}"
+    )
 
 
 def _misfit(server: Any, detail: str) -> RemoteError:

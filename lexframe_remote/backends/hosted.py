@@ -44,24 +44,30 @@ class RemoteSubject(Subject):
             config, lambda: loading.skeleton(config), options.route, options.structure
         )
         super().__init__(source, config, architecture, options, reporter)
-        self.memory_budget = options.memory_budget or budget.server_budget(self.architecture)
+        self._config, self._tasks = config, loading.tasks_of(config)
+        self._plan_memory(is_sandboxed=False)
 
     @cached_property
     def model(self) -> Any:
         assert self.source
-        return loading.weightless(self.source, self.vocabulary.copy_of_tokenizer())
+        return loading.weightless(self.source, self._config, self.vocabulary.copy_of_tokenizer())
 
     @cached_property
     def deployment(self) -> Deployment | None:
-        """A running one if there is one. The server does not list every model it could run."""
+        """The one most likely to take a job. The server does not list every model it could run."""
         matching = [
             each
-            for each in self.server.deployments()
+            for each in self.server.known_deployments()
             if each.name.lower() == self.name.lower()
             and (each.revision or "main") == (self.options.revision or "main")
+            and each.task in (None, *self._tasks)
             and each.key
         ]
-        found = max(matching, key=lambda each: each.running, default=None)
+        found = max(
+            matching,
+            key=lambda each: (each.pinned, each.running, each.task == self._tasks[0]),
+            default=None,
+        )
         if found:
             self.server.time_limit = found.time_limit
         return found
@@ -90,6 +96,7 @@ class RemoteSubject(Subject):
         with self.reporter.status() as show:
             reply = collect(self.server, job_id, self.name, files, show, is_new=True)
         self._require_dtype(reply["dtype"])
+        self._plan_memory(reply.get("is_sandboxed", False))
         return reply
 
     def submit(self, request: Request) -> str:
@@ -101,10 +108,22 @@ class RemoteSubject(Subject):
         payload = trace.pack(
             self.model, request, bool(function_files(each for _, each in request["programs"]))
         )
-        key = hosted.key if hosted and hosted.key else model_key(self.name, self.options.revision)
+        key = (
+            hosted.key
+            if hosted and hosted.key
+            else model_key(self.name, self.options.revision, self._tasks[0])
+        )
         with self.reporter.status() as show:
             show(f"sending {size_text(len(payload))} to {self.server.host}")
-            return self.server.submit(key, payload)
+            return self.server.submit(trace.envelope(key), payload)
+
+    def _plan_memory(self, is_sandboxed: bool) -> None:
+        """Our own tensors count against the model's cap, unless they are in a sandbox."""
+        chosen = self.options.memory_budget
+        self.call_budget = chosen or min(
+            budget.DEFAULT_MEMORY, budget.server_spare(self.architecture)
+        )
+        self.memory_budget = chosen or (budget.SANDBOX_MEMORY if is_sandboxed else self.call_budget)
 
     def _require_dtype(self, found: str | None) -> None:
         if found and self.options.dtype not in (None, found):

@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
-from ..engine.checks.compare import check_ids
+from ..engine.checks.compare import SHARDED, check_ids
 from ..engine.finite import NOT_FINITE
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
+from ..engine.torch_internals import is_sharded
 from ..engine.types import Architecture, Feature, Reply, Request
 from ..errors import InputError, LexFrameError, first_line, warn
 from ..models import hub, loading
 from ..models.architecture import describe
 from ..models.identity import Identity, first_broken_weight
+from ..models.structure import unreadable
 from ..models.watch import Watch
 from ..support.progress import Reporter
 from . import trace
@@ -136,6 +138,7 @@ class LocalSubject(Subject):
                 model = loading.wrap(model, self.vocabulary.copy_of_tokenizer())
             elif not getattr(model, "dispatched", True):
                 model.dispatch()
+        trace.require_known_wrapper(model)
         self._model = model
         watch = Watch(module_of(model), check_ids(self.architecture["vocabulary"], self.max_length))
         self._wrapped_modules = watch.modules
@@ -187,6 +190,8 @@ def _causal_model(model: Any, options: Options) -> Any:
         raise InputError(
             f"This {type(module).__name__} has no language head. Load it with AutoModelForCausalLM."
         )
+    if is_sharded(module):
+        raise unreadable(SHARDED, 'Load it without tp_plan; device_map="auto" spreads its layers.')
     dtype = str(module.dtype).removeprefix("torch.")
     device = None if options.device in (None, "auto") else loading.choose_device(options.device)
     moves = device is not None and not str(module.device).startswith(device)

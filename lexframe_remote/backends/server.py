@@ -10,6 +10,7 @@ import difflib
 import io
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -22,9 +23,9 @@ import httpx
 import nnsight
 import torch
 import zstandard
-from nnsight.schema.request import RequestModel
 
 from ..errors import InputError, RemoteError, first_line
+from ..models.families import TESTED_TYPES
 from ..support.selection import finite_number, size_text
 from . import faults
 
@@ -32,6 +33,8 @@ MODEL_CLASS = "nnsight.modeling.transformers.TransformersModel"
 DEFAULT_TIMEOUT = 7200.0
 # A server that is silent for this long counts as frozen.
 PATIENCE_SECONDS = 30.0
+# The server may take a minute to list its models. A job, which can do without, hardly waits.
+LISTING_SECONDS, LISTING_SECONDS_FOR_A_JOB = 70.0, 3.0
 LONGEST_POLL_SECONDS = 1.0
 SUBMIT_ATTEMPTS = 3
 SERVER_LIMIT_BYTES = 512 * 10**6
@@ -47,6 +50,17 @@ class Deployment:
     dtype: str | None
     family: str | None
     time_limit: float | None
+    pinned: bool
+    task: str | None
+
+    def is_readable(self) -> bool | None:
+        """None for a type that only its check at first use can judge."""
+        if self.task not in (None, "text-generation", "image-text-to-text"):
+            return False
+        return True if self.family in TESTED_TYPES else None
+
+    def is_sure(self) -> bool:
+        return self.pinned and self.running and bool(self.is_readable())
 
 
 class Server:
@@ -59,6 +73,7 @@ class Server:
         )
         self.patience = min(PATIENCE_SECONDS, self.timeout)
         self.time_limit: float | None = None  # the server's own for a job, once it is known
+        self.listing_fault: str | None = None
         self.requests = 0
         self.uploaded_bytes = 0
         with suppress(httpx.InvalidURL):
@@ -69,9 +84,30 @@ class Server:
     def has_key(self) -> bool:
         return bool(_key())
 
-    def deployments(self) -> list[Deployment]:
-        listed = self._json(self._get("/status")).get("deployments", {})
-        return [_deployment(name, entry) for name, entry in listed.items()]
+    def deployments(self, seconds: float = LISTING_SECONDS) -> list[Deployment]:
+        """Those most likely to take an ordinary key's job come first."""
+        seconds = min(seconds, self.timeout)
+        unlisted, hint = f"{self.host} did not list its models", "Jobs may still run."
+        try:
+            response = self._send("GET", "/status", {}, timeout=seconds)
+        except httpx.ReadTimeout:
+            raise RemoteError(f"{unlisted} within {seconds:g} s. {hint}") from None
+        except httpx.HTTPError as error:
+            raise self._unreachable(error) from None
+        if response.status_code >= 500:
+            detail = " ".join(self._clean(response.text).split())
+            raise RemoteError(f"{unlisted} ({response.status_code}: {detail}). {hint}")
+        found = [_deployment(*pair) for pair in self._json(response).get("deployments", {}).items()]
+        return sorted(found, key=lambda each: (not each.running, not each.pinned, each.name))
+
+    def known_deployments(self) -> list[Deployment]:
+        """As far as the server tells them at once."""
+        try:
+            self.listing_fault = None
+            return self.deployments(LISTING_SECONDS_FOR_A_JOB)
+        except RemoteError as error:
+            self.listing_fault = str(error).removesuffix(" Jobs may still run.")
+            return []
 
     def versions(self) -> dict[str, str]:
         """Empty where the server does not say."""
@@ -82,15 +118,22 @@ class Server:
             return python | {n: packages[n] for n in faults.COMPARED_PACKAGES if n in packages}
         return {}
 
-    def suggest(self, model: str) -> str:
-        names: list[str] = []
-        with suppress(RemoteError):
-            names = sorted({each.name for each in self.deployments()} - {model})
-        near = difflib.get_close_matches(model, names, n=3, cutoff=0.5)
-        listed = f"Near matches there: {', '.join(near)}. " if near else ""
-        return f"{listed}`lexframe models --remote` lists what it hosts."
+    def suggest(self, model: str = "") -> str:
+        others = [each for each in self.known_deployments() if each.name != model]
+        pinned = list(dict.fromkeys(each.name for each in others if each.is_sure()))
+        near = difflib.get_close_matches(
+            model, sorted({each.name for each in others}), n=3, cutoff=0.5
+        )
+        parts = [
+            self.listing_fault,
+            pinned and f"Pinned, and so open to every key: {', '.join(pinned[:3])}.",
+            near and f"Near matches there: {', '.join(near)}.",
+        ]
+        return " ".join(
+            [*map(str, filter(None, parts)), "`lexframe models --remote` lists what it hosts."]
+        )
 
-    def submit(self, model_key: str, payload: bytes) -> str:
+    def submit(self, envelope: str, payload: bytes) -> str:
         """Returns the job's id. It is sent again only if the server cannot have taken it."""
         if len(payload) > SERVER_LIMIT_BYTES:
             raise self.too_large(len(payload))
@@ -99,7 +142,7 @@ class Server:
             "python-version": sys.version,
             "ndif-timestamp": str(time.time()),
         }
-        form = {"data": RequestModel(model_key=model_key, compress=True).metadata()}
+        form = {"data": envelope}
         for attempt in range(1, SUBMIT_ATTEMPTS + 1):
             files = {"blob": ("request", io.BytesIO(payload), "application/octet-stream")}
             try:
@@ -235,8 +278,8 @@ class Server:
         return (str(text).replace(_key(), "[key]") if _key() else str(text))[-most:].rstrip(".")
 
 
-def model_key(name: str, revision: str | None) -> str:
-    fields = {"repo_id": name, "revision": revision, "task": "text-generation"}
+def model_key(name: str, revision: str | None, task: str) -> str:
+    fields = {"repo_id": name, "revision": revision, "task": task}
     return f"{MODEL_CLASS}:{json.dumps(fields)}"
 
 
@@ -258,4 +301,7 @@ def _deployment(name: str, entry: dict[str, Any]) -> Deployment:
         dtype=str(dtype).removeprefix("torch.") if dtype else None,
         family=config.get("model_type") if isinstance(config, dict) else None,
         time_limit=entry.get("execution_timeout_seconds"),
+        pinned=bool(entry.get("pinned") or entry.get("dedicated")),
+        task=entry.get("task")
+        or next(iter(re.findall(r'"task": *"([^"]+)"', str(entry.get("model_key")))), None),
     )

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
+import pkgutil
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
 from typing import Any
 
 import nnsight
-from nnsight.ndif import pull_env
-from nnsight.schema.request import RequestModel
-from nnsight.tracing.backend import Backend
 
 from .. import engine
 from ..engine.driver import Driver
-from ..engine.nnsight_internals import module_of
+from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
 from ..engine.types import Reply, Request
+from ..errors import LexFrameError, first_line
 from ..models.watch import evaluating
+from ..version import RUN_WITH
 
 # nnsight keeps a trace's state on the modules, so threads take turns.
 TURN = threading.RLock()
@@ -27,23 +31,60 @@ def run_here(model: Any, request: Request) -> Reply:
 
 def pack(model: Any, request: Request, has_functions: bool) -> bytes:
     """The block, the engine's source and the request, as NDIF takes them."""
+    require_known_wrapper(model)
+    backend, serialize = (
+        _internal("tracing.backend:Backend"),
+        _internal("schema.request:RequestModel.serialize"),
+    )
+    payloads = []
+
+    class Packer(backend):  # type: ignore[valid-type, misc]
+        def __call__(self, tracer: Any) -> None:
+            with _leaning_on("RequestModel.serialize"):
+                inspect.signature(serialize).bind(tracer, compress=True)
+            payloads.append(serialize(tracer, compress=True))
+
     nnsight.register(engine)
     if has_functions:
-        pull_env()  # a user's function may call on modules of their own
-    packer = _Packer()
+        _internal("ndif:pull_env")()  # a user's function may call on modules of their own
     with TURN:
-        _trace(model, request, packer)
-    return packer.payload
+        _trace(model, request, Packer())
+    return bytes(payloads[0])
 
 
-class _Packer(Backend):
-    payload = b""
+def envelope(model_key: str) -> str:
+    """What goes with a payload, and names its model."""
+    with _leaning_on("RequestModel.metadata"):
+        request = _internal("schema.request:RequestModel")(model_key=model_key, compress=True)
+        return str(request.metadata())
 
-    def __call__(self, tracer: Any) -> None:
-        self.payload = RequestModel.serialize(tracer, compress=True)
+
+def require_known_wrapper(model: Any) -> None:
+    with _leaning_on("a wrapper's module and edits"):
+        stored_edits(model)
+        if not is_wrapped(model):
+            raise AttributeError("it shows no module")
 
 
-def _trace(model: Any, request: Request, backend: Backend | None) -> Any:
+def _internal(name: str) -> Any:
+    """nnsight has no public call that packs a job unsent. Local runs need none of these."""
+    with _leaning_on(name):
+        return pkgutil.resolve_name(f"nnsight.{name}")
+
+
+@contextmanager
+def _leaning_on(part: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        raise LexFrameError(
+            f"nnsight {metadata.version('nnsight')} has changed a part that lexframe-remote uses "
+            f"({part}: {first_line(error)}). Upgrade lexframe-remote, or install "
+            f"nnsight=={RUN_WITH['nnsight']}."
+        ) from None
+
+
+def _trace(model: Any, request: Request, backend: Any) -> Any:
     reply = None
     with model.session(backend=backend):
         driver = Driver(model, request)

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .checks.compare import SHARDED, require
 from .finite import not_finite, require_finite
 from .forward import observe
 from .network import Network
+from .nnsight_internals import module_of
 from .rows import pad_ids
+from .torch_internals import is_sharded
 
 if TYPE_CHECKING:
     from .types import Reply, Request, Work
@@ -20,7 +23,11 @@ class Driver:
 
     def __init__(self, model: Any, request: Request) -> None:
         self.network = Network(model, request)
-        self.reply: Reply = {"results": [], "dtype": ""}
+        self.reply: Reply = {
+            "results": [],
+            "dtype": "",
+            "is_sandboxed": self.network.is_sandboxed(),
+        }
         self._steps = self._run(request)
         self.wanted: Any = next(self._steps)
 
@@ -51,6 +58,7 @@ class Driver:
     def _run(self, request: Request) -> Work[None]:
         network, report, count = self.network, request["on_progress"], len(request["programs"])
         if request["check"] is not None:
+            require(not is_sharded(module_of(network.layer(1))), SHARDED)
             yield from request["check"](network)
             self.reply["architecture"] = network.architecture
         for index, (program, arguments) in enumerate(request["programs"]):
@@ -58,6 +66,8 @@ class Driver:
                 network.on_share = lambda share, done=index: report((done + share) / count)
             result = yield from program(network, **arguments)
             self.reply["results"].append(_delivered(result, network.dtype))
+        if any("asked" in lens for layers in network.lenses.values() for lens in layers.values()):
+            self.reply["lenses"] = _delivered(network.lenses, network.dtype)
         self.reply["dtype"] = str(network.dtype).removeprefix("torch.")
 
 

@@ -13,6 +13,7 @@ import torch
 
 from .calls import first, with_first
 from .finite import require_finite
+from .layers.opened import open_block
 from .network import Network
 from .rows import Rows, whole_rows
 from .site import Site
@@ -89,8 +90,15 @@ def observe(network: Network, wanted: Pass) -> Truth:
     written = wanted["writes"] | {
         edit["layer"] for edit in wanted["edits"] if edit["kind"] == "write"
     }
+    # NDIF 0.1.2 puts what a sandbox has read back on the first GPU. An input is then moved again by
+    # its module, but a part's output would meet the stream on the wrong one.
+    by_calls = (
+        bool(written and network.architecture["opened"])
+        and not wanted["functions"]
+        and network.is_sandboxed()
+    )
     # Without a module that makes the MLP's write, it is what remains of the layer's change.
-    by_difference = {layer for layer in written if not network.shape(layer)["mlp_writer"]}
+    by_difference = {k for k in written if by_calls or not network.shape(k)["mlp_writer"]}
     read = (
         wanted["states"] | by_difference | {layer - 1 for layer in by_difference} | {network.depth}
     )
@@ -99,7 +107,9 @@ def observe(network: Network, wanted: Pass) -> Truth:
     for layer in range(network.depth + 1):
         edits = [edit for edit in wanted["edits"] if edit["layer"] == layer]
         removed: Any = 0
-        if layer in written:
+        if layer in written and by_calls:
+            truth.mixed[layer] = network.layer(layer, network.shape(layer)["projection"]).input
+        elif layer in written:
             removed = _observe_attention(network, truth, layer, edits, layer in wanted["heads"])
             if layer not in by_difference:
                 writer = network.layer(layer, network.shape(layer)["mlp_writer"])
@@ -108,6 +118,8 @@ def observe(network: Network, wanted: Pass) -> Truth:
             site = Site(network, layer)
             x = site.x
             network.dtype, network.devices[layer] = x.dtype, x.device
+            if layer in written and by_calls:
+                x, removed = _attention_by_calls(network, truth, layer, x, edits)
             if layer in by_difference:
                 removed = removed + _observe_remainder(network, truth, layer, x, edits)
             if edits:
@@ -184,6 +196,25 @@ def _observe_attention(
         truth.attention[layer] = first(bare.output).clone()
     writer = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else bare
     return _observe_write(network, truth, layer, "attention", writer, edits)
+
+
+def _attention_by_calls(
+    network: Network, truth: Truth, layer: int, x: torch.Tensor, edits: list[EditStep]
+) -> tuple[torch.Tensor, Any]:
+    """The same after the layer has run, which is finished anew if its MLP is to see an edit."""
+    block = open_block(network, layer, 1)
+    truth.attention[layer] = block.apply("output", truth.mixed[layer].to(x.device))
+    write = truth.writes["attention"][layer] = block.apply(
+        "attention_post_norm", truth.attention[layer]
+    )
+    edits = [edit for edit in edits if edit.get("part") == "attention"]
+    if not edits:
+        return x, 0
+    seen, kept = _edit_write(network, truth, layer, write, edits)
+    truth.writes["attention"][layer] = seen
+    if any(edit["propagate"] for edit in edits):
+        x = block.finish_from_write(truth.states[layer - 1].to(x.device), seen)
+    return x, seen - kept
 
 
 def _observe_write(

@@ -9,7 +9,10 @@ import torch
 
 from .calls import call, shaped
 from .layers.shortcuts import head
+from .maps import apply_map
+from .nnsight_internals import module_of
 from .rows import spans
+from .torch_internals import is_hooked
 
 if TYPE_CHECKING:
     from .types import LayerShape, Request
@@ -29,6 +32,7 @@ class Network:
         self.dtype = torch.float32
         self.devices: dict[int, torch.device] = {}
         self.rotary_tables: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.norms: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self.on_share: Any = None
         self._done, self._expected = 0, 0
 
@@ -36,6 +40,20 @@ class Network:
         """A layer's module, or one within it."""
         block = self.model.get(self.architecture["blocks"])[number - 1]
         return block.get(path) if path else block
+
+    def is_sandboxed(self) -> bool:
+        """Whether the weights are in another process, so that every call and read costs bytes."""
+        layer = module_of(self.layer(1))
+        return not is_hooked(layer) and all(weight.is_meta for weight in layer.parameters())
+
+    def through_lens(self, method: str, layer: int, x: torch.Tensor) -> torch.Tensor:
+        """In place of a large lens, the client has the states noted, and then sends them mapped."""
+        lens = self.lenses.get(method, {}).get(layer)
+        if lens is not None and "asked" in lens:
+            lens["asked"][len(lens["asked"])] = x
+        elif lens is not None:
+            return lens["mapped"].pop(0) if "mapped" in lens else apply_map(lens, x)
+        return x
 
     def shape(self, number: int) -> LayerShape:
         return self.architecture["layers"][number - 1]

@@ -25,7 +25,10 @@ def precise(x: torch.Tensor) -> torch.Tensor:
 
 
 class Moments:
-    """Means and centred scatters, merged batch by batch, so huge coordinates never cancel."""
+    """Means and centred scatters, merged batch by batch, so huge coordinates never cancel.
+
+    Being centred, the scatters can be held in float32 until they are solved.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -41,7 +44,7 @@ class Moments:
         y_mean, a_mean = y.mean(0), a.mean(0)
         y, a = y - y_mean, a - a_mean
         batch.count, batch.y_mean, batch.a_mean = len(y), precise(y_mean), precise(a_mean)
-        batch.yy, batch.ay = precise(y.T @ y), precise(a.T @ y)
+        batch.yy, batch.ay = y.T @ y, a.T @ y
         self.merge(batch)
 
     def merge(self, other: Moments) -> None:
@@ -49,8 +52,9 @@ class Moments:
         total = self.count + other.count
         y_shift, a_shift = other.y_mean - self.y_mean, other.a_mean - self.a_mean
         weight = self.count * other.count / total
-        self.yy = other.yy.add_(self.yy).addr_(y_shift, y_shift, alpha=weight)
-        self.ay = other.ay.add_(self.ay).addr_(a_shift, y_shift, alpha=weight)
+        y_step, a_step = y_shift.to(other.yy), a_shift.to(other.yy)
+        self.yy = other.yy.add_(self.yy).addr_(y_step, y_step, alpha=weight)
+        self.ay = other.ay.add_(self.ay).addr_(a_step, y_step, alpha=weight)
         self.y_mean = self.y_mean + y_shift * other.count / total
         self.a_mean = self.a_mean + a_shift * other.count / total
         self.count = total
@@ -76,6 +80,8 @@ def held_out_errors(train: Moments, test: Moments, ridges: torch.Tensor) -> torc
 
 def solve(even: Moments, odd: Moments) -> tuple[torch.Tensor, torch.Tensor, Moments]:
     """G, the ridge chosen, and the moments of both halves, into which they are merged."""
+    for half in (even, odd):
+        half.yy, half.ay = precise(half.yy), precise(half.ay)
     low, high = RIDGE_EXPONENTS
     ridges = torch.logspace(low, high, (high - low) * RIDGES_PER_DECADE + 1).to(even.yy)
     errors = held_out_errors(even, odd, ridges) + held_out_errors(odd, even, ridges)

@@ -13,7 +13,6 @@ import torch
 
 from .forward import Truth
 from .layers.routes import open_layers
-from .maps import apply_map
 from .network import Network
 from .recurrence import Stream, step
 from .rows import Rows, spans
@@ -94,8 +93,7 @@ def _by_lens(
     states = []
     for index, layer in enumerate(starts):
         x = rows.take(truth.states[layer]) if moved is None else moved[index]
-        affine = network.lenses.get(method, {}).get(layer)
-        x = x if affine is None else apply_map(affine, x)
+        x = network.through_lens(method, layer, x)
         states.append(x.to(network.devices[network.depth], network.dtype))
     return torch.stack(states)
 

@@ -22,6 +22,12 @@ def is_hooked(module: Any) -> bool:
     return any(hook_tables(module)) or hasattr(module, "_hf_hook")
 
 
+def is_sharded(module: Any) -> bool:
+    """By tensor parallelism, whose weights are DTensors or are marked by transformers."""
+    is_marked = any(getattr(each, "_hf_tp_plan", None) for each in module.modules())
+    return is_marked or any(hasattr(weight, "placements") for weight in module.parameters())
+
+
 def uncompiled(module: Any) -> Any:
     """The module inside a ``torch.compile``, or None."""
     return getattr(module, "_orig_mod", None)

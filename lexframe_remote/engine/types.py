@@ -152,11 +152,14 @@ Program: TypeAlias = Callable[..., Work[Answer]]
 
 
 class Supplies(TypedDict):
-    """What the methods of a request need. An order is None for a lens."""
+    """What the methods of a request need. An order is None for a lens.
+
+    A lens has a map for each layer, or in its place states that are "asked" or "mapped".
+    """
 
     orders: dict[str, int | None]
     typical: dict[int, Affine]
-    lenses: dict[str, dict[int, Affine]]
+    lenses: dict[str, dict[int, dict[str, Any]]]
 
 
 class Request(Supplies):
@@ -172,7 +175,9 @@ class Reply(TypedDict):
 
     results: list[Answer]
     dtype: str
+    is_sandboxed: bool
     architecture: NotRequired[Architecture]
+    lenses: NotRequired[dict[str, dict[int, dict[str, Any]]]]
 
 
 class Layer(Protocol):

@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import InputError
 from ..models.identity import Identity
 from ..support.files import PathLike
+from ..support.hub_files import fetched
 from ..support.selection import one_of
 from ..support.storage import digest, read_file, write_file
 
@@ -63,7 +64,7 @@ class Calibration:
 
     @classmethod
     def load(cls, path: PathLike) -> Calibration:
-        return cls(**read_maps(path, "calibration"))
+        return cls(**read_maps(fetched(path), "calibration"))
 
 
 def passages_of(sequences: list[list[int]]) -> tuple[int, ...]:

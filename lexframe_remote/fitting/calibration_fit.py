@@ -53,7 +53,7 @@ def calibrate(subject: Subject, sequences: list[list[int]], rank: int, cache: bo
         "halves": halves.sides,
         "rank": None if rank == subject.width else rank,
         "batch_rows": budget.calibration_rows(
-            subject.architecture, subject.memory_budget, subject.is_on_own_cpu()
+            subject.architecture, subject.call_budget, subject.is_on_own_cpu()
         ),
     }
     if not cache:

@@ -6,13 +6,13 @@ import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..models.identity import Identity
 from ..support.cache import place
 from ..support.files import PathLike
+from ..support.hub_files import fetched
 from ..support.progress import Reporter
 from ..support.storage import read_header, write_file
 from .calibration import Maps, flatten_maps, freeze_maps, header_of, read_maps
@@ -63,7 +63,7 @@ class Lens:
         """Our own file, a jacobian-lens ``.pt`` file, or a tuned-lens folder."""
         from .foreign_lenses import is_foreign, read_foreign
 
-        path = Path(path).expanduser()
+        path = fetched(path)
         return cls(**(read_foreign(path) if is_foreign(path) else read_maps(path, "lens")))
 
 

@@ -114,7 +114,6 @@ def _here(
 def _in_jobs(
     subject: RemoteSubject, text: dict[str, Any], progress: Progress, reach: Callable[[int], None]
 ) -> None:
-    at_once = budget.calibration_layers(subject.width, subject.memory_budget)
     seconds_a_layer, share = None, TIME_LIMIT_SHARE
     while (finished := len(progress.done.maps)) < subject.depth:
         limit = subject.time_limit()
@@ -124,7 +123,7 @@ def _in_jobs(
             "seconds": seconds if seconds_a_layer else min(seconds, FIRST_JOB_SECONDS),
             "seconds_a_layer": seconds_a_layer,
             "first_layer": finished + 1,
-            "at_once": at_once,
+            "at_once": budget.calibration_layers(subject.width, subject.memory_budget),
         }
         try:
             reply = subject.run([Task(calibrate_until, text | pace)])

@@ -13,5 +13,7 @@ ALIASES = {
     "gemma2-9b-it": "google/gemma-2-9b-it",
     "llama3.1-8b": "meta-llama/Llama-3.1-8B",
     "llama3.1-70b": "meta-llama/Llama-3.1-70B",
+    "llama3.1-70b-instruct": "meta-llama/Llama-3.1-70B-Instruct",
+    "llama3.1-405b-instruct": "meta-llama/Llama-3.1-405B-Instruct",
     "llama3.1-405b": "meta-llama/Llama-3.1-405B",
 }

@@ -16,6 +16,8 @@ LARGEST_REQUEST = 480 * 10**6
 # NDIF lets a model's process grow to 1.15 times its weights, plus 500 MiB.
 SERVER_SPARE_SHARE, SERVER_SPARE_BYTES = 0.15, 500 * 2**20
 SERVER_SAFETY = 0.7
+# An ordinary key's sandbox is another process, outside that cap.
+SANDBOX_MEMORY = 4 * 10**9
 LARGEST_BATCH_TOKENS = 2048
 # Products gain nothing from more, and larger arrays leave the cache and cost page faults. A GPU or
 # a sandbox pays for each call instead, so there only memory limits a batch.
@@ -24,10 +26,10 @@ ROWS_ON_A_CPU = 2560
 BYTES_PER_TOP_TOKEN = 200
 
 
-def server_budget(architecture: Architecture) -> int:
+def server_spare(architecture: Architecture) -> int:
+    """What the model's own process may use for its passes and module calls."""
     weights = 2 * architecture["parameters"]
-    spare = SERVER_SPARE_SHARE * weights + SERVER_SPARE_BYTES
-    return int(min(DEFAULT_MEMORY, SERVER_SAFETY * spare))
+    return int(SERVER_SAFETY * (SERVER_SPARE_SHARE * weights + SERVER_SPARE_BYTES))
 
 
 def state_bytes(architecture: Architecture, tokens: int) -> int:
@@ -39,19 +41,25 @@ def batch_tokens(architecture: Architecture, budget: int) -> int:
     return max(1, min(LARGEST_BATCH_TOKENS, budget // 8 // state_bytes(architecture, 1)))
 
 
-def plan_limits(architecture: Architecture, budget: int, tokens: int, on_own_cpu: bool) -> Limits:
-    """Each divisor is the bytes that one unit keeps alive, times the inverse of its share."""
+def plan_limits(
+    architecture: Architecture, budget: int, for_calls: int, tokens: int, on_own_cpu: bool
+) -> Limits:
+    """Each divisor is the bytes that one unit keeps alive, times the inverse of its share.
+
+    ``budget`` is for our own tensors, and ``for_calls`` for what the model's modules make.
+    """
     free = max(budget - state_bytes(architecture, tokens), budget // 4)
+    calls = min(free, for_calls)
     mlp_row = 3 * 4 * architecture["mlp_width"]
     head_row = 5 * 4 * architecture["vocabulary"]
-    rows = ROWS_ON_A_CPU if on_own_cpu else free
+    streams = free if architecture["route"] == "opened" else calls  # which runs whole layers
     return {
-        "stream_rows": rows,
-        "stream_bytes": max(1, free // 3),
+        "stream_rows": ROWS_ON_A_CPU if on_own_cpu else free,
+        "stream_bytes": max(1, streams // 3),
         "scores": max(1, free // (16 * 8)),
-        "mlp_rows": max(1, free // (mlp_row * 12)),
-        "head_rows": max(1, free // (head_row * 3)),
-        "probe_numbers": max(1, free // (16 * 8)),
+        "mlp_rows": max(1, calls // (mlp_row * 12)),
+        "head_rows": max(1, calls // (head_row * 3)),
+        "probe_numbers": max(1, calls // (16 * 8)),
     }
 
 
@@ -63,8 +71,9 @@ def calibration_rows(architecture: Architecture, budget: int, on_own_cpu: bool) 
 
 
 def calibration_layers(width: int, budget: int) -> int:
-    """How many layers a sweep serves: each holds four float64 moments, and a fit as many again."""
-    return max(1, budget // (4 * 8 * width**2) - 1)
+    """How many layers a sweep serves. Each holds four float32 moments, and perhaps a projection."""
+    fit, each = 8 * 8 * width**2, (4 * 4 + 2) * width**2
+    return max(1, (budget - fit) // each)
 
 
 def require_few_tokens(states: int, top_k: int, budget: int) -> None:

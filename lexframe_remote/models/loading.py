@@ -23,7 +23,7 @@ from ..support.selection import DTYPES, one_of, size_text
 from .hub import Source, explain_hub_error
 from .structure import unreadable
 
-TASK = "text-generation"
+TASK, WRAPPERS_TASK = "text-generation", "image-text-to-text"
 
 
 @dataclass(frozen=True)
@@ -144,17 +144,26 @@ def skeleton(config: Any) -> Any:
         raise unreadable(f"transformers cannot build it ({first_line(error)})") from None
 
 
+def tasks_of(config: Any) -> list[str]:
+    """Those under which a server builds the very modules that we describe, ours first."""
+    classes = {
+        task: known[type(config)]
+        for task, known in (
+            (TASK, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+            (WRAPPERS_TASK, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+        )
+        if type(config) in known
+    }
+    if not classes:
+        raise unreadable(f"the type {config.model_type!r} is no causal language model")
+    return [task for task, kind in classes.items() if kind is next(iter(classes.values()))]
+
+
 def _auto_class(config: Any) -> Any:
-    for kind, known in (
-        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
-        (
-            transformers.AutoModelForImageTextToText,
-            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        ),
-    ):
-        if type(config) in known:
-            return kind
-    raise unreadable(f"the type {config.model_type!r} is no causal language model")
+    is_causal = tasks_of(config)[0] == TASK
+    return (
+        transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    )
 
 
 def unwrapped(model: Any) -> Any:
@@ -185,7 +194,9 @@ def wrap(module: Any, tokenizer: Any) -> Any:
             setattr(module, name, kept[name])
 
 
-def weightless(source: Source, tokenizer: Any) -> Any:
+def weightless(source: Source, config: Any, tokenizer: Any) -> Any:
+    if tasks_of(config)[0] != TASK:
+        return wrap(skeleton(config), tokenizer)
     with _quietly():
         return nnsight.TransformersModel(str(source.folder), task=TASK, tokenizer=tokenizer)
 

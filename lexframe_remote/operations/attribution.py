@@ -65,7 +65,8 @@ def plan_attribution(
     needs = needs_for(True, heads)
     if method == "direct" or linear:
         needs.append("direct" if method == "direct" else "derivatives")
-    task = Task(attribute, arguments, 4 * (here + 1))  # states, two writes and the heads
+    # It keeps the states, two writes and the heads, and reads each state with each write removed.
+    task = Task(attribute, arguments, 4 * (here + 1), 4 + heads * subject.architecture["heads"])
     return Plan("attribute", [task], context, [method], layers, needs, doubts)
 
 

@@ -76,7 +76,12 @@ def batch_task(program: Program, batch: list[Piece], items: list[Item], **more: 
         ],
         "functions": served[0].edits.functions,
     }
-    return Task(program, arguments | more, len(batch) * max(len(piece.ids) for piece in batch))
+    return Task(
+        program,
+        arguments | more,
+        len(batch) * max(len(piece.ids) for piece in batch),
+        sum(len(piece.slots) for piece in batch),
+    )
 
 
 def needs_of(items: list[Item]) -> list[Feature]:

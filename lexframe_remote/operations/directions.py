@@ -172,7 +172,7 @@ def plan_vector_reading(
     require_few_tokens(2 * len(array), top_k, subject.memory_budget)
     arguments |= shared | {"vectors": torch.tensor(array), "top_k": top_k}
     context = {"fields": fields | shared | {"mode": mode}, "method": method}
-    task = Task(read_vectors, arguments, len(arguments["ids"]))
+    task = Task(read_vectors, arguments, len(arguments["ids"]), len(array))
     return Plan("read_vectors", [task], context, [method], [arguments["layer"]])
 
 

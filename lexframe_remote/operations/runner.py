@@ -11,6 +11,7 @@ from ..engine.types import Answer
 from ..errors import InputError, LexFrameError, RemoteError
 from ..fitting.supply import Fitted
 from .jobs import Job, record_job
+from .large_lenses import without_large_lenses
 from .plan import Outcome, Plan, Result
 from .table import OPERATIONS, assemble
 
@@ -29,7 +30,11 @@ def run(plan: Plan[Result], fitted: Fitted) -> Result:
         answers: list[Answer] = []
         for tasks in requests:
             try:
-                reply = subject.run(tasks, supplies, OPERATIONS[plan.kind].title)
+                reply = subject.run(
+                    tasks,
+                    without_large_lenses(plan, tasks, supplies, fitted),
+                    OPERATIONS[plan.kind].title,
+                )
             except RemoteError as error:
                 raise (
                     _recoverable(error, plan, subject, notes) if len(requests) == 1 else error
@@ -51,7 +56,9 @@ def submit(plan: Plan[Any], fitted: Fitted) -> Job:
         raise InputError("There is no prompt to submit. Give at least one.")
     subject.require(plan.needs)
     supplies, notes = fitted.supply(plan.methods, plan.layers)
-    request = subject.request(_tasks(plan), supplies)
+    request = subject.request(
+        _tasks(plan), without_large_lenses(plan, _tasks(plan), supplies, fitted)
+    )
     return record_job(subject, plan, notes, lambda: subject.submit(request))
 
 

@@ -11,7 +11,7 @@ from typer import Option
 
 import lexframe_remote as lfr
 from lexframe_remote.models.aliases import DEFAULT_MODEL
-from lexframe_remote.models.families import TESTED_TYPES
+from lexframe_remote.version import RUN_WITH
 
 from ..options import AsJson
 from ..output import print_records
@@ -21,9 +21,7 @@ def doctor(
     remote: Annotated[
         bool, Option("--remote", help="Check the server; implied by NDIF_HOST.")
     ] = False,
-    model: Annotated[
-        str | None, Option(help="For the tiny job. Default: one that is running.")
-    ] = None,
+    model: Annotated[str | None, Option(help="For the tiny job. Default: a pinned one.")] = None,
     timeout: Annotated[float, Option(help="Seconds to wait for the tiny job.")] = 300,
     as_json: AsJson = False,
 ) -> None:
@@ -32,6 +30,7 @@ def doctor(
 
     checks: dict[str, Callable[[], str]] = {
         "versions": lambda: versions_text({"lexframe-remote": lfr.__version__} | own_versions()),
+        "run with": lambda: _run_with(own_versions()["nnsight"]),
         "cache": _cache,
     }
     if remote or os.environ.get("NDIF_HOST"):
@@ -46,13 +45,18 @@ def doctor(
         except lfr.LexFrameError as error:
             records.append({"check": name, "ok": False, "found": str(error)})
             failure = lfr.LexFrameError(str(error))
-            if name != "cache":  # each later check would wait for the same server
+            if name != "cache" and "may still run" not in str(error):  # or the rest would wait too
                 break
     if not as_json:
         records = [record | {"ok": "yes" if record["ok"] else "NO"} for record in records]
     print_records("Checks", records, as_json)
     if failure:
         raise failure
+
+
+def _run_with(installed: str) -> str:
+    tested = f"nnsight {RUN_WITH['nnsight']}, and servers of NDIF {RUN_WITH['ndif']}"
+    return tested + f"; your nnsight {installed} is untried" * (installed != RUN_WITH["nnsight"])
 
 
 def _cache() -> str:
@@ -73,13 +77,17 @@ def _server_checks(model: str | None, timeout: float) -> dict[str, Callable[[], 
 
     server = Server(timeout=timeout)
 
+    listed: list[Any] = []
+
+    def host() -> str:
+        listed.extend(server.deployments())
+        pinned = sum(each.pinned for each in listed)
+        return f"{server.host} lists {len(listed)} models, {pinned} pinned"
+
     def tiny_job() -> str:
-        running = [
-            deployment
-            for deployment in server.deployments()
-            if deployment.running and deployment.family in TESTED_TYPES
-        ]
-        name = model or (running[0].name if running else DEFAULT_MODEL)
+        running = [each for each in listed if each.running and each.is_readable()]
+        chosen = running[0] if running else None
+        name = model or (chosen.name if chosen else DEFAULT_MODEL)
         frame = lfr.LexFrame(name, remote=True, timeout=timeout)
         reading = frame.read("Hello", method="logit", layers=-1)
         return f"{reading.info.model} runs in {reading.info.dtype}, and the engine matches it"
@@ -88,7 +96,7 @@ def _server_checks(model: str | None, timeout: float) -> dict[str, Callable[[], 
         "key": lambda: (
             "set" if server.has_key() else f"none; most servers need one from {KEY_PAGE}"
         ),
-        "host": lambda: f"{server.host} lists {len(server.deployments())} models",
+        "host": host,
         "server versions": lambda: versions_text(server.versions()),
         "tiny job": tiny_job,
     }

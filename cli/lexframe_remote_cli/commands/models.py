@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -31,18 +32,29 @@ def models(
     from lexframe_remote.models.hub import cached_family
 
     server, records = Server(timeout=timeout), []
-    for deployment in sorted(server.deployments(), key=lambda each: (not each.running, each.name)):
-        family = deployment.family or cached_family(deployment.name)
-        supported = True if family in TESTED_TYPES else None
-        record = {"model": deployment.name, "running": deployment.running, "supported": supported}
-        if not as_json:
-            words = {True: "yes", False: "no", None: "unknown"}
-            record |= {"running": words[deployment.running], "supported": words[supported]}
-            record["model"] = deployment.name + f"@{deployment.revision}" * bool(
-                deployment.revision
+    for listed in server.deployments():
+        hosted = replace(listed, family=listed.family or cached_family(listed.name))
+        facts = {
+            "running": hosted.running,
+            "pinned": hosted.pinned,
+            "supported": hosted.is_readable(),
+        }
+        about = {"family": hosted.family, "dtype": hosted.dtype}
+        if as_json:
+            more = {"revision": hosted.revision, "task": hosted.task}
+            records.append({"model": hosted.name, **facts, **about, **more})
+        else:
+            words = {
+                name: {True: "yes", False: "no", None: "unknown"}[fact]
+                for name, fact in facts.items()
+            }
+            records.append(
+                {
+                    "model": hosted.name + f"@{hosted.revision}" * bool(hosted.revision),
+                    **words,
+                    **about,
+                }
             )
-        extra = {"revision": deployment.revision} if as_json else {}
-        records.append(record | {"family": family, "dtype": deployment.dtype} | extra)
     print_records(
         f"Models on {server.host}" if records else f"{server.host} lists no models",
         records,

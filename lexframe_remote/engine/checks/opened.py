@@ -49,7 +49,10 @@ def _layer_errors(network: Network, truth: Truth) -> dict[str, torch.Tensor]:
     errors = {}
     for layer in range(1, network.depth + 1):
         block = open_block(network, layer, rows.length)
-        x, true = truth.states[layer - 1].to(network.devices[layer]), truth.attention[layer]
+        x, true = (
+            truth.states[layer - 1].to(network.devices[layer]),
+            truth.attention[layer].to(network.devices[layer]),
+        )
         own = block.project(block.apply("attention_norm", x.repeat(1, 2, 1)), rows)
         a = block.mix(own, tuple(map(rows.pad, own[1:])), rows)
         errors[f"the attention of layer {layer}"] = relative_error(a, true.repeat(1, 2, 1))

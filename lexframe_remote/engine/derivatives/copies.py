@@ -1,7 +1,7 @@
 """Plain float32 copies of the model's modules, which autograd can see through.
 
 In NDIF's sandbox a module call has no gradient, and a weight is a meta tensor. A linear map
-is then recovered by calling it on the identity. A norm's gain is always found by calling it.
+is then recovered by calling it on the identity.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import torch
 
 from ..calls import call
 from ..checks.compare import MISMATCH, relative_error, require_close
+from ..layers.norms import plain_norm
 from ..layers.opened import Block, open_block
 from ..network import Network
 from ..nnsight_internals import module_of
@@ -49,58 +50,53 @@ class Weights:
         self.routes.add("identity probes")
         bias = call(envoy, torch.zeros(1, inputs, dtype=self.network.dtype, device=device))[0]
         weight = bias.new_empty(inputs, len(bias))
-        for at in spans(inputs, self.network.limits["probe_numbers"] // len(bias)):
-            probe = bias.new_zeros(at.stop - at.start, inputs)
-            probe.diagonal(at.start).fill_(PROBE_SCALE)
-            weight[at] = (call(envoy, probe).float() - bias) / PROBE_SCALE
+        # Each row of this view is the one before, moved by one. Only its storage crosses a socket.
+        spike = bias.new_zeros(2 * inputs - 1)
+        spike[inputs - 1] = PROBE_SCALE
+        reversed_identity = spike.as_strided((inputs, inputs), (1, 1))
+        for at in spans(inputs, self.network.limits["probe_numbers"] // max(inputs, len(bias))):
+            found = (envoy(reversed_identity[at]).to(device).float() - bias) / PROBE_SCALE
+            weight[inputs - at.stop : inputs - at.start] = found.flip(0)
         return weight.T, bias
 
     def linear(self, envoy: Any, inputs: int, device: torch.device) -> Any:
-        weight, bias = self.matrix(envoy, inputs, device)
-        weight, bias = weight.float(), None if bias is None else bias.float()
-        return lambda x: torch.nn.functional.linear(x, weight, bias)
+        """Made at its first call: order 0 never calls most of an attention's projections."""
+        held: list[Any] = []
 
-    def norm(self, envoy: Any, width: int, device: torch.device) -> Any:
-        centred, epsilon = self.settings["norm_centres"], self.settings["epsilon"]
+        def product(x: torch.Tensor) -> torch.Tensor:
+            if not held:
+                with torch.no_grad():
+                    held.extend(
+                        t if t is None else t.float() for t in self.matrix(envoy, inputs, device)
+                    )
+            return torch.nn.functional.linear(x, *held)
 
-        def normalise(x: torch.Tensor) -> torch.Tensor:
-            x = x - x.mean(-1, keepdim=True) if centred else x
-            return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
-
-        signs = 1.0 - 2.0 * (torch.arange(width, device=device) % 2)
-        probes = torch.stack([signs, -signs, 0 * signs]).to(self.network.dtype)
-        plus, minus, bias = call(envoy, probes).float()
-        gain = (plus - minus) / (2 * normalise(signs))
-        return lambda x: normalise(x) * gain + bias
+        return product
 
     def final_norm(self) -> Any:
         """On the general route, the model's own."""
         network = self.network
         if self.settings is None:
             return network.normed
-        return self.norm(
-            network.model.get(network.architecture["before_head"][0]),
-            network.width,
-            network.devices[network.depth],
-        )
+        norm = network.model.get(network.architecture["before_head"][0])
+        return plain_norm(network, norm, "final_norm", network.devices[network.depth])
 
     def block(self, layer: int, length: int) -> Block:
         block = open_block(self.network, layer, length, modules_only=True)
-        device, width = self.network.devices[layer], self.network.width
-        head_width, heads = self.settings["head_width"], self.settings["heads"]
-        each_head = self.settings["norms_each_head"]
-        widths = {
-            "output": heads * head_width,
-            "query_norm": head_width * (1 if each_head else heads),
-            "key_norm": head_width * (1 if each_head else self.settings["key_heads"]),
-        }
+        device, mixed = (
+            self.network.devices[layer],
+            self.settings["heads"] * self.settings["head_width"],
+        )
         parts = {}
         for role, envoy in block.parts.items():
             if role == "mlp":
                 parts[role] = self._mlp(envoy, device)
+            elif role.endswith("norm"):
+                parts[role] = plain_norm(self.network, envoy, role, device)
             else:
-                copy = self.norm if role.endswith("norm") else self.linear
-                parts[role] = copy(envoy, widths.get(role, width), device)
+                parts[role] = self.linear(
+                    envoy, mixed if role == "output" else self.network.width, device
+                )
         rotary: Any = block.rotary and tuple(table.float() for table in block.rotary)
         return Block(layer, parts, self.settings, rotary, block.limits)
 

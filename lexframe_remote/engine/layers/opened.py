@@ -16,6 +16,7 @@ from ..calls import call
 from ..network import Network
 from ..rows import Rows, spans
 from .attention import attend
+from .norms import plain_norm
 from .shortcuts import FEW_ROWS, quicker_part
 
 if TYPE_CHECKING:
@@ -133,9 +134,13 @@ def open_block(network: Network, number: int, length: int, modules_only: bool = 
     """Ready for positions below ``length``. Plain copies are made from its modules."""
     settings = network.architecture["opened"]
     assert settings is not None
+    is_sandboxed = network.is_sandboxed()
     parts = {role: network.layer(number, path) for role, path in settings["parts"].items()}
     for role, envoy in [] if modules_only else list(parts.items()):
-        parts[role] = quicker_part(role, envoy, settings["mlp"]) or envoy
+        if role.endswith("norm") and is_sandboxed:  # a copy spares the socket half of its bytes
+            parts[role] = plain_norm(network, envoy, role, network.devices[number])
+        else:
+            parts[role] = quicker_part(role, envoy, settings["mlp"]) or envoy
     kind, device = settings["layers"][number - 1]["rotary"], network.devices[number]
     tables = network.rotary_tables.get((kind, device))
     if kind is not None and (tables is None or len(tables[0]) < length):

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..calls import as_table, first, state_key
+from ..derivatives.copies import Weights
 from ..finite import require_finite
 from ..forward import steered_pass, wanted_pass
 from ..network import Network
 from ..regression import Moments, fit
-from ..rows import spans, whole_rows
+from ..rows import Rows, spans, whole_rows
 from ..site import Site
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def calibrate(
     )
     batches = [by_side[at] for at in spans(len(by_side), batch_rows // max(map(len, sequences)))]
     moments = {layer: (Moments(), Moments()) for layer in layers if network.shape(layer)["mixer"]}
-    after = {}
+    after, projections = {}, _projections(network, list(moments))
     for index, batch in enumerate(batches):
         yield steered_pass([ids for ids, _ in batch])
         rows = whole_rows([len(ids) for ids, _ in batch])
@@ -85,7 +86,7 @@ def calibrate(
             site = Site(network, layers[0] - 1)
             site.set(states[index].to(site.x, copy=True))
         for layer, pair in moments.items():
-            y, a = map(rows.take, _input_and_output(network, layer))
+            y, a = _input_and_output(network, layer, rows, projections.get(layer))
             require_finite(a, network.dtype)
             for side in sides.unique().tolist():
                 pair[side].update(y[sides == side], a[sides == side])
@@ -99,10 +100,31 @@ def calibrate(
     return {"maps": maps, "states": after}
 
 
-def _input_and_output(network: Network, layer: int) -> tuple[Any, Any]:
-    mixer = network.layer(layer, network.shape(layer)["mixer"])
+def _input_and_output(
+    network: Network, layer: int, rows: Rows, projection: dict[str, Any] | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """[N, d] each. With a ``projection`` to fill, the output is made from that module's input."""
+    shape = network.shape(layer)
+    mixer = network.layer(layer, shape["mixer"])
     arguments = as_table(mixer.inputs)
-    return arguments[state_key(arguments)].clone(), first(mixer.output)
+    y = rows.take(arguments[state_key(arguments)])
+    if projection is None:
+        return y, rows.take(first(mixer.output))
+    module = network.layer(layer, shape["projection"])
+    mixed = module.input
+    mixed = rows.take(mixed.reshape(len(rows.positions), -1, mixed.shape[-1]))
+    if not projection:
+        projection["weight"], projection["bias"] = Weights(network).matrix(
+            module, mixed.shape[-1], mixed.device
+        )
+    return y, torch.nn.functional.linear(mixed, **projection)
+
+
+def _projections(network: Network, layers: list[int]) -> dict[int, dict[str, Any]]:
+    """A sandbox must not read a mixer's output, which NDIF 0.1.2 puts back on the first GPU."""
+    if not network.is_sandboxed() or "heads" in network.architecture["lacks"]:
+        return {}
+    return {layer: {} for layer in layers if network.shape(layer)["projection"]}
 
 
 def _zero(network: Network) -> Affine:

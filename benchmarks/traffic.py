@@ -1,0 +1,73 @@
+"""Module calls and bytes across the sandbox's socket, for OLMo 3 7B in bfloat16.
+
+Each operation runs at true depth on three thin models. Its bytes are a polynomial of the second
+degree in the width, which is then read off at the true one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from shared import MODEL, print_header, print_row, sandbox
+
+import lexframe_remote as lfr
+
+HEAD_WIDTHS, TRUE_HEAD_WIDTH = (2, 4, 6), 128
+IDS, SOURCE = list(range(10, 42)), list(range(50, 82))
+OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
+    "Reading: logit lens, orders 0 and 1": lambda f: f.compare(IDS),
+    "The same at all positions": lambda f: f.compare(IDS, positions="all"),
+    "Attribution": lambda f: f.attribute(IDS),
+    "Direct attribution with heads": lambda f: f.attribute(IDS, method="direct", heads=True),
+    "Patching, 2 positions": lambda f: f.patch(IDS, source=SOURCE, positions=[8, -1]),
+    "Generating 5 tokens": lambda f: f.generate(IDS, max_new_tokens=5),
+    "Vectors, 100 at layer 16": lambda f: f.read_vectors(
+        np.ones((100, f.width)), layer=16, prompt=IDS
+    ),
+    "Basis or steering at layer 24": lambda f: f.basis(IDS, [5, 6], layers=24),
+    "The same at order 0": lambda f: f.basis(IDS, [5, 6], layers=24, order=0),
+}
+
+
+def count(head_width: int, route: str) -> dict[str, tuple[int, int]]:
+    sizes = {"hidden_size": 32, "intermediate_size": 86, "vocab_size": 783}
+    config = transformers.Olmo3Config(
+        **{name: size * head_width for name, size in sizes.items()},
+        eos_token_id=None,
+        pad_token_id=None,
+    )
+    torch.manual_seed(0)
+    model = sandbox.make_opaque(transformers.Olmo3ForCausalLM(config))
+    frame = lfr.LexFrame(
+        model,
+        tokenizer=transformers.AutoTokenizer.from_pretrained(MODEL),
+        route=route,
+        progress=False,
+    )
+    frame.calibrate(torch.randint(10, 1000, (8, 64)), cache=False)
+    counts = {}
+    for name, work in list(OPERATIONS.items())[: None if route == "opened" else -2]:
+        with sandbox.sandboxed() as traffic:
+            work(frame)
+        counts[name] = (traffic.calls, traffic.bytes // 2)  # counted in float32
+    return counts
+
+
+def at_true_size(route: str) -> dict[str, tuple[int, str]]:
+    thin = [count(head_width, route) for head_width in HEAD_WIDTHS]
+    fits = {name: np.polyfit(HEAD_WIDTHS, [each[name][1] for each in thin], 2) for name in thin[0]}
+    return {
+        name: (thin[0][name][0], f"{np.polyval(fit, TRUE_HEAD_WIDTH) / 1e6:,.0f}")
+        for name, fit in fits.items()
+    }
+
+
+if __name__ == "__main__":
+    opened, general = at_true_size("opened"), at_true_size("general")
+    print_header("32 tokens", "Module calls", "MB", "MB on the general route")
+    for operation, cells in opened.items():
+        print_row(operation, *cells, general.get(operation, ("", "refused"))[1])
