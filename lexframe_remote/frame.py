@@ -130,7 +130,7 @@ class LexFrame:
         self._fitted = Fitted(self._subject, rank, resolve_size(upload_budget, "The upload budget"))
         if calibration is not None:
             self.use_calibration(calibration)
-            if rank != "auto" and calibration.rank != self._fitted.rank:
+            if rank != "auto" and calibration.rank != self._fitted.form.rank:
                 raise InputError(
                     f"The calibration has rank {calibration.rank}, not {rank}. Leave the rank out."
                 )

@@ -57,6 +57,32 @@ def test_a_compact_calibration_keeps_the_leading_directions(frame, model):
     assert frame.read("abc").info.calibration_rank == 6
 
 
+@pytest.mark.parametrize("family", ["llama", "olmo3", "qwen2", "gpt2", "gpt_neox", "gemma2"])
+def test_heads_and_nearly_all_of_the_rest_read_as_the_full_calibration(family):
+    full, split = fresh_frame(family), fresh_frame(family)
+    full.calibrate(random_sequences())
+    split.calibrate(random_sequences(), rank=f"{WIDTH - 1}+heads")
+    found, expected = (each.read(random_ids(9), positions="all").probs for each in (split, full))
+    assert_allclose(found, expected, atol=3e-3)
+
+
+def test_head_shares_are_the_least_squares_fit(frame, model):
+    full, sequences = frame.calibration.maps[2], random_sequences()
+    made = frame.calibrate(sequences, rank="4+heads")
+    attention, heads = reference.attention(model, 2), model.config.num_attention_heads
+    y = reference.seen(model, sequences, attention)[0].flatten(0, 1)
+    y = y - y.mean(0)
+    values = (y @ attention.v_proj.weight.T).unflatten(1, (-1, attention.head_dim))
+    values = values.repeat_interleave(attention.num_key_value_groups, dim=1)
+    each = torch.einsum("nhk,ohk->noh", values, attention.o_proj.weight.unflatten(1, (heads, -1)))
+    wanted = (y.numpy() @ full["matrix"].T).ravel()
+    expected = np.linalg.lstsq(each.detach().flatten(0, 1).numpy(), wanted)[0]
+    assert_allclose(made.maps[2]["head_shares"], expected, atol=1e-4)
+    assert made.fingerprint != frame.calibrate(sequences, rank=4).fingerprint
+    with pytest.raises(lfr.InputError, match="needs the opened route"):
+        lfr.LexFrame(model, tokenizer=tiny_tokenizer(), route="general", calibration=made)
+
+
 def test_the_default_is_cached_and_a_users_own_never_becomes_it(home, monkeypatch):
     default = fresh_frame().read("abc").info
     own = fresh_frame().calibrate(random_sequences())
@@ -155,7 +181,7 @@ def test_text_is_cut_into_sequences(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "width, depth, rank", [(576, 30, 72), (4096, 32, 305), (8192, 80, 128), (16384, 126, 116)]
+    "width, depth, rank", [(576, 30, 72), (4096, 32, 150), (8192, 80, 128), (16384, 126, 116)]
 )
 def test_the_remote_rank(width, depth, rank):
     assert budget.remote_rank(width, depth, budget.DEFAULT_UPLOAD) == rank

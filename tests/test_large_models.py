@@ -33,6 +33,9 @@ EDITS = [
     lfr.Ablate(4),
 ]
 OPERATIONS = [
+    lambda f: f.calibrate(random_sequences(), rank="8+heads", cache=False).maps[3]["head_shares"],
+    lambda f: f.read(IDS, positions="all").probs,
+    lambda f: f.readout(IDS, [5]).vectors,
     lambda f: f.calibrate(random_sequences(), cache=False).maps[3]["matrix"],
     lambda f: f.read(IDS, order=2, positions="all", edits=EDITS).probs,
     lambda f: f.attribute(IDS, heads=True, source=SOURCE).head_effects,

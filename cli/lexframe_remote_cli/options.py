@@ -47,10 +47,10 @@ class ModelOptions:
     calibration: Annotated[Path | None, Option(help="From `lexframe calibrate`; also hf://..")] = (
         None
     )
-    rank: Annotated[str, Option(help="Of the calibration: a number, full or auto.")] = "auto"
+    rank: Annotated[str, Option(help="Of the calibration: N, N+heads, full or auto.")] = "auto"
     lens: Annotated[list[Path] | None, Option(help="A Jacobian or tuned lens. Repeatable.")] = None
     memory_budget: Annotated[str | None, Option(help="Beside the model, such as 2GB.")] = None
-    upload_budget: Annotated[str, Option(help="For a remote calibration.")] = "80MB"
+    upload_budget: Annotated[str, Option(help="For a remote calibration.")] = "40MB"
     timeout: Timeout = None
     force: Annotated[bool, Option("--force", help="Load a model that seems too large.")] = False
     route: Annotated[str, Option(help="auto, opened, or general for the model's own layers.")] = (

@@ -1,7 +1,8 @@
 """Affine maps of a state: typical attention, and the fitted lenses.
 
 A map is a dict. It has a "bias", and either a "matrix", or the two int8 factors "down" and
-"up" with a "scale" for each component, or neither (a constant).
+"up" with a "scale" for each component, or neither (a constant). Typical attention may also
+have "head_shares", which the layer applies: see ``regression``.
 """
 
 from __future__ import annotations

@@ -57,6 +57,10 @@ def step(layer: Layer, streams: list[Stream], typical: Affine | None = None) -> 
 def _typical(layer: Layer, typical: Any, y: torch.Tensor, rows: Rows) -> torch.Tensor:
     a = apply_map(typical, y).to(y.dtype)
     first = rows.index("first", y)
+    if "head_shares" in typical:
+        shares = typical["head_shares"].repeat(y.shape[1], 1)
+        shares[first], a[:, first] = 1, 0
+        return a + layer.alone(y, shares)  # type: ignore[call-arg]  # only the opened route has them
     if len(first):
         a[:, first] = layer.alone(y[:, first])
     return a

@@ -5,6 +5,10 @@
 The ridge is the one that best predicts each half of the sequences from the other. The halves
 take the same absolute penalty as the whole, since the best one does not grow with the amount of
 text. It holds four d x d moments, and costs one eigendecomposition for each half.
+
+A compact map keeps the directions of G that carry most of the output's variance. Part of G is a
+position attending to itself, through weights that the model holds already. So a map "with heads"
+first takes out sum_h c_h O_h V_h, fitted by least squares, and compacts only the rest.
 """
 
 from __future__ import annotations
@@ -101,9 +105,33 @@ def ridge_regression(y: torch.Tensor, a: torch.Tensor, sides: torch.Tensor) -> t
     return solve(*halves)[0].float()
 
 
-def fit(even: Moments, odd: Moments, rank: int | None) -> dict[str, torch.Tensor]:
-    """The map in the form of ``maps``, full or compact, with its "a_mean" and "ridge"."""
+def head_shares(
+    matrix: torch.Tensor, scatter: torch.Tensor, values: torch.Tensor, output: torch.Tensor
+) -> torch.Tensor:
+    """The c that brings sum_h c_h O_h V_h nearest to G. ``values`` is V, [heads, width, d]."""
+    heads, values = len(values), values.flatten(0, 1)
+    weighted = values @ scatter
+    products = (output.T @ output).mul_(weighted @ values.T)
+    gram = products.unflatten(0, (heads, -1)).unflatten(2, (heads, -1)).sum((1, 3))
+    wanted = (output.T @ matrix).mul_(weighted).view(heads, -1).sum(1)
+    return torch.linalg.pinv(gram, hermitian=True) @ wanted
+
+
+def fit(
+    even: Moments, odd: Moments, rank: int | None, own: list[torch.Tensor] | None = None
+) -> dict[str, torch.Tensor]:
+    """The map in the form of ``maps``, full or compact, with its "a_mean" and "ridge".
+
+    ``own`` asks for head shares: it has V [heads, width, d] and its bias, then O and its bias.
+    """
     matrix, ridge, both = solve(even, odd)
+    rest_mean, extras = both.a_mean, {"a_mean": both.a_mean, "ridge": ridge}
+    if own is not None:
+        values, value_bias, output, output_bias = map(precise, own)
+        shares = extras["head_shares"] = head_shares(matrix, both.yy, values, output)
+        at_mean = (values @ both.y_mean + value_bias) * shares[:, None]
+        rest_mean = rest_mean - output @ at_mean.flatten() - output_bias
+        matrix -= output @ (values * shares[:, None, None]).flatten(0, 1)
     if rank is None:
         stored = {"matrix": matrix.float().contiguous()}
         at_mean = stored["matrix"].to(matrix) @ both.y_mean
@@ -113,6 +141,6 @@ def fit(even: Moments, odd: Moments, rank: int | None) -> dict[str, torch.Tensor
         down, down_scale = quantise(directions @ matrix)
         stored = {"up": up, "down": down, "scale": (up_scale * down_scale).float()}
         at_mean = (down.to(matrix) @ both.y_mean * stored["scale"]) @ up.to(matrix)
-    scalars = {"bias": both.a_mean - at_mean, "a_mean": both.a_mean, "ridge": ridge}
-    stored.update({name: value.float() for name, value in scalars.items()})
+    extras["bias"] = rest_mean - at_mean
+    stored.update({name: value.float() for name, value in extras.items()})
     return {name: value.cpu().clone() for name, value in stored.items()}

@@ -19,11 +19,13 @@ from ..support.storage import digest, read_file, write_file
 Maps = dict[int, dict[str, np.ndarray]]
 
 PASSAGE_TOKENS = 32
+WITH_HEADS = "regression+heads"
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """``rank`` is the model's width for a full calibration.
+    """``rank`` is the model's width for a full calibration. The ``variant`` "regression+heads" also
+    holds a number for each head, and its rank is that of the rest.
 
     ``text`` digests the token ids, and ``passages`` holds a hash of each stretch of them.
     """

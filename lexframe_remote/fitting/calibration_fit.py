@@ -4,28 +4,51 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ..backends.base import Subject
 from ..backends.hosted import RemoteSubject
 from ..backends.local import LocalSubject
-from ..errors import warn
+from ..errors import InputError, warn
 from ..models import budget
 from ..support.cache import discard, if_writable, locked, place
 from ..support.selection import parse_rank, whole_number
 from ..support.storage import digest
 from ..text.halves import halves_of
-from .calibration import Calibration, passages_of
+from .calibration import WITH_HEADS, Calibration, passages_of
 from .sweeps import Progress, recall_calibration, sweep
 
 USUAL_DISTINCT_SHARE = 0.8
 
 
-def resolve_rank(rank: int | str, subject: Subject, upload_budget: int) -> int:
+class Form(NamedTuple):
+    rank: int
+    variant: str = "regression"
+
+
+def resolve_form(rank: int | str, subject: Subject, upload_budget: int) -> Form:
+    """Where the budget lowers a remote rank, a number for each head makes up for it."""
+    is_opened = subject.architecture["route"] == "opened"
     if rank == "auto" and subject.is_remote:
-        return budget.remote_rank(subject.width, subject.depth, upload_budget)
+        chosen = budget.remote_rank(subject.width, subject.depth, upload_budget)
+        return (
+            Form(chosen, WITH_HEADS) if is_opened and chosen < subject.width // 8 else Form(chosen)
+        )
     if rank in ("auto", "full"):
-        return subject.width
-    return whole_number(parse_rank(rank), "The rank", 1, subject.width)
+        return Form(subject.width)
+    chosen = whole_number(parse_rank(rank), "The rank", 1, subject.width)
+    if not str(rank).endswith("+heads"):
+        return Form(chosen)
+    require_heads(subject)
+    return Form(whole_number(chosen, "A rank with heads", 1, subject.width - 1), WITH_HEADS)
+
+
+def require_heads(subject: Subject) -> None:
+    if subject.architecture["route"] != "opened":
+        raise InputError(
+            "A calibration with a number for each head needs the opened route. "
+            'Calibrate with a plain rank, or leave out route="general".'
+        )
 
 
 def cache_path(calibration: Calibration) -> Path:
@@ -35,7 +58,8 @@ def cache_path(calibration: Calibration) -> Path:
     return place("calibrations", f"{name}-v1.safetensors")
 
 
-def calibrate(subject: Subject, sequences: list[list[int]], rank: int, cache: bool) -> Calibration:
+def calibrate(subject: Subject, sequences: list[list[int]], form: Form, cache: bool) -> Calibration:
+    rank = form.rank
     tokens, halves = sum(map(len, sequences)), halves_of(sequences)
     each_layer = 4 * subject.width**2 if rank == subject.width else 2 * subject.width * rank
     if isinstance(subject, RemoteSubject) and each_layer * subject.depth > budget.LARGEST_REQUEST:
@@ -46,12 +70,13 @@ def calibrate(subject: Subject, sequences: list[list[int]], rank: int, cache: bo
     repeats = halves.distinct < USUAL_DISTINCT_SHARE * tokens
     text = digest([sequences, "distinct halves"] if repeats else sequences)
     dtype = subject.dtype if isinstance(subject, LocalSubject) else "hosted"
-    empty = Calibration(subject.identity(), dtype, text, len(sequences), tokens, rank)
+    empty = Calibration(subject.identity(), dtype, text, len(sequences), tokens, *form)
     empty = replace(empty, passages=passages_of(sequences))
     arguments = {
         "sequences": sequences,
         "halves": halves.sides,
         "rank": None if rank == subject.width else rank,
+        "with_heads": form.variant == WITH_HEADS,
         "batch_rows": budget.calibration_rows(
             subject.architecture, subject.call_budget, subject.is_on_own_cpu()
         ),

@@ -15,19 +15,19 @@ from ..models import budget
 from ..models.identity import Identity
 from ..support.methods import LENS_METHODS, method_named, needs_calibration
 from ..text.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences, sequences_of
-from .calibration import Calibration, Maps
-from .calibration_fit import calibrate, resolve_rank
+from .calibration import WITH_HEADS, Calibration, Maps
+from .calibration_fit import calibrate, require_heads, resolve_form
 from .lens import Lens, cached_lens
 
 # What the engine reads of a map. The rest stays on this machine.
-SENT_FIELDS = ("bias", "matrix", "down", "up", "scale")
+SENT_FIELDS = ("bias", "matrix", "down", "up", "scale", "head_shares")
 
 
 class Fitted:
     def __init__(self, subject: Subject, rank: int | str, upload_budget: int) -> None:
         self.subject = subject
         self.upload_budget = upload_budget
-        self.rank = resolve_rank(rank, subject, upload_budget)
+        self.form = resolve_form(rank, subject, upload_budget)
         self.calibration: Calibration | None = None
         self.lenses: dict[str, Lens] = {}
         self._default_for: Identity | None = None
@@ -42,7 +42,7 @@ class Fitted:
         self, texts: Any, rank: int | str, sequences: int | None, cache: bool
     ) -> Calibration:
         chosen = (
-            self.rank if rank == "auto" else resolve_rank(rank, self.subject, self.upload_budget)
+            self.form if rank == "auto" else resolve_form(rank, self.subject, self.upload_budget)
         )
         most = sequences if sequences is not None or texts is not None else CALIBRATION_SEQUENCES
         ids = sequences_of(texts, self.subject, most=most, most_tokens=self._most_tokens())
@@ -56,6 +56,8 @@ class Fitted:
         self._require_configuration(calibration.model, "calibration")
         if sorted(calibration.maps) != list(range(1, self.subject.depth + 1)):
             raise InputError("The calibration is unfinished. Run `lexframe calibrate` again.")
+        if calibration.variant == WITH_HEADS:
+            require_heads(self.subject)
         self.calibration, self._default_for = calibration, None
 
     def use_lens(self, lens: Lens) -> None:

@@ -35,7 +35,12 @@ States = dict[int, torch.Tensor]
 def recall_calibration(path: Path, wanted: Calibration) -> Calibration | None:
     def load(path: Path) -> Calibration:
         found = Calibration.load(path)
-        if len({(each.model.key(), each.text, each.rank) for each in (found, wanted)}) > 1:
+        if (
+            len(
+                {(each.model.key(), each.text, each.rank, each.variant) for each in (found, wanted)}
+            )
+            > 1
+        ):
             raise InputError(f"{path} holds another calibration.")
         return replace(found, model=wanted.model, passages=wanted.passages)
 

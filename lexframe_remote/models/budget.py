@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ..engine.types import Architecture, Limits
 
 DEFAULT_MEMORY = 2 * 10**9
-DEFAULT_UPLOAD = 80 * 10**6
+DEFAULT_UPLOAD = 40 * 10**6
 # The server holds 512 MB; the rest is left for code, ids and framing.
 LARGEST_REQUEST = 480 * 10**6
 # NDIF lets a model's process grow to 1.15 times its weights, plus 500 MiB.
@@ -91,6 +91,7 @@ def lowest_measured_rank(width: int) -> int:
 
 def remote_rank(width: int, depth: int, upload: int) -> int:
     """d/8, lowered to fit the budget, but not below d/64 while one request can hold that."""
-    per_rank = 2 * width * depth  # two int8 factors for each layer
+    per_rank = (2 * width + 4) * depth  # two int8 factors and a scale, for each layer
+    upload -= 4 * width * depth  # the biases
     floor = min(lowest_measured_rank(width), LARGEST_REQUEST // per_rank)
     return max(1, floor, min(width // 8, min(upload, LARGEST_REQUEST) // per_rank))

@@ -137,11 +137,13 @@ def resolve_layers(layers: Any, depth: int) -> list[int]:
 
 
 def parse_rank(rank: int | str) -> int | str:
-    """A number, "full" or "auto"."""
+    """A number, "full" or "auto". What may follow a number, "+heads", is left out."""
+    if isinstance(rank, str) and re.fullmatch(r"[0-9]+\+heads", rank):
+        rank = rank.removesuffix("+heads")
     if not isinstance(rank, str) or (rank.isascii() and rank.isdigit()):
         return whole_number(int(rank) if isinstance(rank, str) else rank, "The rank")
     if rank not in ("full", "auto"):
-        raise InputError(f"Unknown rank {rank!r}. Give a number, full or auto.")
+        raise InputError(f"Unknown rank {rank!r}. Give a number, 152+heads, full or auto.")
     return rank
 
 

@@ -46,15 +46,12 @@ class Block:
 
     def project(self, y: torch.Tensor, rows: Rows, queries: bool = True) -> Projected:
         """[S, N, d] -> queries (or None), keys and values by head, normed and rotated."""
-        width = self.settings["head_width"]
-        if self.settings["fused_projection"] == "by_head":
-            q, k, v = self.apply("qkv", y).unflatten(-1, (-1, 3, width)).unbind(-2)
-        elif self.settings["fused_projection"] == "by_role":
-            q, k, v = self.apply("qkv", y).unflatten(-1, (3, -1, width)).unbind(-3)
+        if self.settings["fused_projection"]:
+            q, k, v = self._split(self.apply("qkv", y))
         else:
             q = self._by_head("query", y) if queries else None  # type: ignore[assignment]
             k = self._by_head("key", y)
-            v = self.apply("value", y).unflatten(-1, (-1, width))
+            (v,) = self._split(self.apply("value", y))
         return self._rotate(q, rows) if queries else None, self._rotate(k, rows), v
 
     def mix(
@@ -66,14 +63,29 @@ class Block:
         }
         return self.apply("output", attend(own, prefix, rows, scoring, self.limits["scores"]))
 
-    def alone(self, y: torch.Tensor) -> torch.Tensor:
-        """The attention module's output for a row that sees only itself."""
-        width, heads = self.settings["head_width"], self.settings["heads"]
-        if self.settings["fused_projection"]:
-            v = self.project(y, Rows([[0] * y.shape[1]]), queries=False)[2]
-        else:
-            v = self.apply("value", y).unflatten(-1, (-1, width))
-        return self.apply("output", v.repeat_interleave(heads // v.shape[2], dim=2).flatten(2))
+    def alone(self, y: torch.Tensor, shares: torch.Tensor | None = None) -> torch.Tensor:
+        """The output for a row that sees only itself, or gives itself these shares [N, heads]."""
+        values = self.values_by_head(self.apply(self.value_role(), y))
+        if shares is not None:
+            values = values * shares.to(values)[..., None]
+        return self.apply("output", values.flatten(-2))
+
+    def value_role(self) -> str:
+        return "qkv" if self.settings["fused_projection"] else "value"
+
+    def values_by_head(self, projected: torch.Tensor) -> torch.Tensor:
+        """The output of the part in the value's role -> [..., query heads, head width]."""
+        values = self._split(projected)[-1]
+        return values.repeat_interleave(self.settings["heads"] // values.shape[-2], dim=-2)
+
+    def _split(self, projected: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """By head: a fused projection's queries, keys and values, or else the values."""
+        width = self.settings["head_width"]
+        if self.settings["fused_projection"] == "by_head":
+            return projected.unflatten(-1, (-1, 3, width)).unbind(-2)
+        if self.settings["fused_projection"] == "by_role":
+            return projected.unflatten(-1, (3, -1, width)).unbind(-3)
+        return (projected.unflatten(-1, (-1, width)),)
 
     def finish(self, streams: list[tuple[torch.Tensor, torch.Tensor | None]]) -> list[Any]:
         """Small streams join the large one, since alone they would wait on reading the weights."""

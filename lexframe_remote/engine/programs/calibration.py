@@ -14,6 +14,7 @@ from ..calls import as_table, first, state_key
 from ..derivatives.copies import Weights
 from ..finite import require_finite
 from ..forward import steered_pass, wanted_pass
+from ..layers.opened import open_block
 from ..network import Network
 from ..regression import Moments, fit
 from ..rows import Rows, spans, whole_rows
@@ -61,6 +62,7 @@ def calibrate(
     layers: list[int],
     rank: int | None,
     batch_rows: int,
+    with_heads: bool = False,
     states: dict[int, torch.Tensor] | None = None,
     keeps_states: bool = False,
 ) -> Work[Answer]:
@@ -93,11 +95,33 @@ def calibrate(
         if keeps_states and layers[-1] < network.depth:
             after[index] = Site(network, layers[-1]).x
         network.skip(range(layers[-1] + 1, network.depth + 1), len(batch), rows.length)
-    maps = {
-        layer: fit(*moments.pop(layer), rank) if layer in moments else _zero(network)
-        for layer in layers
-    }
+    maps = {layer: _zero(network) for layer in layers}
+    for layer in list(moments):
+        device = moments[layer][0].yy.device
+        own = _own_weights(network, layer, device, projections.get(layer)) if with_heads else None
+        maps[layer] = fit(*moments.pop(layer), rank, own)
     return {"maps": maps, "states": after}
+
+
+def _own_weights(
+    network: Network, layer: int, device: torch.device, projection: dict[str, Any] | None
+) -> list[torch.Tensor]:
+    """What takes a position to its own output: the values by head and the output, with biases."""
+    network.devices.setdefault(layer, device)
+    block, weights = open_block(network, layer, 1, modules_only=True), Weights(network)
+
+    def with_bias(weight: torch.Tensor, bias: torch.Tensor | None) -> list[torch.Tensor]:
+        return [weight, weight.new_zeros(len(weight)) if bias is None else bias]
+
+    weight, bias = with_bias(
+        *weights.matrix(block.parts[block.value_role()], network.width, device)
+    )
+    values = block.values_by_head(weight.T).permute(1, 2, 0)
+    inputs = values.shape[0] * values.shape[1]
+    output = (
+        projection.values() if projection else weights.matrix(block.parts["output"], inputs, device)
+    )
+    return [values, block.values_by_head(bias), *with_bias(*output)]
 
 
 def _input_and_output(
