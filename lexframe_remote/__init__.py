@@ -25,18 +25,26 @@ if TYPE_CHECKING:
     from .results.base import Info
     from .results.interventions import Attribution, Generation, Patching, Steering
     from .results.readings import Comparison, Reading
+    from .results.score import Score
     from .results.study import Study
+    from .results.summary import Summary, summarise
     from .results.vectors import Directions, VectorReading
     from .support.selection import block
     from .text.answers import Answer
-    from .text.edits import Ablate, Add, Contrast, Patch
+    from .text.edits import Ablate, Add, Contrast, Patch, Remove, Swap
     from .text.inputs.prompt_files import read_prompts
+    from .text.places import At
     from .text.prompts import Prompt
+    from .text.token_sets import AnyOf, Word
 
 _MODULES = {
     "text.answers": ["Answer"],
     "fitting.calibration": ["Calibration"],
-    "text.edits": ["Ablate", "Add", "Contrast", "Patch"],
+    "text.edits": ["Ablate", "Add", "Contrast", "Patch", "Remove", "Swap"],
+    "text.places": ["At"],
+    "text.token_sets": ["AnyOf", "Word"],
+    "results.score": ["Score"],
+    "results.summary": ["Summary", "summarise"],
     "models.structure": ["Structure"],
     "frame": ["LexFrame"],
     "text.inputs.prompt_files": ["read_prompts"],
@@ -56,6 +64,8 @@ __all__ = [
     "Ablate",
     "Add",
     "Answer",
+    "AnyOf",
+    "At",
     "Attribution",
     "Calibration",
     "Comparison",
@@ -74,15 +84,21 @@ __all__ = [
     "Prompt",
     "Reading",
     "RemoteError",
+    "Remove",
+    "Score",
     "Steering",
     "Structure",
     "Study",
+    "Summary",
+    "Swap",
     "VectorReading",
+    "Word",
     "__version__",
     "block",
     "load",
     "read_prompts",
     "studies",
+    "summarise",
 ]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec
 
@@ -22,24 +21,30 @@ from .models import budget
 from .models.aliases import DEFAULT_MODEL
 from .models.loading import dtype_name
 from .models.structure import Structure
-from .operations import attribution, directions, generation, patching, reading, runner
+from .operations import directions, generation, reading, runner
 from .operations.batching import prepare
 from .operations.jobs import Job
 from .operations.plan import Plan, Result
+from .operations.table import MANY
 from .results.interventions import Attribution, Generation, Patching, Steering
 from .results.readings import Comparison, Reading
+from .results.score import Score
 from .results.vectors import Directions, States, VectorReading
 from .support.files import PathLike
-from .support.methods import DEFAULT_METHODS, LENS_METHODS, resolve_method, resolve_methods
+from .support.methods import DEFAULT_METHODS, LENS_METHODS, resolve_method
 from .support.progress import Reporter
-from .support.selection import ROUTES, SOLVERS, Indices, one_of, resolve_size
+from .support.selection import ROUTES, SOLVERS, Indices, one_of, resolve_size, whole_number
+from .text.answers import Answer
 from .text.corpus import sequences_of
-from .text.edits import Contrast, Edit, listed_edits
-from .text.prompts import Tokenized, find
+from .text.edits import Contrast, Edit, Positions, listed_edits
+from .text.places import At, find
+from .text.prompts import Tokenized
 from .text.resolving import listed_prompts, resolve
+from .text.token_sets import AnyOf, Word
 from .text.tokens import Token
 
 Order = int | str | None
+Tracked = Token | Answer | Word | AnyOf
 Arguments = ParamSpec("Arguments")
 
 # The methods that can be submitted as jobs, each as the function that makes its plan.
@@ -242,15 +247,22 @@ class LexFrame:
         order: Order = None,
         method: str | None = None,
         layers: Indices | None = None,
-        positions: Indices = -1,
+        positions: Positions = -1,
         top_k: int = 5,
-        track: Sequence[Token] = (),
+        track: Sequence[Tracked] = (),
         edits: Sequence[Edit] = (),
     ) -> Plan[Reading]:
         """What each layer holds about the next token, by one method."""
-        methods = [resolve_method(method, order)]
-        reader = reading.Reader(self._fitted, methods, layers, positions, top_k, track, edits)
-        return reader.plan("read", [reader.entry(prompt)])
+        return MANY["read"](
+            self._fitted,
+            order=order,
+            method=method,
+            layers=layers,
+            positions=positions,
+            top_k=top_k,
+            track=track,
+            edits=edits,
+        ).plan_one(prompt)
 
     @_planned
     def compare(
@@ -259,49 +271,75 @@ class LexFrame:
         *,
         methods: Sequence[str] = DEFAULT_METHODS,
         layers: Indices | None = None,
-        positions: Indices = -1,
+        positions: Positions = -1,
         top_k: int = 5,
-        track: Sequence[Token] = (),
+        track: Sequence[Tracked] = (),
         edits: Sequence[Edit] = (),
     ) -> Plan[Comparison]:
         """``{method: Reading}``, from one run."""
-        chosen = resolve_methods(methods)
-        reader = reading.Reader(self._fitted, chosen, layers, positions, top_k, track, edits)
-        return reader.plan("compare", [reader.entry(prompt)])
+        return MANY["compare"](
+            self._fitted,
+            methods=methods,
+            layers=layers,
+            positions=positions,
+            top_k=top_k,
+            track=track,
+            edits=edits,
+        ).plan_one(prompt)
 
     @_planned
-    def read_many(
+    def read_many(self, prompts: Iterable[Any], **options: Any) -> Plan[list[Reading]]:
+        """``read`` for each prompt, in batches, with the same options."""
+        return MANY["read"](self._fitted, **options).plan_all(prompts)
+
+    @_planned
+    def compare_many(self, prompts: Iterable[Any], **options: Any) -> Plan[list[Comparison]]:
+        """``compare`` for each prompt, in batches, with the same options."""
+        return MANY["compare"](self._fitted, **options).plan_all(prompts)
+
+    def stream(
         self,
+        operation: str,
         prompts: Iterable[Any],
+        /,
+        *,
+        start: int = 0,
+        skip_bad: bool = False,
+        **options: Any,
+    ) -> Iterator[Any]:
+        """Each prompt's "read", "compare", "attribute", "patch" or "score", in constant memory.
+
+        A list is checked whole before the model runs. ``skip_bad`` warns of a bad prompt and leaves
+        it out. ``start`` leaves out that many results, to go on with an earlier run.
+        """
+        many = MANY[one_of(operation, MANY, "operation")](self._fitted, **options)
+        plans = many.plans(prompts, whole_number(start, "start", 0), skip_bad)
+        return (each for plan, done in plans for each in runner.run(plan, self._fitted)[done:])
+
+    def iter_compare(self, prompts: Iterable[Any], **options: Any) -> Iterator[Comparison]:
+        """``stream("compare", prompts)``."""
+        return self.stream("compare", prompts, **options)
+
+    @_planned
+    def score(
+        self,
+        prompt: Any,
+        answer: Tracked | Sequence[Tracked] | None = None,
         *,
         order: Order = None,
         method: str | None = None,
-        **options: Any,
-    ) -> Plan[list[Reading]]:
-        """``read`` for each prompt, in batches, with the same options."""
-        reader = reading.Reader(self._fitted, [resolve_method(method, order)], **options)
-        entries = list(reader.entries(listed_prompts(prompts)))
-        return reader.plan("read_many", entries)
+        layers: Indices | None = None,
+        edits: Sequence[Edit] = (),
+    ) -> Plan[Score]:
+        """The log-probability of a whole answer, by default the prompt's target, at each layer."""
+        return MANY["score"](
+            self._fitted, answer=answer, order=order, method=method, layers=layers, edits=edits
+        ).plan_one(prompt)
 
     @_planned
-    def compare_many(
-        self, prompts: Iterable[Any], *, methods: Sequence[str] = DEFAULT_METHODS, **options: Any
-    ) -> Plan[list[Comparison]]:
-        """``compare`` for each prompt, in batches, with the same options."""
-        reader = reading.Reader(self._fitted, resolve_methods(methods), **options)
-        entries = list(reader.entries(listed_prompts(prompts)))
-        return reader.plan("compare_many", entries)
-
-    def iter_compare(
-        self, prompts: Iterable[Any], *, methods: Sequence[str] = DEFAULT_METHODS, **options: Any
-    ) -> Iterator[Comparison]:
-        """``compare_many`` in constant memory. A list is checked whole before the model runs."""
-        reader = reading.Reader(self._fitted, resolve_methods(methods), **options)
-        if is_list := isinstance(listed_prompts(prompts), Sequence):
-            deque(reader.entries(prompts), maxlen=0)
-        windows = reader.windows(reader.entries(prompts, tells=not is_list))
-        plans = (reader.plan("compare_many", window) for window in windows)
-        return (comparison for plan in plans for comparison in runner.run(plan, self._fitted))
+    def score_many(self, prompts: Iterable[Any], **options: Any) -> Plan[list[Score]]:
+        """``score`` for each prompt, in batches, with the same options."""
+        return MANY["score"](self._fitted, **options).plan_all(prompts)
 
     @_planned
     def states(
@@ -309,7 +347,7 @@ class LexFrame:
         prompts: Iterable[Any],
         *,
         layers: Indices | None = None,
-        position: int = -1,
+        position: int | At = -1,
         edits: Sequence[Edit] = (),
     ) -> Plan[States]:
         """The residual stream, [prompt, layer, d]. The last layer's is before the final norm."""
@@ -335,42 +373,66 @@ class LexFrame:
         self,
         prompt: Any,
         *,
-        target: Token | Contrast | None = None,
+        target: Tracked | Contrast | None = None,
         order: Order = None,
         method: str | None = None,
-        position: int = -1,
+        position: int | At = -1,
         linear: bool = False,
         heads: bool = False,
         source: Any = None,
-        source_position: int | None = None,
+        source_position: int | At | None = None,
     ) -> Plan[Attribution]:
         """The effect of every write on a target, against zero or against ``source``'s write.
 
         An order gives the total effect, after later layers have responded; ``method="direct"``
         gives what the write itself says to the output.
         """
-        chosen = resolve_method(method, order, attributes=True)
-        return attribution.plan_attribution(
-            self._fitted, prompt, target, chosen, position, linear, heads, source, source_position
-        )
+        return MANY["attribute"](
+            self._fitted,
+            target=target,
+            order=order,
+            method=method,
+            position=position,
+            linear=linear,
+            heads=heads,
+            source=source,
+            source_position=source_position,
+        ).plan_one(prompt)
+
+    @_planned
+    def attribute_many(self, prompts: Iterable[Any], **options: Any) -> Plan[list[Attribution]]:
+        """``attribute`` for each prompt, in batches. A ``Prompt`` has its own target and source."""
+        return MANY["attribute"](self._fitted, **options).plan_all(prompts)
 
     @_planned
     def patch(
         self,
         prompt: Any,
         *,
-        source: Any,
-        target: Token | Contrast | None = None,
+        source: Any = None,
+        target: Tracked | Contrast | None = None,
         part: str = "state",
         layers: Indices | None = None,
-        positions: Indices = "all",
-        source_positions: Indices | None = None,
+        positions: Positions = "all",
+        source_positions: Positions | None = None,
         heads: bool = False,
     ) -> Plan[Patching]:
         """Put the source's state or write in each place in turn, and finish the model."""
-        return patching.plan_patching(
-            self._subject, prompt, source, target, part, layers, positions, source_positions, heads
-        )
+        return MANY["patch"](
+            self._fitted,
+            source=source,
+            target=target,
+            part=part,
+            layers=layers,
+            positions=positions,
+            source_positions=source_positions,
+            heads=heads,
+        ).plan_one(prompt)
+
+    @_planned
+    def patch_many(self, prompts: Iterable[Any], **options: Any) -> Plan[list[Patching]]:
+        """``patch`` for each prompt, in batches. A ``Prompt`` has its own target and source."""
+        return MANY["patch"](self._fitted, **options).plan_all(prompts)
 
     @_planned
     def readout(
@@ -381,7 +443,7 @@ class LexFrame:
         layers: Indices | None = None,
         order: Order = None,
         method: str | None = None,
-        position: int = -1,
+        position: int | At = -1,
     ) -> Plan[Directions]:
         """The gradient of each token's coefficient with respect to the state."""
         chosen = resolve_method(method, order)
@@ -398,7 +460,7 @@ class LexFrame:
         layers: Indices | None = None,
         order: Order = None,
         method: str | None = None,
-        position: int = -1,
+        position: int | At = -1,
         solver: str = "exact",
     ) -> Plan[Directions]:
         """The move that raises a token's coefficient by one, and the others' least."""
@@ -414,7 +476,7 @@ class LexFrame:
         *,
         layer: int,
         prompt: Any,
-        position: int = -1,
+        position: int | At = -1,
         mode: str = "add",
         scale: float = 0.1,
         order: Order = None,
@@ -433,11 +495,11 @@ class LexFrame:
         prompt: Any,
         *,
         layer: int,
-        toward: Token | None = None,
+        toward: Tracked | None = None,
         direction: str = "basis",
         order: Order = None,
         method: str | None = None,
-        position: int = -1,
+        position: int | At = -1,
         solver: str = "exact",
         top_k: int = 5,
     ) -> Plan[Steering]:

@@ -125,13 +125,13 @@ def test_all_rows_are_checked_first_and_no_file_is_lost(on_tiny, tmp_path):
 
 
 def test_an_interruption_keeps_what_was_finished(on_tiny, tmp_path, monkeypatch):
-    usual = lfr.LexFrame.iter_compare
+    usual = lfr.LexFrame.stream
 
     def interrupted(*arguments, **options):
         yield next(usual(*arguments, **options))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(lfr.LexFrame, "iter_compare", interrupted)
+    monkeypatch.setattr(lfr.LexFrame, "stream", interrupted)
     result = on_tiny("read --input - --json --csv out.csv --save out", stdin="one\ntwo", status=130)
     assert len(strict_json(result.stdout)) == len(lfr.load("out")) == 1
     with open("out.csv", encoding="utf-8-sig", newline="") as file:

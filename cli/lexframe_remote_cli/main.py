@@ -18,10 +18,12 @@ from .commands import (
     doctor,
     evaluate,
     fit,
+    generate,
     jobs,
     models,
     patch,
     read,
+    score,
     steer,
 )
 from .interrupts import outlive_readers
@@ -36,6 +38,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "read": read.read,
     "attribute": attribute.attribute,
     "patch": patch.patch,
+    "score": score.score,
+    "generate": generate.generate,
     "steer": steer.steer,
     "calibrate": calibrate.calibrate,
     "fit": fit.fit,

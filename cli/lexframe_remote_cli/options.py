@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,11 +19,11 @@ from lexframe_remote.support.hub_files import is_on_hub
 from lexframe_remote.support.methods import resolve_method
 
 PromptArgument = Annotated[str, Argument(help="The prompt, in quotes.", show_default=False)]
+OnePrompt = Annotated[str | None, Argument(help="The prompt, in quotes; or give --input.")]
 Layers = Annotated[
     str | None,
     Option(help="Such as 0,8,16:24. Layer 0 is the embedding, and b9 what block 9 writes."),
 ]
-Position = Annotated[int, Option(help="Negative positions count from the end.")]
 Timeout = Annotated[float | None, Option(help="Seconds to wait for a remote job (7200).")]
 AsJson = Annotated[bool, Option("--json", help="Print one line of JSON for each result.")]
 Text = Annotated[Path | None, Option(help="A text file. The default is a bundled text.")]
@@ -153,9 +154,10 @@ class TargetOptions:
         if self.against is not None and self.target is None:
             raise InputError("--against needs a token to contrast with. Give --target too.")
 
-    def keywords(self) -> dict[str, Any]:
-        contrast = self.target is not None and self.against is not None
-        target = lfr.Contrast(str(self.target), str(self.against)) if contrast else self.target
+    def keywords(self, as_token: Callable[[str], Any]) -> dict[str, Any]:
+        target = None if self.target is None else as_token(self.target)
+        if self.against is not None:
+            target = lfr.Contrast(target, as_token(self.against))
         return {"target": target, "heads": self.heads}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,9 @@ from .interrupts import reader_has_left, uninterrupted
 from .options import AsJson
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+# One prompt's results, and what its JSON holds besides the last of them.
+Group = tuple[list[Any], dict[str, Any]]
 
 
 def print_json(value: dict[str, Any]) -> None:
@@ -67,10 +71,16 @@ class Output:
     def show(self, result: Any, **more_json: Any) -> None:
         self.stream([([result], more_json)], several=False)
 
+    def files(self) -> list[Path]:
+        return [value for value in vars(self).values() if isinstance(value, Path)]
+
     def stream(
-        self, groups: Iterable[tuple[list[Any], Any]], several: bool, top_k: int = 1
+        self, groups: Iterable[Group], several: bool, top_k: int = 1, summariser: Any = None
     ) -> None:
-        """Each group is written as it comes. JSON and plots hold the last result of a group."""
+        """Each group is written as it comes. JSON and plots hold the last result of a group.
+
+        With a ``summariser``, the tables and the plot are left to its summary.
+        """
         from lexframe_remote.views.spreadsheet import Spreadsheet
 
         kept: list[Any] = []
@@ -81,11 +91,13 @@ class Output:
                     kept += results if self._keeps_results() else []
                     if sheet:
                         sheet.write(row for result in results for row in result.rows())
-                    if not reader_has_left():
+                    if not reader_has_left() and (self.as_json or not summariser):
                         self._print(results, more_json, top_k, is_first=number == 1)
-                    if self.plot:
+                    if summariser:
+                        summariser.add(results[-1])
+                    elif self.plot:
                         self._draw(results[-1], self.plot, f"-{number}" * several)
-                if reader_has_left() and not any(isinstance(v, Path) for v in vars(self).values()):
+                if reader_has_left() and not self.files() and not summariser:
                     raise typer.Exit(1)
         finally:
             with uninterrupted():
@@ -93,6 +105,20 @@ class Output:
                     sheet.close()
                 if kept:
                     self._write_whole(kept, several)
+
+    def show_summary(self, summary: Any, csv: Path | None) -> None:
+        from lexframe_remote.views.spreadsheet import Spreadsheet
+
+        with uninterrupted():
+            if csv:
+                with closing(Spreadsheet(csv)) as sheet:
+                    sheet.write(summary.rows())
+            if self.as_json:
+                print_json({"summary": summary.to_json()})
+            else:
+                print_tables(summary)
+            if self.plot:
+                self._draw(summary, self.plot, "")
 
     def _print(self, results: list[Any], more_json: Any, top_k: int, is_first: bool) -> None:
         if self.as_json:
@@ -123,7 +149,7 @@ class Output:
 
 @dataclass
 class ReadingOutput(Output):
-    plot_kind: Annotated[str | None, Option(help="grid, tracked or kl.")] = None
+    plot_kind: Annotated[str | None, Option(help="grid, tracked, rank or kl.")] = None
     html: Annotated[Path | None, Option(help="Write a page to explore, which works offline.")] = (
         None
     )

@@ -35,10 +35,13 @@ class Driver:
         return pad_ids(self.wanted["sequences"])
 
     def options(self) -> dict[str, Any]:
-        """A cache would silently lose layers in the sandbox. To keep 0 logits is to keep all."""
+        """A cache would silently lose layers in the sandbox. To keep 0 logits is to keep all.
+
+        An index gives the head a contiguous input. On a slice, torch may copy its weights.
+        """
         if not self.network.architecture["takes_logits_to_keep"]:
             return {"use_cache": False}
-        return {"use_cache": False, "logits_to_keep": 0 if self.wanted["logits"] else 1}
+        return {"use_cache": False, "logits_to_keep": 0 if self.wanted["logits"] else [0]}
 
     def advance(self) -> None:
         truth = observe(self.network, self.wanted) if self.wanted["observed"] else None

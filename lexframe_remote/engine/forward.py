@@ -20,7 +20,7 @@ from .site import Site
 from .writes import head_writes
 
 if TYPE_CHECKING:
-    from .types import EditStep, Pass, Work
+    from .types import EditStep, Pass
 
 
 class Truth:
@@ -135,36 +135,12 @@ def observe(network: Network, wanted: Pass) -> Truth:
     return truth
 
 
-def with_sources(network: Network, edits: list[EditStep]) -> Work[list[EditStep]]:
-    """Run the source prompts of the patches, and give each patch its "value"."""
-    edits = [edit.copy() for edit in edits]
-    patches = [edit for edit in edits if "source" in edit]
-    for source in sorted({tuple(edit["source"]) for edit in patches}):
-        served = [edit for edit in patches if tuple(edit["source"]) == source]
-        writes = [edit for edit in served if edit["kind"] == "write"]
-        truth = yield wanted_pass(
-            [list(source)],
-            states=[edit["layer"] for edit in served],
-            writes=[edit["layer"] for edit in writes],
-            heads=[edit["layer"] for edit in writes if edit["head"] is not None],
-        )
-        for edit in served:
-            rows, layer = Rows([edit["source_positions"]]), edit["layer"]
-            if edit["kind"] == "state":
-                edit["value"] = rows.take(truth.states[layer])
-            elif edit["head"] is None:
-                edit["value"] = rows.take(truth.writes[edit["part"]][layer])
-            else:
-                edit["value"] = truth.head_writes(network, layer, rows, [edit["head"]])[0]
-    return edits
-
-
 def _target(truth: Truth, edit: EditStep, like: torch.Tensor) -> tuple[Any, Any]:
     """The index of an edit's rows in [B, T, d], and the value for them."""
     length = len(truth.sequences[edit["sequence"]])
     onward = [] if edit["onward"] is None else list(range(edit["onward"], length))
     kept = [i for i, position in enumerate(edit["positions"]) if position < length]
-    value = torch.as_tensor(edit["value"]).to(like)
+    value = torch.as_tensor(edit.get("value", 0)).to(like)
     if value.dim() == 2 and len(value) > 1:
         value = value[kept]
     return (edit["sequence"], [edit["positions"][i] for i in kept] + onward), value
@@ -177,6 +153,11 @@ def _edit_state(truth: Truth, x: torch.Tensor, edits: list[EditStep]) -> torch.T
             x[index] = value
         elif edit["kind"] == "add":
             x[index] += value
+        elif edit["kind"] == "project":
+            states = x[index].float()
+            wanted = edit["coordinates"].to(states)[index[1]] if edit["swaps"] else 0
+            change = (wanted - states @ edit["dual"].to(states)) @ edit["basis"].to(states)
+            x[index] = (states + change).to(x)
     return x
 
 

@@ -71,10 +71,8 @@ def _prefix_for(stream: Stream, own: Projected) -> Prefix:
     rows, starts = stream.rows, len(stream.x)
     if not stream.in_place:
         return tuple(part[:starts] for part in stream.reads.prefix)
-    copies = [
-        part.expand(starts, len(rows.positions), *part.shape[2:]).clone()
-        for part in stream.reads.prefix
-    ]
+    owners = [stream.reads.rows.sources.index(source) for source in rows.sources]
+    copies = [part.expand(starts, *part.shape[1:])[:, owners] for part in stream.reads.prefix]
     for copy, part in zip(copies, own[1:], strict=True):
         copy[:, rows.index("sequence", part), rows.index("position", part)] = part
     return tuple(copies)

@@ -8,10 +8,11 @@ import torch
 class Rows:
     """The sequence and position of each of N rows. Several rows may share a position.
 
-    With ``are_variants``, every sequence of rows is a variant of the one true sequence.
+    ``sources`` names the true sequence of which each sequence of rows is a variant.
     """
 
-    def __init__(self, positions: list[list[int]], are_variants: bool = False) -> None:
+    def __init__(self, positions: list[list[int]], sources: list[int] | None = None) -> None:
+        self.sources = list(range(len(positions))) if sources is None else sources
         self.positions = positions
         self.count = sum(len(places) for places in positions)
         self.most = max(len(places) for places in positions)
@@ -22,7 +23,7 @@ class Rows:
         table = torch.tensor(flat, device="cpu").T.contiguous()
         self._indices = {
             "sequence": table[0],
-            "source": table[0] * (not are_variants),
+            "source": torch.tensor(self.sources, device="cpu")[table[0]],
             "slot": table[1],
             "position": table[2],
             "first": (table[2] == 0).nonzero()[:, 0],

@@ -1,4 +1,7 @@
-"""A target is one token, or a contrast of two. Its coefficient is read before any soft cap."""
+"""A target is one set of tokens, against the mean logit or against a second set.
+
+A set's logit is the logsumexp of its members', read before any soft cap. Most sets have one member.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,66 @@ import torch
 
 from .forward import Truth
 from .network import Network
-from .rows import Rows
+from .rows import Rows, spans
 
 
-def resolve_target(network: Network, truth: Truth, target: list[int], position: int) -> list[int]:
-    """No target means the model's top token at the position."""
-    return target or [int(truth.output(network, Rows([[position]])).argmax())]
+def last_rows(truth: Truth) -> Rows:
+    return Rows([[len(ids) - 1] for ids in truth.sequences])
 
 
-def coefficient(logits: torch.Tensor, target: list[int]) -> torch.Tensor:
-    against = logits.mean(-1) if len(target) == 1 else logits[..., target[1]]
-    return logits[..., target[0]] - against
+def padded_sets(sets: list[list[list[int]]], device: torch.device) -> torch.Tensor:
+    """[n, set, member], with -1 for a missing member."""
+    most = max(len(members) for row in sets for members in row)
+    return torch.tensor(
+        [[ids + [-1] * (most - len(ids)) for ids in row] for row in sets], device=device
+    )
+
+
+def of_members(values: torch.Tensor, sets: torch.Tensor) -> torch.Tensor:
+    """[..., n, V] -> [..., n, set, member], with -inf for a missing member."""
+    index = sets.clamp_min(0).flatten(-2).expand(*values.shape[:-1], -1)
+    return values.gather(-1, index).unflatten(-1, sets.shape[-2:]).masked_fill(sets < 0, -torch.inf)
+
+
+class Targets:
+    """One for each sequence. An empty one is the model's top token at that sequence's row."""
+
+    def __init__(
+        self, network: Network, truth: Truth, targets: list[list[list[int]]], rows: Rows
+    ) -> None:
+        self.network, device = network, network.devices[network.depth]
+        chunks = spans(rows.count, network.limits["head_rows"])
+        self.top = torch.cat([truth.output(network, rows, at).argmax(-1) for at in chunks]).tolist()
+        self.sets = [target or [[top]] for target, top in zip(targets, self.top, strict=True)]
+        self.ids = padded_sets([[target[0], target[-1]] for target in self.sets], device)
+        self.is_contrast = torch.tensor([len(target) == 2 for target in self.sets], device=device)
+        self.each = torch.arange(len(targets), device=device)
+
+    def from_logits(
+        self, logits: torch.Tensor, owners: torch.Tensor, weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """[n, V] -> [n]. With ``weights`` for the members, a set's logit is linear in theirs."""
+        members = of_members(logits, self.ids[owners])
+        if weights is None:
+            values = members.logsumexp(-1)
+        else:
+            values = (members.nan_to_num(torch.nan, torch.inf, 0) * weights[owners]).sum(-1)
+        return values[:, 0] - torch.where(self.is_contrast[owners], values[:, 1], logits.mean(-1))
+
+    def from_states(
+        self, x: torch.Tensor, owners: torch.Tensor, weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Final states [..., d], and each one's sequence -> [...]."""
+        flat, owners = x.reshape(-1, x.shape[-1]), owners.expand(x.shape[:-1]).flatten()
+        pieces = [
+            self.from_logits(self.network.logits(flat[at]), owners[at], weights)
+            for at in spans(len(flat), self.network.limits["head_rows"])
+        ]
+        return torch.cat(pieces).view(x.shape[:-1])
+
+    def weights(self, x: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+        """Each member's share of its set at the final states [n, d]: the logsumexp's gradient."""
+        return of_members(self.network.logits(x), self.ids[owners]).softmax(-1)
 
 
 def divergence(log_true: torch.Tensor, log_other: torch.Tensor) -> torch.Tensor:

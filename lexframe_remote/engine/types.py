@@ -117,9 +117,12 @@ class Limits(TypedDict):
 
 
 class EditStep(TypedDict):
-    """``onward`` is the first of all remaining positions. A patch's value is ``source``'s."""
+    """``onward`` is the first of all remaining positions. A patch's value is its ``sources``' mean.
 
-    kind: Literal["write", "state", "add"]
+    "project" sets the coordinates along ``basis``, which ``dual`` reads: to zero, unless it swaps.
+    """
+
+    kind: Literal["write", "state", "project", "add"]
     layer: int
     sequence: int
     positions: list[int]
@@ -128,8 +131,13 @@ class EditStep(TypedDict):
     part: NotRequired[str]
     head: NotRequired[int | None]
     propagate: NotRequired[bool]
-    source: NotRequired[list[int]]
-    source_positions: NotRequired[list[int]]
+    sources: NotRequired[list[list[int]]]
+    source_positions: NotRequired[list[list[int]]]
+    pooled: NotRequired[bool]  # one mean over all of those positions
+    swaps: NotRequired[bool]
+    basis: NotRequired[torch.Tensor]
+    dual: NotRequired[torch.Tensor]
+    coordinates: NotRequired[torch.Tensor]
 
 
 class Pass(TypedDict):

@@ -37,8 +37,8 @@ def state_bytes(architecture: Architecture, tokens: int) -> int:
     return 4 * tokens * architecture["width"] * (architecture["depth"] + 1)
 
 
-def batch_tokens(architecture: Architecture, budget: int) -> int:
-    return max(1, min(LARGEST_BATCH_TOKENS, budget // 8 // state_bytes(architecture, 1)))
+def batch_tokens(architecture: Architecture, budget: int, arrays: int = 1) -> int:
+    return max(1, min(arrays * LARGEST_BATCH_TOKENS, budget // 8 // state_bytes(architecture, 1)))
 
 
 def plan_limits(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,33 +37,44 @@ class Piece:
     slots: list[int]
 
 
-def prepare(prompt: Resolved, subject: Subject) -> Item:
-    edits, length = prompt.edits, len(prompt.prompt)
-    extent = Extent(length, length)
+def prepare(prompt: Resolved, subject: Subject, reach: int | None = None) -> Item:
+    edits, extent = prompt.edits, Extent(prompt.prompt, reach or len(prompt.prompt))
     if prompt.generation is not None:
-        extent = Extent(len(prompt.generation.prompt), subject.max_length)
+        extent = Extent(prompt.generation.prompt, subject.max_length)
         carried = prompt.generation.edits
         edits = [*carried, *beyond_carried(edits, carried, extent, subject)]
     compiled = compile_edits(edits, extent, subject)
-    return Item(prompt.prompt, prompt.positions, compiled, extent.prompt)
+    return Item(prompt.prompt, prompt.positions, compiled, len(extent.prompt))
 
 
 def batches_of(items: list[Item], subject: Subject) -> list[list[Piece]]:
     """Similar lengths go together. A prompt with a function edit goes alone, unpadded."""
-    most = budget.batch_tokens(subject.architecture, subject.memory_budget)
     pieces = [piece for index, item in enumerate(items) for piece in _pieces(index, item)]
-    alone = [[piece] for piece in pieces if items[piece.item].edits.functions]
-    shared = [piece for piece in pieces if not items[piece.item].edits.functions]
-    batches: list[list[Piece]] = []
-    tokens = 0
-    for piece in sorted(shared, key=lambda piece: len(piece.ids)):
-        padded = (len(batches[-1]) + 1) * len(piece.ids) if batches else most + 1
-        tokens += len(piece.ids)
-        if padded > most or padded > max(SMALL_BATCH_TOKENS, MOST_PADDING * tokens):
+    kinds = [at if items[piece.item].edits.functions else -1 for at, piece in enumerate(pieces)]
+    batches = by_length([len(piece.ids) for piece in pieces], subject, kinds, arrays=1)
+    return [[pieces[at] for at in batch] for batch in batches]
+
+
+def by_length(
+    costs: list[int], subject: Subject, kinds: Sequence[int] = (), arrays: int = 4
+) -> list[list[int]]:
+    """Batches of indices, each of one kind, with the costliest last.
+
+    A cost counts the states kept for each layer, of which a token takes ``arrays``.
+    """
+    most = budget.batch_tokens(subject.architecture, subject.memory_budget, arrays)
+    kinds = kinds or [0] * len(costs)
+    batches: list[list[int]] = []
+    total = 0
+    for index in sorted(range(len(costs)), key=lambda index: (kinds[index], costs[index])):
+        joins = batches and kinds[batches[-1][0]] == kinds[index]
+        padded = (len(batches[-1]) + 1) * costs[index] if joins else most + 1
+        total += costs[index]
+        if padded > most or padded > max(arrays * SMALL_BATCH_TOKENS, MOST_PADDING * total):
             batches.append([])
-            tokens = len(piece.ids)
-        batches[-1].append(piece)
-    return batches + alone
+            total = costs[index]
+        batches[-1].append(index)
+    return batches
 
 
 def batch_task(program: Program, batch: list[Piece], items: list[Item], **more: Any) -> Task:

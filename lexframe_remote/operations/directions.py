@@ -30,6 +30,7 @@ from ..text.edits import Add, as_vectors
 from ..text.resolving import Resolved, listed_tokens, resolve
 from .plan import Outcome, Plan, Result, as_asked
 from .spelling import doubts_about
+from .targets import target_of
 
 # From 0.01 to 1 times |x|, twelve to a decade.
 STEERING_STEPS = np.geomspace(0.01, 1, 25).tolist()
@@ -43,13 +44,15 @@ def plan_directions(
     tokens: Any,
     method: str,
     layers: Any,
-    position: int,
+    position: Any,
     solver: str | None,
 ) -> Plan[Directions]:
     resolved = resolve(prompt, fitted.subject, positions=position)
     arguments, fields = _at_state(resolved, method)
     tokens = listed_tokens(tokens)
-    ids = [resolved.spell(token).id for token in tokens]
+    ids = [each for token in tokens for each in resolved.spell(token).ids]
+    if len(ids) > len(tokens):
+        raise InputError("A direction is of one token, not of a set. List the set's tokens.")
     if not ids:
         raise InputError("No token is given. Give at least one.")
     chosen = resolve_layers(layers, fitted.subject.depth)
@@ -84,7 +87,7 @@ def plan_steering(
     layer: int,
     direction: str,
     method: str,
-    position: int,
+    position: Any,
     solver: str,
     top_k: int,
 ) -> Plan[Steering]:
@@ -98,7 +101,7 @@ def plan_steering(
         "solver": solver if is_basis else None,
     }
     arguments |= shared | {
-        "toward": None if toward is None else resolved.spell(toward).id,
+        "members": [] if toward is None else list(resolved.spell(toward).ids),
         "steps": STEERING_STEPS,
         "top_k": whole_number(top_k, "top_k", 1, vocabulary.size),
     }
@@ -125,7 +128,7 @@ def assemble_steering(outcome: Outcome) -> Steering:
     ids = result["ids"][[0, index + 1]].numpy()
     return Steering(
         info=outcome.info(),
-        target=outcome.target([result["toward"], result["top"]]),
+        target=target_of(outcome, [[result["toward"]], [result["top"]]]),
         flipped=flipped,
         step=step if flipped else np.nan,
         side=float(sides[index]) if flipped else np.nan,
@@ -144,7 +147,7 @@ def plan_vector_reading(
     vectors: Any,
     layer: int,
     prompt: Any,
-    position: int,
+    position: Any,
     mode: str,
     scale: float,
     method: str,

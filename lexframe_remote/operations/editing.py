@@ -7,27 +7,35 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..backends.base import Subject
 from ..engine.types import Feature
 from ..errors import InputError
-from ..support.selection import parse_indices, plain, resolve_index, resolve_indices, whole_number
-from ..text.edits import Ablate, Add, Edit, Patch, describe_edit
-from ..text.resolving import resolve_source
+from ..support.selection import plain, resolve_indices, whole_number
+from ..text import places
+from ..text.edits import Ablate, Add, Declared, Edit, Patch, Remove, Swap, describe_edit
+from ..text.prompts import Tokenized
+from ..text.resolving import naming_origin, resolve, resolve_source
+
+Step = dict[str, Any]
+
+# Of the largest singular value: a direction below this is rounding, not part of a span.
+SMALLEST_DIRECTION = 1e-5
 
 
 @dataclass(frozen=True)
 class Extent:
-    """Negative positions count back from ``prompt``; others may go up to ``reach``."""
+    """Names and negative positions count within ``prompt``; others may go up to ``reach``."""
 
-    prompt: int
+    prompt: Tokenized
     reach: int
 
 
 @dataclass(frozen=True)
 class CompiledEdits:
-    steps: list[dict[str, Any]]
+    steps: list[Step]
     functions: list[Any]
     descriptions: tuple[str, ...]
 
@@ -35,7 +43,7 @@ class CompiledEdits:
         writes = [step for step in self.steps if step["kind"] == "write"]
         return needs_for(bool(writes), any(step["head"] is not None for step in writes))
 
-    def for_sequence(self, index: int) -> list[dict[str, Any]]:
+    def for_sequence(self, index: int) -> list[Step]:
         return [step | {"sequence": index} for step in self.steps]
 
 
@@ -49,11 +57,7 @@ def beyond_carried(
     """The edits that a generation does not carry already, however they are spelt."""
 
     def effect(edit: Edit) -> Any:
-        if callable(edit):
-            return edit
-        return [
-            step | {"value": plain(step.get("value"))} for step in _steps(edit, extent, subject)
-        ]
+        return edit if callable(edit) else list(map(_comparable, _steps(edit, extent, subject)))
 
     unmatched, new = [effect(edit) for edit in carried], []
     for edit in edits:
@@ -65,127 +69,177 @@ def beyond_carried(
 
 
 def compile_edits(edits: list[Edit], extent: Extent, subject: Subject) -> CompiledEdits:
-    steps = []
-    for edit in edits:
-        if isinstance(edit, Ablate | Patch | Add):
-            steps += _steps(edit, extent, subject)
+    steps = [step for edit in edits if not callable(edit) for step in _steps(edit, extent, subject)]
     _refuse_conflicts(steps, extent)
     functions = [edit for edit in edits if callable(edit)]
     return CompiledEdits(sorted(steps, key=_turn), functions, tuple(map(describe_edit, edits)))
 
 
-def source_positions(
-    chosen: Any, position: Any, count: int, prompt_length: int, source_length: int
-) -> list[int]:
-    """One for each of ``count`` positions. Unless chosen, the same selection in the source."""
-    if chosen is None:
-        parsed = parse_indices(position, "position") if isinstance(position, str) else [position]
-        if prompt_length != source_length and any(map(_depends_on_length, parsed)):
-            raise InputError(
-                f"The prompt has {prompt_length} tokens and the source {source_length}, so their "
-                "positions do not pair up. Give the positions in both as numbers."
-            )
-        chosen = position
-    found = resolve_indices(chosen, source_length, "source position")
-    if len(found) not in (1, count):
-        raise InputError(
-            f"{len(found)} source positions cannot fill {count} positions. Give as many, or one."
-        )
-    return found * (count // len(found))
-
-
-def write_layer(layer: Any, depth: int) -> int:
-    if (found := resolve_index(layer, depth + 1, "layer")) == 0:
-        raise InputError(
-            f"Layer 0 is the embedding, which no part writes. Choose from 1 to {depth}."
-        )
-    return found
-
-
-def _depends_on_length(item: Any) -> bool:
-    """A range with one end counted from the start and the other from the end."""
-    if not isinstance(item, slice):
-        return False
-    return ((item.start or 0) < 0) != (item.stop is None or item.stop < 0)
-
-
-def _steps(edit: Ablate | Patch | Add, extent: Extent, subject: Subject) -> list[dict[str, Any]]:
-    step = _where(edit.position, extent)
-    if isinstance(edit, Add):
-        if edit.vector.shape != (subject.width,):
-            raise InputError(
-                f"The vector has shape {edit.vector.shape}, and this model's states have "
-                f"({subject.width},). Give one vector of that size."
-            )
-        layer = resolve_index(edit.layer, subject.depth + 1, "layer")
-        return [step | {"kind": "add", "layer": layer, "value": torch.tensor(edit.vector)}]
-
-    step |= _source(edit, step, extent, subject) if isinstance(edit, Patch) else {"value": 0.0}
+def _steps(edit: Declared, extent: Extent, subject: Subject) -> list[Step]:
+    where = _where(edit.position, extent, subject)
+    layers = resolve_indices(edit.layer, subject.depth + 1, "layer")
+    if len(set(layers)) < len(layers):
+        raise InputError(f"An edit names a layer twice in {edit.layer!r}. Name each once.")
+    if isinstance(edit, Add | Remove | Swap):
+        changes = _vector_steps(edit, len(layers), subject.width)
+        return [where | change | {"layer": k} for k, change in zip(layers, changes, strict=True)]
+    if isinstance(edit, Patch):
+        where |= _source(edit, where, extent, subject)
+    else:
+        where |= {"value": 0.0} if edit.mean is None else _mean(edit, where, subject)
     if edit.part == "state":
-        layer = resolve_index(edit.layer, subject.depth + 1, "layer")
-        return [step | {"kind": "state", "layer": layer}]
-    layer = write_layer(edit.layer, subject.depth)
-    last_head = subject.architecture["layers"][layer - 1]["heads"] - 1
-    if edit.head is not None and last_head < 0:
+        return [where | {"kind": "state", "layer": layer} for layer in layers]
+    if 0 in layers:
+        raise InputError(
+            f"Layer 0 is the embedding, which no part writes. Choose from 1 to {subject.depth}."
+        )
+    where |= {"kind": "write", "propagate": bool(edit.propagate)}
+    return [
+        where | {"layer": layer, "head": head, "part": part}
+        for layer in layers
+        for head in _heads(edit.head, layer, subject)
+        for part in (("attention", "mlp") if edit.part == "layer" else (edit.part,))
+    ]
+
+
+def _heads(chosen: Any, layer: int, subject: Subject) -> list[int | None]:
+    if (chosen := plain(chosen)) is None:
+        return [None]
+    last = subject.architecture["layers"][layer - 1]["heads"] - 1
+    if last < 0:
         raise InputError(f"Layer {layer} of this model has no heads. Edit its whole write.")
-    step |= {
-        "kind": "write",
-        "layer": layer,
-        "head": None if edit.head is None else whole_number(edit.head, "The head", 0, last_head),
-        "propagate": bool(edit.propagate),
-    }
-    parts = ("attention", "mlp") if edit.part == "layer" else (edit.part,)
-    return [step | {"part": part} for part in parts]
+    heads = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+    return list(dict.fromkeys(whole_number(head, "The head", 0, last) for head in heads or [[]]))
 
 
-def _where(position: Any, extent: Extent) -> dict[str, Any]:
-    if isinstance(position, str) and position == "all":
-        return {"positions": [], "onward": 0}
-    if isinstance(position, str) and position == "generated":
-        return {"positions": [], "onward": extent.prompt - 1}
-    found = resolve_indices(position, extent.prompt, "position", extent.reach)
+def _vector_steps(edit: Add | Remove | Swap, count: int, width: int) -> list[Step]:
+    """One for each of ``count`` layers."""
+
+    def for_each_layer(vectors: np.ndarray, axes: int) -> np.ndarray:
+        if (
+            vectors.shape[-1:] != (width,)
+            or not vectors.size
+            or (vectors.ndim > axes and vectors.shape[:-axes] != (count,))
+        ):
+            raise InputError(
+                f"The vector has shape {vectors.shape}, and this model's states have ({width},). "
+                f"Give one of that size, or one for each of the {count} layers."
+            )
+        return np.broadcast_to(vectors, (count, *vectors.shape[-axes:]))
+
+    if isinstance(edit, Add):
+        return [
+            {"kind": "add", "value": torch.tensor(each)} for each in for_each_layer(edit.vector, 1)
+        ]
+    if isinstance(edit, Remove):
+        spans = for_each_layer(np.atleast_2d(edit.vectors), 2)
+    else:
+        spans = np.stack([for_each_layer(edit.first, 1), for_each_layer(edit.second, 1)], axis=1)
+    steps = []
+    for basis in spans.astype(float):
+        lengths = np.linalg.norm(basis, axis=1, keepdims=True)
+        if not lengths.all():
+            raise InputError("A vector is zero, and has no direction. Leave it out.")
+        dual = np.linalg.pinv(basis / lengths, SMALLEST_DIRECTION) / lengths.T
+        if isinstance(edit, Swap) and not np.allclose(basis @ dual, np.eye(2), atol=1e-3):
+            raise InputError("The two vectors of a Swap are parallel. Give different directions.")
+        tensors = {"basis": torch.tensor(basis).float(), "dual": torch.tensor(dual).float()}
+        steps.append({"kind": "project", "swaps": isinstance(edit, Swap), **tensors})
+    return steps
+
+
+def _where(position: Any, extent: Extent, subject: Subject) -> Step:
+    if isinstance(position, str) and position in ("all", "generated"):
+        return {"positions": [], "onward": 0 if position == "all" else len(extent.prompt) - 1}
+    located = places.locate(position, extent.prompt, subject.vocabulary)
+    found = resolve_indices(located, len(extent.prompt), "position", extent.reach)
     if len(set(found)) < len(found):
         raise InputError(f"An edit names a position twice in {position!r}. Name each once.")
     return {"positions": found, "onward": None}
 
 
-def _source(edit: Patch, step: dict[str, Any], extent: Extent, subject: Subject) -> dict[str, Any]:
-    resolved, in_source = resolve_source(edit.source, subject, edit.source_position)
-    source = resolved.ids
-    position, positions = edit.position, step["positions"]
-    if step["onward"] is not None:
-        position = -1 if step["onward"] else "all"
-        if in_source is not None or step["onward"]:
-            chosen = position if in_source is None else in_source
-            single = resolve_indices(chosen, len(source), "source position")
+def _source(edit: Patch, where: Step, extent: Extent, subject: Subject) -> Step:
+    source, chosen = resolve_source(edit.source, subject, edit.source_position)
+    selection, positions, lengths = (
+        edit.position,
+        where["positions"],
+        (len(extent.prompt), len(source.prompt)),
+    )
+    chosen = places.locate(chosen, source.prompt, subject.vocabulary)
+    if where["onward"] is not None:
+        selection = -1 if where["onward"] else "all"
+        if chosen is not None or where["onward"]:
+            single = resolve_indices(
+                selection if chosen is None else chosen, lengths[1], "source position"
+            )
             if len(single) == 1:  # one value serves every position, the new ones too
-                return {"source": source, "source_positions": single}
-        positions = list(range(step["onward"], extent.prompt))
-    paired = source_positions(in_source, position, len(positions), extent.prompt, len(source))
-    return {"source": source, "source_positions": paired, "positions": positions, "onward": None}
+                return {"sources": [source.ids], "source_positions": [single]}
+        positions = list(range(where["onward"], lengths[0]))
+    if chosen is None and places.has_names(selection):
+        chosen = places.pair(extent.prompt, selection, source.prompt, None, subject.vocabulary)[0]
+        if places.UNPAIRED in chosen:
+            raise places.unpaired(*lengths)
+    if chosen is None and lengths[0] != lengths[1] and places.depends_on_length(selection):
+        raise places.unpaired(*lengths)
+    paired = places.in_source(selection if chosen is None else chosen, len(positions), lengths[1])
+    return {
+        "sources": [source.ids],
+        "source_positions": [paired],
+        "positions": positions,
+        "onward": None,
+    }
 
 
-def _turn(step: dict[str, Any]) -> tuple[int, bool, bool]:
+def _mean(edit: Ablate, where: Step, subject: Subject) -> Step:
+    """A mean's prompts may be those of a data set, so their targets and sources are no fault."""
+    selection = edit.position if where["onward"] is None else -1 if where["onward"] else "all"
+    prompts = []
+    for index, prompt in enumerate(edit.mean or ()):
+        with naming_origin(prompt, f"Prompt {index + 1} of the mean"):
+            prompts.append(
+                resolve(prompt, subject, positions=selection, source=None, target=None, track=None)
+            )
+    positions = [prompt.positions for prompt in prompts]
+    is_pooled = where["onward"] is not None or {len(each) for each in positions} != {
+        len(where["positions"])
+    }
+    return {
+        "sources": [prompt.ids for prompt in prompts],
+        "source_positions": positions,
+        "pooled": is_pooled,
+    }
+
+
+def _comparable(step: Step) -> Step:
+    return {key: plain(value) for key, value in step.items()}
+
+
+def _turn(step: Step) -> tuple[int, bool, bool]:
     """Heads before whole parts and patches before ablations, however the caller listed them."""
-    kind = ("write", "state", "add").index(step["kind"])
-    return kind, step.get("head") is None, "source" not in step
+    kind = ("write", "state", "project", "add").index(step["kind"])
+    return kind, step.get("head") is None, "sources" not in step
 
 
-def _refuse_conflicts(steps: list[dict[str, Any]], extent: Extent) -> None:
+def _refuse_conflicts(steps: list[Step], extent: Extent) -> None:
     """A patch sets a value, so another that sets the same place would make order matter."""
 
-    def covered(step: dict[str, Any]) -> set[int]:
-        onward = extent.reach if step["onward"] is None else step["onward"]
-        return {*step["positions"], *range(onward, extent.reach)}
+    def overlap(one: Step, other: Step) -> bool:
+        def covers(step: Step, position: int) -> bool:
+            return position in step["positions"] or (
+                step["onward"] is not None and position >= step["onward"]
+            )
+
+        tried = [*one["positions"], *other["positions"], extent.reach - 1]
+        return any(covers(one, position) and covers(other, position) for position in tried)
 
     for patch, other in itertools.permutations(steps, 2):
         same_part = all(patch.get(key) == other.get(key) for key in ("kind", "layer", "part"))
-        if "source" not in patch or not same_part or patch == other:
+        if "sources" not in patch or not same_part or patch == other:
             continue
-        both_patch = "source" in other and patch.get("head") == other.get("head")
+        both_patch = "sources" in other and patch.get("head") == other.get("head")
         hides_head = patch.get("head") is None and other.get("head") is not None
-        if (both_patch or hides_head) and covered(patch) & covered(other):
+        if (both_patch or hides_head) and overlap(patch, other):
             raise InputError(
-                f"A Patch and another edit both set the {patch.get('part', 'state')} of layer "
-                f"{patch['layer']} at one position. Keep one of them."
+                f"A Patch or mean and another edit both set the {patch.get('part', 'state')} of "
+                f"layer {patch['layer']} at one position. Keep one of them."
             )

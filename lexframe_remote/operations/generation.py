@@ -43,7 +43,7 @@ def plan_generation(
         seed = whole_number(seed, "seed", 0, 2**63 - 1)
     elif temperature > 0:
         seed = secrets.randbits(32)  # recorded, so that the sample can be drawn again
-    compiled = compile_edits(listed, Extent(len(tokenized), len(tokenized) + count), subject)
+    compiled = compile_edits(listed, Extent(tokenized, len(tokenized) + count), subject)
     arguments = {
         "ids": resolved.ids,
         "edits": compiled.for_sequence(0),

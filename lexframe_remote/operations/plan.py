@@ -11,7 +11,6 @@ import numpy as np
 from ..backends.base import Task
 from ..engine.types import Answer, Feature
 from ..results.base import Info
-from ..results.interventions import Target
 from ..text.tokens import Vocabulary
 
 Result = TypeVar("Result")
@@ -52,9 +51,6 @@ class Outcome:
         derivatives = " and ".join(routes) if routes else None
         notes = self.notes.get(method or "", {})
         return replace(self.base_info, method=method, derivatives=derivatives, **notes, **more)
-
-    def target(self, ids: list[int]) -> Target:
-        return Target(ids, self.vocabulary.texts(ids))
 
     def numbers(self, tensor: Any) -> np.ndarray:
         return tensor.float().numpy()

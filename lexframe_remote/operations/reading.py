@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,99 +15,95 @@ from ..fitting.supply import Fitted
 from ..models.budget import require_few_tokens
 from ..results.readings import Comparison, Reading
 from ..results.vectors import States, states_with_info
-from ..support.methods import method_named
+from ..support.methods import DEFAULT_METHODS, method_named, resolve_method, resolve_methods
 from ..support.selection import resolve_layers, whole_number
-from ..text.answers import Answer
-from ..text.resolving import Resolved, Spelt, naming_origin, resolve
+from ..text.resolving import resolve
 from .batching import Item, batch_task, batches_of, needs_of, prepare, row_owners, rows_by_item
+from .many import Entry, Many, fixed
 from .plan import Outcome, Plan, as_asked
-from .spelling import doubts_about
+from .spelling import Doubt, doubts_about
 
-# A window is read before the next is begun. A remote one is a request, with its own upload.
-WINDOW_PROMPTS = {"local": 64, "remote": 512}
-WINDOW_TOKENS = {"local": 1024, "remote": 16_384}
-WINDOW_TOP_TOKENS = 10**7
 LONG_WORK_PASSES = 100
 
 
 @dataclass(frozen=True)
-class Entry:
-    resolved: Resolved
+class ReadEntry(Entry):
+    """``watched`` has sets of ids for each position: what follows there, then what is tracked."""
+
     item: Item
-    tracked: list[Spelt]
+    watched: list[list[list[int]]]
 
 
-class Reader:
-    """Holds one call's options, checked once, for any number of prompts."""
+def by_one_method(
+    fitted: Fitted, *, order: Any = None, method: str | None = None, **options: Any
+) -> Reader:
+    return Reader(fitted, methods=[resolve_method(method, order)], kind="read_many", **options)
 
+
+class Reader(Many[ReadEntry]):
     def __init__(
         self,
         fitted: Fitted,
-        methods: list[str],
+        *,
+        methods: Any = DEFAULT_METHODS,
+        kind: str = "compare_many",
         layers: Any = None,
         positions: Any = -1,
         top_k: int = 5,
         track: Any = (),
         edits: Any = (),
     ) -> None:
-        self.fitted, self.subject, self.methods = fitted, fitted.subject, methods
+        super().__init__(fitted)
+        self.kind, self.methods = kind, resolve_methods(methods)
         self.layers = resolve_layers(layers, self.subject.depth)
         self.top_k = whole_number(top_k, "top_k", 1, self.subject.vocabulary.size)
-        self.positions, self.track, self.edits = (
-            list(each) if isinstance(each, Iterator) else each for each in (positions, track, edits)
+        self.positions, self.track, self.edits = map(fixed, (positions, track, edits))
+
+    def entry(self, prompt: Any) -> ReadEntry:
+        """A prompt's target is tracked, before any other token."""
+        resolved = resolve(
+            prompt,
+            self.subject,
+            positions=self.positions,
+            track=self.track,
+            edits=self.edits,
+            target=None,
+        )
+        states = len(self.methods) * len(self.layers) * len(resolved.positions)
+        require_few_tokens(states, self.top_k, self.subject.memory_budget)
+        named = {
+            spelt.name: spelt for spelt in map(resolved.spell, resolved.target + resolved.track)
+        }
+        following, sets = [*resolved.ids[1:], 0], [list(spelt.ids) for spelt in named.values()]
+        watched = [[[following[position]], *sets] for position in resolved.positions]
+        item = prepare(resolved, self.subject)
+        return ReadEntry(resolved, list(named.values()), states * self.top_k, item, watched)
+
+    def context_of(self, entry: ReadEntry) -> dict[str, Any]:
+        return {
+            "prompt": entry.item.prompt,
+            "positions": entry.item.positions,
+            "edits": entry.item.edits.descriptions,
+            "tracked": [(spelt.name, *spelt.ids) for spelt in entry.tokens],
+            "first_of": [spelt.first_of for spelt in entry.tokens],
+            "has_target": bool(entry.resolved.target),
+        }
+
+    def doubts(self, entries: list[ReadEntry]) -> list[Doubt]:
+        prompts = (entry.resolved for entry in entries)
+        return doubts_about(
+            (each, max(each.positions), each.target + each.track) for each in prompts
         )
 
-    def entry(self, prompt: Any) -> Entry:
-        taken: dict[str, Any] = {
-            "positions": self.positions,
-            "track": self.track,
-            "edits": self.edits,
-        }
-        resolved = resolve(prompt, self.subject, **taken)
-        with naming_origin(prompt):
-            states = len(self.methods) * len(self.layers) * len(resolved.positions)
-            require_few_tokens(states, self.top_k, self.subject.memory_budget)
-            tracked = {spelt.name: spelt for spelt in map(resolved.spell, resolved.track)}
-            return Entry(resolved, prepare(resolved, self.subject), list(tracked.values()))
-
-    def entries(self, prompts: Iterable[Any], tells: bool = True) -> Iterator[Entry]:
-        """With ``tells``, one notice at the end says how many answers got a space."""
-        answers = spaced = 0
-        for index, prompt in enumerate(prompts):
-            with naming_origin(prompt, f"Prompt {index + 1}"):
-                entry = self.entry(prompt)
-            answers += sum(isinstance(token, Answer) for token in entry.resolved.track)
-            spaced += sum(spelt.got_space for spelt in entry.tracked)
-            yield entry
-        if spaced and tells:
-            self.subject.reporter.say_once(
-                f"{spaced} of {answers} answers got a space in front, as in running text. "
-                "--answers as-typed adds none."
-            )
-
-    def windows(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-        place = "remote" if self.subject.is_remote else "local"
-        window: list[Entry] = []
-        tokens = kept = 0
-        for entry in entries:
-            window.append(entry)
-            tokens += len(entry.item.prompt)
-            kept += len(self.methods) * len(self.layers) * len(entry.item.positions) * self.top_k
-            is_full = len(window) >= WINDOW_PROMPTS[place] or tokens >= WINDOW_TOKENS[place]
-            if is_full or kept >= WINDOW_TOP_TOKENS:
-                yield window
-                window, tokens, kept = [], 0, 0
-        if window:
-            yield window
-
-    def plan(self, kind: str, entries: list[Entry]) -> Plan[Any]:
+    def plan(self, kind: str, entries: list[ReadEntry]) -> Plan[Any]:
         items = [entry.item for entry in entries]
         layers = sorted(set(self.layers))
-        columns = 1 + max((len(entry.tracked) for entry in entries), default=0)
+        columns = max((len(entry.watched[0]) for entry in entries), default=0)
         batches = batches_of(items, self.subject)
         tasks = []
         for batch in batches:
-            watched = [_watched(entries[p.item], slot, columns) for p in batch for slot in p.slots]
+            rows = [entries[piece.item].watched[slot] for piece in batch for slot in piece.slots]
+            watched = [sets + [[0]] * (columns - len(sets)) for sets in rows]
             options = {"layers": layers, "methods": self.methods, "top_k": self.top_k}
             tasks.append(batch_task(read, batch, items, **options, watched=watched))
         context = {
@@ -117,22 +112,12 @@ class Reader:
                 method: self.fitted.defined_layers(method, self.layers) for method in self.methods
             },
             "owners": row_owners(batches),
-            "prompts": [
-                {
-                    "prompt": entry.item.prompt,
-                    "positions": entry.item.positions,
-                    "edits": entry.item.edits.descriptions,
-                    "tracked": [(spelt.name, spelt.id) for spelt in entry.tracked],
-                    "first_of": [spelt.first_of for spelt in entry.tracked],
-                }
-                for entry in entries
-            ],
+            "prompts": list(map(self.context_of, entries)),
         }
-        doubts = doubts_about(
-            (entry.resolved, max(entry.item.positions), entry.resolved.track) for entry in entries
-        )
         self._tell_of_long_work(items)
-        return Plan(kind, tasks, context, self.methods, layers, needs_of(items), doubts)
+        return Plan(
+            kind, tasks, context, self.methods, layers, needs_of(items), self.doubts(entries)
+        )
 
     def _tell_of_long_work(self, items: list[Item]) -> None:
         """A recurrent mixer runs a whole sequence for each position that it is asked at."""
@@ -156,7 +141,8 @@ def assemble_readings(outcome: Outcome) -> list[Reading]:
     return [comparison.first for comparison in assemble_comparisons(outcome)]
 
 
-def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
+def joined_readings(outcome: Outcome) -> dict[str, dict[str, np.ndarray]]:
+    """By method and name, [layer, the rows of all batches, ...]."""
     context = outcome.context
     order = as_asked(context["layers"])
     joined: dict[str, dict[str, np.ndarray]] = {}
@@ -167,6 +153,11 @@ def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
             array = (array.long().numpy() if name == "ids" else outcome.numbers(array))[order]
             array[~np.array(defined)] = -1 if name == "ids" else np.nan
             joined[method][name] = array
+    return joined
+
+
+def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
+    context, joined = outcome.context, joined_readings(outcome)
     output = {
         name: torch.cat([result["output"][name] for result in outcome.results]).numpy()
         for name in ("ids", "probs")
@@ -201,13 +192,6 @@ def assemble_states(outcome: Outcome) -> States:
     return states_with_info(outcome.numbers(states[rows]), info)
 
 
-def _watched(entry: Entry, slot: int, columns: int) -> list[int]:
-    """The token that follows, then the tracked ones. Zeros fill the rest."""
-    ids, position = entry.item.prompt.ids, entry.item.positions[slot]
-    following = int(ids[position + 1]) if position + 1 < len(ids) else 0
-    return [following, *(spelt.id for spelt in entry.tracked), *[0] * columns][:columns]
-
-
 def _reading(
     outcome: Outcome,
     method: str,
@@ -218,8 +202,8 @@ def _reading(
 ) -> Reading:
     texts = outcome.vocabulary.texts
     arrays = {name: array[:, rows] for name, array in arrays.items()}
-    tracked_ids = np.array([token for _, token in entry["tracked"]], dtype=np.int64)
-    names = [name if isinstance(name, str) else texts(name).item() for name, _ in entry["tracked"]]
+    sets = tuple(tuple(members) for _, *members in entry["tracked"])
+    names = [name if isinstance(name, str) else texts(name).item() for name, *_ in entry["tracked"]]
     tracked = slice(1, 1 + len(names))
     is_last = np.array(entry["positions"]) == len(entry["prompt"]) - 1
     return Reading(
@@ -237,11 +221,13 @@ def _reading(
         output_ids=output["ids"][rows].astype(np.int64),
         output_tokens=texts(output["ids"][rows]),
         output_probs=output["probs"][rows],
-        tracked_ids=tracked_ids,
-        tracked_tokens=texts(tracked_ids),
+        tracked_ids=np.array([members[0] for members in sets], dtype=np.int64),
+        tracked_tokens=np.array(list(map(outcome.vocabulary.name_of, sets)), dtype=object),
         tracked_names=np.array(names, dtype=object),
         tracked_probability=arrays["probability"][..., tracked],
         tracked_rank=arrays["rank"][..., tracked],
         tracked_coefficient=arrays["coefficient"][..., tracked],
         tracked_first_of=tuple(entry.get("first_of", ())),
+        tracked_members=sets,
+        has_target=entry.get("has_target", False),
     )

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from . import attribution, directions, generation, patching, reading
+from . import attribution, directions, generation, patching, reading, scoring
+from .many import Many
 from .plan import Outcome
 from .spelling import warn_of_likelier_twins
 
@@ -18,18 +19,34 @@ class Operation(NamedTuple):
     assemble: Callable[[Outcome], Any]
 
 
+def _single(assemble: Callable[[Outcome], list[Any]]) -> Callable[[Outcome], Any]:
+    return lambda outcome: assemble(outcome)[0]
+
+
 OPERATIONS = {
-    "read": Operation("Reading", lambda outcome: reading.assemble_readings(outcome)[0]),
-    "compare": Operation("Reading", lambda outcome: reading.assemble_comparisons(outcome)[0]),
+    "read": Operation("Reading", _single(reading.assemble_readings)),
+    "compare": Operation("Reading", _single(reading.assemble_comparisons)),
     "read_many": Operation("Reading", reading.assemble_readings),
     "compare_many": Operation("Reading", reading.assemble_comparisons),
     "states": Operation("Reading states", reading.assemble_states),
-    "attribute": Operation("Attributing", attribution.assemble_attribution),
-    "patch": Operation("Patching", patching.assemble_patching),
+    "attribute": Operation("Attributing", _single(attribution.assemble_attributions)),
+    "attribute_many": Operation("Attributing", attribution.assemble_attributions),
+    "patch": Operation("Patching", _single(patching.assemble_patchings)),
+    "patch_many": Operation("Patching", patching.assemble_patchings),
+    "score": Operation("Scoring", _single(scoring.assemble_scores)),
+    "score_many": Operation("Scoring", scoring.assemble_scores),
     "directions": Operation("", directions.assemble_directions),
     "steer": Operation("", directions.assemble_steering),
     "read_vectors": Operation("", directions.assemble_vector_reading),
     "generate": Operation("Generating", generation.assemble_generation),
+}
+# Those that take any number of prompts, each as what checks its options.
+MANY: dict[str, Callable[..., Many[Any]]] = {
+    "read": reading.by_one_method,
+    "compare": reading.Reader,
+    "attribute": attribution.Attributor,
+    "patch": patching.Patcher,
+    "score": scoring.Scorer,
 }
 
 

@@ -1,6 +1,22 @@
 """Results: immutable objects of NumPy arrays, which need neither the model nor torch."""
 
 from ..support.records import load, save_result
-from . import interventions, readings, study, vectors  # each makes its classes storable
+from . import (  # each makes its classes storable
+    interventions,
+    readings,
+    score,
+    study,
+    summary,
+    vectors,
+)
 
-__all__ = ["interventions", "load", "readings", "save_result", "study", "vectors"]
+__all__ = [
+    "interventions",
+    "load",
+    "readings",
+    "save_result",
+    "score",
+    "study",
+    "summary",
+    "vectors",
+]

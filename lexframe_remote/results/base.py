@@ -10,6 +10,7 @@ from typing import Any, Self
 from ..errors import InputError, import_extra
 from ..support.files import PathLike
 from ..support.records import Frozen, jsonable, load, save_result, storable
+from ..text.prompts import Tokenized
 from ..version import JSON_SCHEMA, VERSION
 
 
@@ -86,8 +87,45 @@ class Result(Frozen):
 
 class Plottable(Result):
     def plot(self, kind: str | None = None) -> Any:
-        """A matplotlib figure. Readings have the kinds "grid", "tracked" and "kl"."""
+        """A matplotlib figure. Readings have the kinds "grid", "tracked", "rank" and "kl"."""
         return view("plots:figure_of")(self, kind)
+
+
+class Measured(Plottable):
+    """One prompt's result by layer, which a summary can take."""
+
+    prompt: Tokenized
+    layers: Any
+
+    def measures(self) -> dict[str, Any]:
+        """The fields of which a summary gives means."""
+        raise NotImplementedError
+
+    def is_correct(self) -> bool:
+        """Whether the model gets this prompt right."""
+        raise NotImplementedError
+
+    def setting(self) -> list[Any]:
+        """What results must share for their mean to have a meaning."""
+        info = self.info
+        made = [
+            info.model,
+            info.revision,
+            info.method,
+            info.calibration_fingerprint,
+            info.lens_fingerprint,
+        ]
+        return [type(self), *made, bool(info.edits), self.layers.tolist()]
+
+
+def with_columns(row: dict[str, Any], prompt: Tokenized) -> dict[str, Any]:
+    """The caller's columns come first. One that shares a name with ours gets a prefix."""
+    carried = {}
+    for name, value in prompt.columns.items():
+        while name in row or name in carried:
+            name = f"input_{name}"
+        carried[name] = value
+    return carried | row
 
 
 def view(name: str) -> Any:

@@ -8,29 +8,62 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import InputError
 from ..support.records import Frozen, jsonable, storable
 from ..support.selection import WRITE_PARTS
 from ..text.edits import Add, Edit
 from ..text.prompts import Continuation, Tokenized
-from .base import Info, Plottable, Result
+from .base import Info, Measured, Result, with_columns
 
 
 @storable
 @dataclass(frozen=True, eq=False)
 class Target(Frozen):
-    """One token, measured against the mean logit, or a contrast of two."""
+    """One token or set, measured against the mean logit, or a contrast of two.
+
+    ``ids`` has each set's first member. ``first_of`` is the whole answer, where that is longer.
+    """
 
     ids: np.ndarray | Any
     tokens: np.ndarray
+    members: tuple[tuple[int, ...], ...] = ()
+    first_of: tuple[str | None, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        return jsonable({"ids": self.ids, "tokens": self.tokens})
+        sets = {"members": self.members} if any(len(each) > 1 for each in self.members) else {}
+        longer = {"first_of": self.first_of} if any(self.first_of) else {}
+        return jsonable({"ids": self.ids, "tokens": self.tokens} | sets | longer)
 
 
-class ByBlock(Plottable):
-    """Effects of the parts of layers, which papers number by block."""
+class ByBlock(Measured):
+    """Effects of the parts of layers, which papers number by block.
+
+    ``alignment`` says how a source's positions were paired, and ``top_id`` is the model's answer.
+    """
 
     layers: np.ndarray
+    target: Target
+    base: float
+    top_id: int | None
+
+    def is_correct(self) -> bool:
+        if len(self.target.ids) == 2:
+            return self.base > 0
+        if self.top_id is None:
+            raise InputError("This stored result does not hold the model's answer. Run it again.")
+        return self.top_id in self.target.members[0]
+
+    def setting(self) -> list[Any]:
+        kind = [getattr(self, name, None) for name in ("part", "linear")]
+        return [*super().setting(), *kind, self.caption, list(self.measures())]
+
+    def _fields(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def _row(self, cells: dict[str, Any]) -> dict[str, Any]:
+        target, against = [*self.target.tokens, None][:2]
+        about = {"prompt": self.prompt.text, "target": target, "against": against}
+        return with_columns(cells | about, self.prompt)
 
     @property
     def blocks(self) -> np.ndarray:
@@ -77,6 +110,12 @@ class Attribution(ByBlock):
     parts: tuple[str, ...] = WRITE_PARTS
     embedding: float | None = None
     bias: float | None = None
+    source_position: int | None = None
+    alignment: str | None = None
+    top_id: int | None = None
+
+    def measures(self) -> dict[str, Any]:
+        return self._fields("base", "effects", "head_effects")
 
     @property
     def caption(self) -> str:
@@ -97,7 +136,7 @@ class Attribution(ByBlock):
                 cells += [("head", *pair) for pair in enumerate(self.head_effects[i])]
             for part, head, effect in cells:
                 place = {"layer": layer, "block": layer - 1, **_part_columns(layer, part, head)}
-                yield place | {"effect": float(effect)}
+                yield self._row(place | {"effect": float(effect)})
 
 
 @storable
@@ -117,11 +156,16 @@ class Patching(ByBlock):
     source: float
     layers: np.ndarray
     positions: np.ndarray
-    source_positions: np.ndarray
+    source_positions: np.ndarray  # -1 where the source has no counterpart; effects are NaN there
     effects: np.ndarray  # [layer, position]: patched minus base
     kl: np.ndarray  # [layer, position]: from the unpatched output to the patched
     head_effects: np.ndarray | None  # [layer, position, head]
     head_kl: np.ndarray | None
+    alignment: str | None = None
+    top_id: int | None = None
+
+    def measures(self) -> dict[str, Any]:
+        return self._fields("base", "source", "effects", "kl", "head_effects", "head_kl")
 
     @property
     def caption(self) -> str:
@@ -138,15 +182,17 @@ class Patching(ByBlock):
                 pairs = zip(self.head_effects[i, j], self.head_kl[i, j], strict=True)
                 cells += [("head", head, *pair) for head, pair in enumerate(pairs)]
             for part, head, effect, kl in cells:
-                yield {
-                    "layer": layer,
-                    "block": layer - 1,
-                    "position": position,
-                    "input_token": self.prompt.tokens[position],
-                    **_part_columns(layer, part, head),
-                    "effect": float(effect),
-                    "kl": float(kl),
-                }
+                yield self._row(
+                    {
+                        "layer": layer,
+                        "block": layer - 1,
+                        "position": position,
+                        "input_token": self.prompt.tokens[position],
+                        **_part_columns(layer, part, head),
+                        "effect": float(effect),
+                        "kl": float(kl),
+                    }
+                )
 
 
 @storable

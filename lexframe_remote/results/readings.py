@@ -11,15 +11,18 @@ import numpy as np
 from ..errors import InputError
 from ..support.files import PathLike
 from ..support.records import jsonable, storable
-from ..support.selection import whole_number
+from ..support.selection import plain, whole_number
 from ..text.prompts import Tokenized
+from ..text.token_sets import AnyOf, Word
 from ..text.tokens import Token
-from .base import Info, Plottable, view
+from .base import Info, Measured, Plottable, view, with_columns
+
+Tracked = Token | Word | AnyOf
 
 
 @storable
 @dataclass(frozen=True, eq=False, repr=False)
-class Reading(Plottable):
+class Reading(Measured):
     """One method's reading. Where a lens lacks a layer, numbers are NaN, ids -1 and tokens ""."""
 
     info: Info
@@ -49,30 +52,55 @@ class Reading(Plottable):
     tracked_coefficient: np.ndarray
     # [tracked]: the whole answer, where the token is only its first, and else None
     tracked_first_of: tuple[str | None, ...] = ()
+    # [tracked]: the ids of a set, whose first is in ``tracked_ids``
+    tracked_members: tuple[tuple[int, ...], ...] = ()
+    has_target: bool = False  # whether the first tracked token is the prompt's target
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole = self.tracked_first_of or (None,) * len(self.tracked_ids)
         object.__setattr__(self, "tracked_first_of", whole)
+        sets = self.tracked_members or tuple((token,) for token in self.tracked_ids.tolist())
+        object.__setattr__(self, "tracked_members", sets)
 
-    def probability(self, token: Token) -> np.ndarray:
+    def probability(self, token: Tracked) -> np.ndarray:
         """Of a tracked token, [layer, position]."""
         return self.tracked_probability[..., self._column(token)]
 
-    def rank(self, token: Token) -> np.ndarray:
+    def rank(self, token: Tracked) -> np.ndarray:
         """Of a tracked token, [layer, position]. The top token has rank 1."""
         return self.tracked_rank[..., self._column(token)]
 
-    def coefficient(self, token: Token) -> np.ndarray:
+    def coefficient(self, token: Tracked) -> np.ndarray:
         """A tracked token's logit minus the mean logit, before any soft cap: [layer, position]."""
         return self.tracked_coefficient[..., self._column(token)]
 
-    def first_layer(self, token: Token, *, top: int = 1, settled: bool = False) -> np.ndarray:
+    def first_layer(self, token: Tracked, *, top: int = 1, settled: bool = False) -> np.ndarray:
         """The first layer read at which a tracked token is among the ``top``: [position].
 
         NaN if there is none. With ``settled``, it must stay there in every later layer read.
         """
-        ranks = self.rank(token)
+        return self._arrival(self.rank(token), top, settled)
+
+    def measures(self) -> dict[str, Any]:
+        arrivals = [
+            self._arrival(ranks, 1, False) for ranks in np.moveaxis(self.tracked_rank, 2, 0)
+        ]
+        fields = {
+            name: getattr(self, name) for name in ("kl", "tracked_probability", "tracked_rank")
+        }
+        return fields | {"first_layer": np.reshape(arrivals, (-1, len(self.positions))).T}
+
+    def is_correct(self) -> bool:
+        positions, last = self.positions.tolist(), len(self.prompt) - 1
+        if last not in positions or not (self.has_target or len(self.tracked_ids) == 1):
+            raise InputError(
+                "To tell which prompts the model gets right, a reading needs the last position and "
+                "one answer. Read that position, and track one token or give a target."
+            )
+        return self.output_ids[positions.index(last), 0] in self.tracked_members[0]
+
+    def _arrival(self, ranks: np.ndarray, top: int, settled: bool) -> np.ndarray:
         order = [i for i in np.argsort(self.layers) if not np.isnan(ranks[i]).all()]
         if not order:
             return np.full(len(self.positions), np.nan)
@@ -108,7 +136,7 @@ class Reading(Plottable):
                         "rank": _whole(rank),
                         "first_of": first_of,
                     }
-                    yield _with_columns(row, self.prompt)
+                    yield with_columns(row, self.prompt)
 
     def to_json(self) -> dict[str, Any]:
         return self.as_comparison().to_json()
@@ -124,11 +152,14 @@ class Reading(Plottable):
         shape = f"{len(self.layers)} layers, {len(self.positions)} positions"
         return f"<Reading {self.info.method} of {self.prompt.text[:40]!r}: {shape}>"
 
-    def _column(self, token: Token) -> int:
+    def _column(self, token: Tracked) -> int:
+        token = repr(token) if isinstance(token, Word | AnyOf) else token
         by_text = isinstance(token, str)
-        for known in (self.tracked_names, self.tracked_tokens) if by_text else (self.tracked_ids,):
-            if token in known.tolist():
-                return int(known.tolist().index(token))
+        key: Any = token if by_text else (plain(token),)
+        names = [self.tracked_names.tolist(), self.tracked_tokens.tolist()]
+        for known in names if by_text else [list(self.tracked_members)]:
+            if key in known:
+                return int(known.index(key))
         raise InputError(f"{token!r} was not tracked. Read again with track=[{token!r}].")
 
 
@@ -186,16 +217,6 @@ def _whole(rank: float) -> int | float:
     return float(rank) if np.isnan(rank) else int(rank)
 
 
-def _with_columns(row: dict[str, Any], prompt: Tokenized) -> dict[str, Any]:
-    """The caller's columns come first. One that shares a name with ours gets a prefix."""
-    carried = {}
-    for name, value in prompt.columns.items():
-        while name in row or name in carried:
-            name = f"input_{name}"
-        carried[name] = value
-    return carried | row
-
-
 def _reading_json(reading: Reading) -> dict[str, Any]:
     def ranks(array: np.ndarray) -> list[list[int | float]]:
         return [[_whole(rank) for rank in row] for row in array]
@@ -209,6 +230,7 @@ def _reading_json(reading: Reading) -> dict[str, Any]:
             "coefficient": reading.tracked_coefficient[..., column],
         }
         | ({"first_of": whole} if whole else {})
+        | ({"members": members} if len(members := reading.tracked_members[column]) > 1 else {})
         for column, (token_id, whole) in enumerate(
             zip(reading.tracked_ids, reading.tracked_first_of, strict=True)
         )

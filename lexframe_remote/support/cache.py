@@ -19,7 +19,7 @@ from .storage import home, read_header
 
 Stored = TypeVar("Stored")
 
-REMAKEABLE = ("calibrations", "lenses", "studies")
+REMAKEABLE = ("calibrations", "lenses", "studies", "runs")
 KINDS = (*REMAKEABLE, "jobs")
 OWN_NAME = re.compile(
     r"\.?(?P<stem>(\w+-)?[0-9a-f]{16}(-v\d+)?)(\.(safetensors|partial|states|result))?(\.\w+\.tmp)?"

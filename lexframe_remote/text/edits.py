@@ -1,9 +1,12 @@
-"""Edits to the model's forward pass, and the contrast of two tokens."""
+"""Edits to the model's forward pass, and the contrast of two tokens.
+
+Every edit takes one layer or several, and a position may be a name such as ``At("Paris")``.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,36 +14,46 @@ import numpy as np
 from ..errors import InputError
 from ..support.records import storable
 from ..support.selection import PATCH_PARTS, WRITE_PARTS, Indices, one_of
-from .tokens import Token
+from .places import At
+
+Positions: TypeAlias = Indices | At | Sequence[int | At]
 
 
+@storable
 @dataclass(frozen=True)
 class Contrast:
     """A target: the logit of ``token`` minus that of ``against``."""
 
-    token: Token
-    against: Token
+    token: Any
+    against: Any
 
 
 @storable
 @dataclass(frozen=True)
 class Ablate:
-    """Remove a write: the whole "layer"'s, the "attention"'s, the "mlp"'s or one head's.
+    """Remove a write: the whole "layer"'s, the "attention"'s, the "mlp"'s or some heads'.
 
     The write is subtracted after the layer, as attribution does. With ``propagate`` it is
-    zeroed where it is made, so the layer's MLP sees the change.
+    zeroed where it is made, so the layer's MLP sees the change. With ``mean``, it becomes the mean
+    write of those prompts at the same ``position``, or for "all" over all of their tokens.
     """
 
-    layer: int
+    layer: Indices
     part: str = "layer"
     _: KW_ONLY
-    position: Indices = -1
-    head: int | None = None
+    position: Positions = -1
+    head: int | Sequence[int] | None = None
     propagate: bool = False
+    mean: Sequence[Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         one_of(self.part, WRITE_PARTS, "part")
         _require_attention_for_head(self)
+        if self.mean is not None:
+            is_list = isinstance(self.mean, Iterable) and not isinstance(self.mean, str)
+            object.__setattr__(self, "mean", tuple(self.mean) if is_list else ())
+            if not self.mean:
+                raise InputError("A mean is over a list of prompts. Give at least one, in a list.")
 
 
 @storable
@@ -52,13 +65,13 @@ class Patch:
     write, unless ``propagate`` is off.
     """
 
-    layer: int
+    layer: Indices
     source: Any
     _: KW_ONLY
     part: str = "state"
-    position: Indices = -1
-    source_position: Indices | None = None
-    head: int | None = None
+    position: Positions = -1
+    source_position: Positions | None = None
+    head: int | Sequence[int] | None = None
     propagate: bool = True
 
     def __post_init__(self) -> None:
@@ -66,25 +79,65 @@ class Patch:
         _require_attention_for_head(self)
 
 
-@storable
-@dataclass(frozen=True, eq=False)
-class Add:
-    """Add a vector to the state after a layer."""
+class VectorEdit:
+    """Its fields between the layer and the position are arrays, and are shown by their norms."""
 
-    layer: int
-    vector: Any
-    _: KW_ONLY
-    position: Indices = -1
+    layer: Indices
+    position: Positions
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "vector", as_vectors(self.vector))
+        for name in self._arrays():
+            object.__setattr__(self, name, as_vectors(getattr(self, name)))
 
     def __repr__(self) -> str:
-        norm = np.linalg.norm(self.vector)
-        return f"Add(layer={self.layer}, vector=<norm {norm:.6g}>, position={self.position!r})"
+        norms = ", ".join(
+            f"{name}=<norm {np.linalg.norm(getattr(self, name)):.6g}>" for name in self._arrays()
+        )
+        return f"{type(self).__name__}(layer={self.layer}, {norms}, position={self.position!r})"
+
+    def _arrays(self) -> list[str]:
+        return [name for name in vars(self) if name not in ("layer", "position")]
 
 
-Edit: TypeAlias = Ablate | Patch | Add | Callable[[Any], Any]
+@storable
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(VectorEdit):
+    """Add a vector to the state after a layer: [d], or one for each layer."""
+
+    layer: Indices
+    vector: Any
+    _: KW_ONLY
+    position: Positions = -1
+
+
+@storable
+@dataclass(frozen=True, eq=False, repr=False)
+class Remove(VectorEdit):
+    """The state loses its part in a span: of [d], [vector, d] or [layer, vector, d]."""
+
+    layer: Indices
+    vectors: Any
+    _: KW_ONLY
+    position: Positions = -1
+
+
+@storable
+@dataclass(frozen=True, eq=False, repr=False)
+class Swap(VectorEdit):
+    """The state's coordinates along two vectors change places. Each is [d], or one for each layer.
+
+    They are held at the unedited pass's values, swapped, since live swaps would undo each other.
+    """
+
+    layer: Indices
+    first: Any
+    second: Any
+    _: KW_ONLY
+    position: Positions = -1
+
+
+Declared: TypeAlias = Ablate | Patch | Add | Remove | Swap
+Edit: TypeAlias = Declared | Callable[[Any], Any]
 
 
 def as_vectors(vectors: Any) -> np.ndarray:
@@ -107,13 +160,17 @@ def as_vectors(vectors: Any) -> np.ndarray:
 def listed_edits(edits: Any) -> list[Edit]:
     edits = list(edits) if isinstance(edits, Iterable) else [] if edits is None else [edits]
     for edit in edits:
-        if isinstance(edit, type) or not (isinstance(edit, Ablate | Patch | Add) or callable(edit)):
-            raise InputError(f"{edit!r} is no edit. Give an Ablate, a Patch, an Add or a function.")
+        if isinstance(edit, type) or not (isinstance(edit, Declared) or callable(edit)):
+            raise InputError(
+                f"{edit!r} is no edit. Give an Ablate, Patch, Add, Remove or Swap, or a function."
+            )
     return list(edits)
 
 
 def describe_edit(edit: Edit) -> str:
-    if isinstance(edit, Ablate | Patch | Add):
+    if isinstance(edit, Ablate) and edit.mean is not None:
+        return f"{edit!r} to the mean of {len(edit.mean)} prompts"
+    if isinstance(edit, Declared):
         return repr(edit)
     return f"function {getattr(edit, '__qualname__', type(edit).__name__)}"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol
@@ -11,8 +10,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..support.records import Frozen, jsonable, storable
-from ..support.selection import Indices, plain, resolve_index
-from .tokens import Token, Vocabulary
+from ..support.selection import plain
+from .tokens import Vocabulary
 
 
 @storable
@@ -26,8 +25,10 @@ class Prompt:
 
     text: Any
     _: KW_ONLY
-    track: Sequence[Token] | None = None
-    positions: Indices | None = None
+    track: Sequence[Any] | None = None
+    positions: Any = None
+    source: Any = None
+    target: Any = None
     edits: Sequence[Any] | None = None
     columns: Mapping[str, Any] | None = None
     origin: str | None = None
@@ -97,21 +98,6 @@ def content_of(prompt: Any) -> Any:
 def is_chat(content: Any) -> bool:
     is_list = isinstance(content, list | tuple) and bool(content)
     return is_list and all(isinstance(item, Mapping) for item in content)
-
-
-def find(prompt: Tokenized, text: str, occurrence: int | None, vocabulary: Vocabulary) -> list[int]:
-    whole, spans = vocabulary.spans(prompt.text, prompt.ids.tolist())
-    wanted: Any = text if isinstance(whole, str) else text.encode()
-    matches = [match.span() for match in re.finditer(re.escape(wanted), whole)] if text else []
-    if not matches:
-        raise InputError(f"{text!r} is not in the prompt. Check its spelling and letter case.")
-    if occurrence is not None:
-        matches = [matches[resolve_index(occurrence, len(matches), "occurrence")]]
-    return [
-        position
-        for position, (start, end) in enumerate(spans)
-        if any(start < match_end and match_start < end for match_start, match_end in matches)
-    ]
 
 
 def _text_and_ids(

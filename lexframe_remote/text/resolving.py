@@ -10,22 +10,32 @@ from typing import Any
 from ..errors import InputError, warn
 from ..support.selection import plain, resolve_indices
 from .answers import Answer, needs_space
-from .edits import Edit, listed_edits
+from .edits import Contrast, Edit, listed_edits
+from .places import locate
 from .prompts import Continuation, Prompt, TextSide, Tokenized, content_of, is_chat, tokenize
+from .token_sets import AnyOf, Word
 from .tokens import Vocabulary
 
 # What a ``Prompt`` may override. Its other fields are used when it is tokenized.
-OVERRIDES = {"positions": "positions", "track": "tracked tokens", "edits": "edits"}
+OVERRIDES = {
+    "positions": "positions",
+    "track": "tracked tokens",
+    "edits": "edits",
+    "source": "a source",
+    "target": "a target",
+}
 
 
 @dataclass(frozen=True)
 class Spelt:
-    """A token as the caller named it. ``first_of`` is the whole answer, if that has more tokens."""
+    """A token or a set, as the caller named it. ``first_of`` is the whole answer, if that has more
+    tokens. ``got_space`` is None for what is no answer.
+    """
 
     name: str | int
-    id: int
+    ids: tuple[int, ...]
     first_of: str | None = None
-    got_space: bool = False
+    got_space: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,8 @@ class Resolved:
     positions: list[int]
     track: list[Any]
     edits: list[Edit]
+    source: Any
+    target: list[Any]  # none, one, or the two of a contrast
     generation: Continuation | None
     opens_reply: bool
 
@@ -58,15 +70,29 @@ class Resolved:
         is_at_start = self.opens_reply or self.vocabulary.is_control(self.prompt.ids[-1])
         return not is_at_start and needs_space(self.prompt.text, word)
 
-    def spell(self, token: Any) -> Spelt:
+    def spell(self, token: Any, is_whole: bool = False) -> Spelt:
+        """``is_whole`` says that the caller will use an answer's other tokens too."""
+        if isinstance(token, Word):
+            if not (ids := token.ids(self.vocabulary)):
+                raise InputError(
+                    f"No spelling of {token.text!r} is one token. Follow its first token as an "
+                    "Answer (without --any-spelling), or score it whole."
+                )
+            return Spelt(repr(token), tuple(ids))
+        if isinstance(token, AnyOf):
+            members = [self.spell(member) for member in token.tokens]
+            ids = list(dict.fromkeys(each for member in members for each in member.ids))
+            wholes = "|".join(member.first_of for member in members if member.first_of)
+            spaces = [member.got_space for member in members if member.got_space is not None]
+            return Spelt(repr(token), tuple(ids), wholes or None, any(spaces) if spaces else None)
         if not isinstance(token, Answer):
-            return Spelt(plain(token), self.vocabulary.id_of(token))
+            return Spelt(plain(token), (self.vocabulary.id_of(token),))
         got_space = not token.as_typed and self.needs_space(token.text)
         text = " " * got_space + token.text
         first, *others = self.vocabulary.continuation(text, after=self.prompt.text)
-        if others and self.vocabulary.text(first).isspace():
+        if others and not is_whole and self.vocabulary.text(first).isspace():
             warn("The first token of some answers is a bare space, which says little about them.")
-        return Spelt(text, first, text if others else None, got_space)
+        return Spelt(text, (first,), text if others else None, got_space)
 
 
 def resolve(prompt: Any, subject: TextSide, *, is_text: bool = False, **taken: Any) -> Resolved:
@@ -102,12 +128,22 @@ def resolve(prompt: Any, subject: TextSide, *, is_text: bool = False, **taken: A
             prompt=tokenized,
             vocabulary=subject.vocabulary,
             selection=selection,
-            positions=resolve_indices(selection, len(tokenized), "position"),
+            positions=resolve_indices(
+                locate(selection, tokenized, subject.vocabulary), len(tokenized), "position"
+            ),
             track=listed_tokens(taken.get("track")),
             edits=listed_edits(taken.get("edits")),
+            source=taken.get("source"),
+            target=_sides_of(taken.get("target")),
             generation=generation,
             opens_reply=is_chat(content) and content[-1]["role"] != "assistant",
         )
+
+
+def _sides_of(target: Any) -> list[Any]:
+    if isinstance(target, Contrast):
+        return [target.token, target.against]
+    return [] if target is None else [target]
 
 
 def resolve_source(source: Any, subject: TextSide, chosen: Any) -> tuple[Resolved, Any]:
@@ -142,6 +178,6 @@ def listed_tokens(tokens: Any) -> list[Any]:
         return [] if tokens is None else [tokens]
     listed = [plain(token) for token in tokens]
     for token in listed:
-        if not isinstance(token, str | int | Answer):
+        if not isinstance(token, str | int | Answer | Word | AnyOf):
             raise InputError(f"{token!r} is no token. Give a flat list of token texts or ids.")
     return listed

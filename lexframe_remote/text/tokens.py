@@ -59,6 +59,10 @@ class Vocabulary:
         texts = [self.text(token) for token in ids.ravel().tolist()]
         return np.array(texts, dtype=object).reshape(ids.shape)
 
+    def name_of(self, members: Iterable[int]) -> str:
+        """Of a set of tokens."""
+        return "|".join(map(self.text, members))
+
     def decode(self, ids: Iterable[int]) -> str:
         if self._spelling == "other":
             return str(self.tokenizer.decode(list(ids)))

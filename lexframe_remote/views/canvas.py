@@ -13,12 +13,13 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter
 
 from ..errors import warn
-from .text import escape
+from .text import escape, shorten, visible
 
 # Okabe and Ito's colours, each with its own dash, so that no reader needs the colour alone.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":")
 BASE_FONT = "DejaVu Sans"
+MOST_LABELS = 64
 
 
 class Picture(Figure):
@@ -46,6 +47,14 @@ def layer_axis(axes: Any) -> None:
     axes.set_xlabel("layer")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def label_positions(axes: Any, result: Any) -> None:
+    """The columns of an image, by token and position. Of very many, only some get a label."""
+    count, tokens = len(result.positions), result.prompt.tokens[result.positions]
+    ticks = range(count - 1, -1, -max(1, -(-count // MOST_LABELS)))
+    labels = [f"{shorten(visible(tokens[j]), 12)} {result.positions[j]}" for j in ticks]
+    axes.set_xticks(ticks, labels, rotation=90, fontsize=7)
 
 
 def kl_scale(axes: Any) -> None:

@@ -9,12 +9,20 @@ import numpy as np
 
 from ..results.interventions import Attribution, Patching
 from ..results.study import Study
-from .canvas import COLOURS, Picture, kl_scale, layer_axis, line_styles, new_figure
+from .canvas import (
+    COLOURS,
+    MOST_LABELS,
+    Picture,
+    kl_scale,
+    label_positions,
+    layer_axis,
+    line_styles,
+    new_figure,
+)
 from .sheet import full_scale
-from .text import block_label, inert, method_title, shorten, target_title, visible
+from .text import block_label, inert, method_title, target_title
 
 SIGNED_SHADES = "RdBu"
-MOST_LABELS = 64
 
 
 def attribution(result: Attribution) -> Picture:
@@ -31,11 +39,11 @@ def attribution(result: Attribution) -> Picture:
         each.spines[["top", "right"]].set_visible(False)
     if result.head_effects is not None:
         extent = (-0.5, result.head_effects.shape[1] - 0.5, 0.5, len(result.layers) + 0.5)
-        _signed_image(axes[3], result.head_effects, "effect (logits)", extent=extent)
+        signed_image(axes[3], result.head_effects, "effect (logits)", extent=extent)
         axes[3].set(title="heads", xlabel="head")
         axes[3].xaxis.get_major_locator().set_params(integer=True)
-    _label_layers(axes[0], result.layers, result.layers)
-    _caption(figure, result.caption)
+    label_layers(axes[0], result.layers, result.layers)
+    caption(figure, result.caption)
     figure.suptitle(f"Effect on {target_title(result.target)}, {method_title(result.info.method)}")
     return figure
 
@@ -46,15 +54,12 @@ def patching(result: Patching) -> Picture:
     figure = new_figure(width + 3 * has_heads, max(3.8, 2.3 + 0.13 * len(result.layers)))
     ratios = [width, 3][: 1 + has_heads]
     axes = figure.subplots(1, len(ratios), sharey=True, squeeze=False, width_ratios=ratios)[0]
-    _signed_image(axes[0], result.effects, "change (logits)")
-    ticks = range(count - 1, -1, -max(1, -(-count // MOST_LABELS)))
-    tokens = result.prompt.tokens[result.positions]
-    labels = [f"{shorten(visible(tokens[j]), 12)} {result.positions[j]}" for j in ticks]
-    axes[0].set_xticks(ticks, labels, rotation=90, fontsize=7)
-    _label_layers(axes[0], range(len(result.layers)), result.layers)
-    _caption(figure, result.caption)
+    signed_image(axes[0], result.effects, "change (logits)")
+    label_positions(axes[0], result)
+    label_layers(axes[0], range(len(result.layers)), result.layers)
+    caption(figure, result.caption)
     if result.head_effects is not None:
-        _signed_image(axes[1], result.head_effects[:, -1], "change (logits)")
+        signed_image(axes[1], result.head_effects[:, -1], "change (logits)")
         axes[1].set_xlabel(f"head, at position {result.positions[-1]}")
         axes[1].xaxis.get_major_locator().set_params(integer=True)
     figure.suptitle(f"Patching the {result.part}: {target_title(result.target)}", fontsize=10)
@@ -88,16 +93,16 @@ def study(result: Study) -> Picture:
     return figure
 
 
-def _label_layers(axes: Any, places: Any, layers: np.ndarray) -> None:
+def label_layers(axes: Any, places: Any, layers: np.ndarray) -> None:
     axes.set_yticks(places, [f"{layer} ({block_label(layer)})" for layer in layers], fontsize=7)
     axes.set_ylabel("layer (block)")
 
 
-def _caption(figure: Picture, text: str) -> None:
+def caption(figure: Picture, text: str) -> None:
     figure.supxlabel(textwrap.fill(text, int(15 * figure.get_figwidth())), fontsize=8)
 
 
-def _signed_image(axes: Any, values: np.ndarray, label: str, **options: Any) -> None:
+def signed_image(axes: Any, values: np.ndarray, label: str, **options: Any) -> None:
     limit = full_scale(values)
     options |= {"vmin": -limit, "vmax": limit, "aspect": "auto", "origin": "lower"}
     axes.set_facecolor("#bbbbbb")  # shows through undefined cells

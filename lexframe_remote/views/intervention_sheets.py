@@ -38,6 +38,11 @@ def attribution_sheets(result: Attribution, width: int) -> Iterator[Sheet]:
     form = "linear form" if result.linear else "difference"
     how = f"{method_title(result.info.method)}, {form}"
     notes = [result.caption]
+    if result.source is not None and result.alignment:
+        notes.append(
+            f"Position {result.position} is paired with the source's {result.source_position}, "
+            f"by {result.alignment}."
+        )
     if result.embedding is not None:
         how = "direct attribution"
         notes.append(
@@ -55,6 +60,7 @@ def patching_sheets(result: Patching, width: int) -> Iterator[Sheet]:
     target = target_title(result.target)
     ends = f"{target} is {result.base:+.2f} here, and {result.source:+.2f} in the source"
     source = f"source: {prompt_line(result.source_prompt.text)}"
+    source += f" (paired by {result.alignment})" if result.alignment else ""
     yield Sheet([*_heading(result), source, ends, result.caption])
     tables = {
         f"Change in the target when the {result.part} is patched": (result.effects, "+z.2f"),

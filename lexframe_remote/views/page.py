@@ -22,8 +22,7 @@ def write_page(comparisons: list[Comparison], path: PathLike) -> None:
     readings = [reading for comparison in comparisons for reading in comparison.values()]
     tokens: dict[int, str] = {}
     for each in readings:
-        for ids, texts in ((each.ids, each.tokens), (each.tracked_ids, each.tracked_tokens)):
-            tokens.update(zip(ids.ravel().tolist(), texts.ravel(), strict=True))
+        tokens.update(zip(each.ids.ravel().tolist(), each.tokens.ravel(), strict=True))
     data = {
         "tokens": {token: visible(text) for token, text in tokens.items()},
         "prompts": [_prompt(comparison) for comparison in comparisons],
@@ -43,7 +42,8 @@ def _prompt(comparison: Comparison) -> dict[str, Any]:
         "positions": first.positions,
         "inputs": [visible(token) for token in first.prompt.tokens[first.positions]],
         "answers": first.output_ids[:, 0],
-        "tracked": first.tracked_ids,
+        "tracked": [ids[0] if len(ids) == 1 else None for ids in first.tracked_members],
+        "names": list(map(visible, first.tracked_tokens)),
         "methods": [_method(reading) for reading in comparison.values()],
     }
 
@@ -58,4 +58,5 @@ def _method(reading: Reading) -> dict[str, Any]:
         "probs": rounded(reading.probs),
         "kl": rounded(reading.kl),
         "tracked": rounded(reading.tracked_probability),
+        "ranks": reading.tracked_rank,
     }

@@ -8,13 +8,22 @@ import numpy as np
 
 from ..errors import InputError, warn
 from ..results.readings import Comparison, Reading
-from .canvas import Picture, kl_scale, layer_axis, line_styles, new_figure
+from .canvas import (
+    MOST_LABELS,
+    Picture,
+    kl_scale,
+    label_positions,
+    layer_axis,
+    line_styles,
+    new_figure,
+)
 from .text import method_title, prompt_line, shorten, visible
 
 # More columns than this cannot be read at the width of a page.
 MOST_POSITIONS = 24
 CELL_WIDTH, CELL_HEIGHT = 0.62, 0.17
 SHADES = "Blues"
+WORST_RANK = 10_000
 
 
 def grid(comparison: Comparison) -> Picture:
@@ -48,6 +57,8 @@ def grid(comparison: Comparison) -> Picture:
     for each, (title, content) in zip(axes, panels.items(), strict=True):
         image = _draw_grid(each, content, 16 if len(shown) == 1 else 9)
         each.set_title(title, fontsize=9)
+    if len(shown) < len(first.positions):
+        figure.supxlabel(f"The last {len(shown)} of {len(first.positions)} positions", fontsize=8)
     label = "probability\n(bold: the model's answer)"
     figure.colorbar(
         image, ax=axes, label=label, shrink=min(1, 1.5 / len(panels)), aspect=40, pad=0.01
@@ -58,8 +69,7 @@ def grid(comparison: Comparison) -> Picture:
 def tracked(comparison: Comparison) -> Picture:
     """At the last position that was read."""
     first = comparison.first
-    if not len(first.tracked_ids):
-        raise InputError("No token was tracked. Read again with --track (track=).")
+    _require_tracked(first)
     figure = new_figure(max(5, 1.2 + 2.4 * len(comparison)), 3)
     axes = figure.subplots(1, len(comparison), sharey=True, squeeze=False)[0]
     for each, (method, reading) in zip(axes, comparison.items(), strict=True):
@@ -77,6 +87,34 @@ def tracked(comparison: Comparison) -> Picture:
     return _titled(figure, first)
 
 
+def rank(comparison: Comparison) -> Picture:
+    """Each tracked token's rank by layer and position, for each method. All positions are shown."""
+    first = comparison.first
+    _require_tracked(first)
+    count, tokens = len(first.positions), first.tracked_tokens
+    width, height = max(3.0, 0.6 + 0.16 * min(count, MOST_LABELS)), 1.3 + 0.06 * len(first.layers)
+    panels = [(method, column) for column in range(len(tokens)) for method in comparison]
+    across = len(comparison) if width * len(comparison) < 13 else 1
+    figure = new_figure(1.5 + width * across, 1 + height * len(panels) / across)
+    axes = figure.subplots(len(panels) // across, across, sharex=True, sharey=True, squeeze=False)
+    for each, (method, column) in zip(axes.flat, panels, strict=True):
+        ranks = comparison[method].tracked_rank[..., column]
+        each.set_facecolor("#bbbbbb")
+        image = each.imshow(
+            ranks, "viridis_r", "log", aspect="auto", vmin=1, vmax=WORST_RANK, origin="lower"
+        )
+        each.set_title(
+            f"{shorten(visible(tokens[column]), 24)}, {method_title(method)}", fontsize=9
+        )
+        label_positions(each, first)
+    rows = range(0, len(first.layers), -(-len(first.layers) // 8))
+    for each in axes[:, 0]:
+        each.set_yticks(rows, first.layers[rows], fontsize=7)
+        each.set_ylabel("layer")
+    figure.colorbar(image, ax=axes, label="rank", extend="max", format="{x:g}").ax.invert_yaxis()
+    return _titled(figure, first)
+
+
 def kl(comparison: Comparison) -> Picture:
     figure = new_figure(5, 3.2)
     axes = figure.subplots()
@@ -86,6 +124,11 @@ def kl(comparison: Comparison) -> Picture:
     axes.set_ylabel("mean KL from the output (nats)")
     axes.legend(frameon=False, fontsize=8)
     return _titled(figure, comparison.first)
+
+
+def _require_tracked(reading: Reading) -> None:
+    if not len(reading.tracked_ids):
+        raise InputError("No token was tracked. Read again with --track (track=).")
 
 
 def _draw_grid(axes: Any, columns: list[tuple[Reading, int, str]], room: int) -> Any:

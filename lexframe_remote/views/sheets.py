@@ -7,12 +7,15 @@ from typing import Any
 
 from ..results.interventions import Attribution, Generation, Patching, Steering
 from ..results.readings import Comparison, Reading
+from ..results.score import Score
 from ..results.study import Study
+from ..results.summary import Summary
 from ..results.vectors import Directions, VectorReading
 from . import intervention_sheets as interventions
 from .reading_sheets import reading_sheets
 from .sheet import Sheet
 from .study_sheets import study_sheets
+from .summary_sheets import score_sheets, summary_sheets
 
 MAKERS: dict[type, Callable[[Any, int], Iterable[Sheet]]] = {
     Attribution: interventions.attribution_sheets,
@@ -20,7 +23,9 @@ MAKERS: dict[type, Callable[[Any, int], Iterable[Sheet]]] = {
     Generation: interventions.generation_sheets,
     Patching: interventions.patching_sheets,
     Steering: interventions.steering_sheets,
+    Score: score_sheets,
     Study: study_sheets,
+    Summary: summary_sheets,
     VectorReading: interventions.vector_sheets,
 }
 

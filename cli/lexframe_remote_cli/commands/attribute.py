@@ -6,25 +6,22 @@ from typing import Annotated
 
 from typer import Option
 
-from ..options import (
-    ChatOptions,
-    MethodOptions,
-    ModelOptions,
-    Position,
-    PromptArgument,
-    TargetOptions,
-)
+from ..experiment import Experiment, ExperimentOptions, each_alone
+from ..input_options import InputOptions
+from ..options import ChatOptions, MethodOptions, ModelOptions, OnePrompt, TargetOptions
 from ..output import Output
 
 
 def attribute(
-    prompt: PromptArgument,
     aim: TargetOptions,
     how: MethodOptions,
+    given: InputOptions,
     chatting: ChatOptions,
+    many: ExperimentOptions,
     output: Output,
     where: ModelOptions,
-    position: Position = -1,
+    prompt: OnePrompt = None,
+    position: Annotated[int | None, Option(help="The default is -1, the last.")] = None,
     linear: Annotated[
         bool, Option("--linear", help="The linear form: readout times write.")
     ] = False,
@@ -32,14 +29,13 @@ def attribute(
     source_position: Annotated[int | None, Option(help="The default is --position.")] = None,
 ) -> None:
     """Show how much each layer's attention and MLP add to a token."""
-    clean, corrupt = chatting.prompt(prompt), None if source is None else chatting.prompt(source)
-    result = where.open().attribute(
-        clean,
-        method=how.name,
-        position=position,
-        linear=linear,
-        source=corrupt,
-        source_position=source_position,
-        **aim.keywords(),
-    )
-    output.show(result)
+    options = aim.keywords(given.token) | {
+        "method": how.name,
+        "position": given.positions(position, -1),
+        "linear": linear,
+        "source": None if source is None else chatting.prompt(source),
+        "source_position": source_position,
+    }
+    prompts = given.prompts(prompt, chatting, [])
+    experiment = Experiment(many, given, where, output, ("attribute", options))
+    experiment.run(prompts, each_alone("attribute", given, prompts, **options))

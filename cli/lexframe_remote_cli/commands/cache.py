@@ -24,7 +24,7 @@ def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 @app.command("list")
 @command
 def list_entries(as_json: AsJson = False) -> None:
-    """List the calibrations, lenses, unfinished studies and jobs."""
+    """List the calibrations, lenses, unfinished studies and runs, and jobs."""
     from lexframe_remote.support import cache, storage
 
     records = [
@@ -44,7 +44,7 @@ def list_entries(as_json: AsJson = False) -> None:
 def clear(
     kinds: Annotated[
         list[str] | None,
-        typer.Argument(help="calibrations, lenses, studies or jobs. The default is all but jobs."),
+        typer.Argument(help="calibrations, lenses, studies, runs or jobs (only if named)."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -10,9 +10,10 @@ import typer
 import lexframe_remote as lfr
 
 from ..command import command
+from ..input_options import InputOptions
 from ..options import AsJson, ChatOptions, ModelOptions, Timeout
 from ..output import ReadingOutput, print_json, print_records
-from ..reading_options import InputOptions, ReadingOptions
+from ..reading_options import AblationOptions, ReadingOptions
 
 app = typer.Typer(help="Submit to a server without waiting, and fetch the result later.")
 JobId = Annotated[str, typer.Argument(help="As `submit` printed it.", show_default=False)]
@@ -28,6 +29,7 @@ def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 @command
 def submit(
     what: ReadingOptions,
+    ablating: AblationOptions,
     source: InputOptions,
     chatting: ChatOptions,
     where: ModelOptions,
@@ -35,11 +37,14 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Send a reading, with the options of `read`, and print the job's id."""
-    prompts = source.prompts(prompt, chatting, what.track or [])
+    if source.skip_bad_rows:
+        raise lfr.InputError("A job takes every row. Mend the file, and leave --skip-bad-rows out.")
+    options = what.keywords(source)
+    prompts = source.prompts(prompt, chatting, options["track"])
     frame = replace(where, remote=True).open()
     source.warn_of_numbers(prompts, frame)
     call = ("compare_many", prompts) if source.input else ("compare", prompts[0])
-    job = frame.submit(*call, edits=what.edits, **what.keywords())
+    job = frame.submit(*call, edits=ablating.edits(-1), **options)
     if as_json:
         print_json(vars(job))
     else:

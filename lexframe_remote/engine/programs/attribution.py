@@ -14,7 +14,7 @@ from ..forward import Truth, wanted_pass
 from ..network import Network
 from ..rows import Rows
 from ..scheduling import carry
-from ..targets import coefficient, resolve_target
+from ..targets import Targets, last_rows
 from ..writes import at_scale_of
 
 if TYPE_CHECKING:
@@ -23,97 +23,110 @@ if TYPE_CHECKING:
 
 def attribute(
     network: Network,
-    ids: list[int],
-    position: int,
-    target: list[int],
+    sequences: list[list[int]],
+    targets: list[list[list[int]]],
+    sources: list[list[int]] | None,
     method: str,
     linear: bool,
     heads: bool,
-    source: list[int] | None,
-    source_position: int | None,
 ) -> Work[Answer]:
-    """Effects [layer 1..L, part]: the layer, attention, the MLP, then each head if asked."""
+    """Effects [B, layer 1..L, part] at each last token: the layer, attention, the MLP, the heads.
+
+    The linear form takes one sequence.
+    """
     layers = list(range(1, network.depth + 1))
-    baseline: Any = 0
-    other_embedding: Any = 0
-    if source is not None and source_position is not None:
-        truth = yield wanted_pass([source], [0], layers, layers if heads else [])
-        baseline = _writes(network, truth, source_position, heads)
-        other_embedding = truth.states[0][0, source_position].float()
-    truth = yield wanted_pass([ids], [0, *layers], layers, layers if heads else [])
-    writes = _writes(network, truth, position, heads) - baseline
-    target = resolve_target(network, truth, target, position)
-    logits = network.logits(truth.states[network.depth][0, position])
-    result = {"target": target, "base": coefficient(logits, target)}
+    baseline: Any = (0, 0)
+    if sources is not None:
+        truth = yield wanted_pass(sources, [0], layers, layers if heads else [])
+        baseline = _pieces(network, truth, heads)
+    truth = yield wanted_pass(sequences, [0, *layers], layers, layers if heads else [])
+    embedding, writes = (
+        ours - theirs for ours, theirs in zip(_pieces(network, truth, heads), baseline, strict=True)
+    )
+    rows = last_rows(truth)
+    aims, final = Targets(network, truth, targets, rows), rows.take(truth.states[network.depth])
+    result: Answer = {
+        "targets": aims.sets,
+        "top": aims.top,
+        "base": aims.from_states(final, aims.each),
+    }
 
     if method == "direct":
-        embedding = truth.states[0][0, position].float() - other_embedding
-        direct = _direct(
-            network, truth.states[network.depth][0, position], embedding, writes, target
+        embedded, effects = _direct(network, aims, final, embedding, writes)
+        # What remains is the biases, and for a set what its logsumexp adds to its members' mean.
+        weights = aims.weights(final, aims.each)
+        spread = result["base"] - aims.from_states(final, aims.each, weights)
+        bias = aims.from_states(0 * final, aims.each, weights) + spread
+        result |= {"embedding": embedded, "bias": bias * (sources is None)}
+    elif linear:
+        readout, result["derivatives"] = yield from _readout(network, truth, aims, method)
+        effects = (writes * readout[:, None, None]).sum(-1)
+    else:
+        x = torch.stack([rows.take(truth.states[layer]).to(writes) for layer in layers])[:, :, None]
+        moved = torch.cat([x, x - writes], dim=2)
+        copies = Rows([positions * moved.shape[2] for positions in rows.positions])
+        owners = copies.index("sequence", aims.each)
+        carried = yield from carry(
+            network,
+            truth,
+            layers,
+            copies,
+            [method],
+            lambda x: aims.from_states(x, owners),
+            moved.flatten(1, 2),
         )
-        return {**result, **direct, "bias": direct["bias"] * (source is None)}
-    if linear:
-        directions = Directions(network, target, None, needs_basis=False)
-        readouts = yield from directions.readouts(truth, layers, position, method)
-        readout = readouts[:, 0] - readouts[:, 1:].sum(1)
-        effects = (writes * readout[:, None]).sum(-1)
-        return {**result, "effects": effects, "derivatives": directions.routes()}
-
-    x = torch.stack([truth.states[layer][0, position].to(writes) for layer in layers])[:, None]
-    moved = torch.cat([x, x - writes], dim=1)
-    rows = Rows([[position] * moved.shape[1]])
-
-    def reduce(finals: torch.Tensor) -> torch.Tensor:
-        return torch.cat(
-            [coefficient(logits, target) for logits in network.logits_in_chunks(finals)]
-        )
-
-    carried = yield from carry(network, truth, layers, rows, [method], reduce, moved)
-    coefficients = torch.cat(carried[method]).view(len(layers), -1)
-    return {**result, "effects": coefficients[:, :1] - coefficients[:, 1:]}
+        coefficients = torch.cat(carried[method]).view(moved.shape[:3])
+        effects = coefficients[..., :1] - coefficients[..., 1:]
+    return {**result, "effects": effects.transpose(0, 1)}
 
 
 def _direct(
     network: Network,
+    aims: Targets,
     final: torch.Tensor,
     embedding: torch.Tensor,
     writes: torch.Tensor,
-    target: list[int],
-) -> Answer:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """A layer that scales the stream scales all that came before it."""
     keeps = [shape["keep"] for shape in network.architecture["layers"]]
     reaching = torch.tensor([*keeps, 1.0]).flip(0).cumprod(0).flip(0).to(writes)
-    pieces = torch.cat(
-        [
-            reaching[0] * embedding[None].to(writes),
-            (reaching[1:, None, None] * writes).flatten(0, 1),
-        ]
-    )
+    by_part = (reaching[1:, None, None, None] * writes).transpose(1, 2)  # [layer, part, B, d]
+    pieces = torch.cat([reaching[0] * embedding[None], by_part.flatten(0, 1)])
+    weights = aims.weights(final, aims.each)
 
     def of_target(x: torch.Tensor) -> torch.Tensor:
-        values = [coefficient(logits, target) for logits in network.logits_in_chunks(x)]
-        return torch.cat(values)[:, None, None]
+        return aims.from_states(x, aims.each, weights)[..., None]
 
-    effects, bias = at_scale_of(
-        final[None], pieces[:, None], of_target, network.architecture["norm_centres"]
-    )
-    return {
-        "embedding": effects[0, 0, 0],
-        "bias": bias[0, 0],
-        "effects": effects[1:].view(writes.shape[:2]),
-    }
+    effects = at_scale_of(final, pieces, of_target, network.architecture["norm_centres"])[0][..., 0]
+    return effects[0], effects[1:].view(by_part.shape[:3]).transpose(1, 2)
 
 
-def _writes(network: Network, truth: Truth, position: int, heads: bool) -> torch.Tensor:
-    """Float32 [layer, part, d]."""
-    rows = Rows([[position]])
+def _readout(
+    network: Network, truth: Truth, aims: Targets, method: str
+) -> Work[tuple[torch.Tensor, list[str]]]:
+    """The gradient of the one sequence's target, [layer, d]."""
+    layers, rows = list(range(1, network.depth + 1)), last_rows(truth)
+    directions = Directions(network, aims.ids[0].clamp_min(0).flatten().tolist(), None, False)
+    readouts = yield from directions.readouts(truth, layers, rows.length - 1, method)
+    readouts = readouts.unflatten(1, aims.ids.shape[1:])
+    if readouts.shape[2] > 1:
+        carried = yield from carry(network, truth, layers, rows, [method], torch.clone)
+        weights = aims.weights(torch.cat(carried[method])[:, 0], aims.each.expand(len(layers)))
+        readouts = readouts * weights[..., None]
+    by_set = readouts.sum(2)
+    return by_set[:, 0] - by_set[:, 1] * aims.is_contrast[0], directions.routes()
+
+
+def _pieces(network: Network, truth: Truth, heads: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """In float32: the embedding [B, d], and the writes [layer, B, part, d]."""
+    rows, device = last_rows(truth), network.devices[network.depth]
     every_head = list(range(network.architecture["heads"]))
     layers = []
     for layer in range(1, network.depth + 1):
-        attention = rows.take(truth.writes["attention"][layer]).float()
+        attention = rows.take(truth.writes["attention"][layer]).to(device, torch.float32)
         mlp = rows.take(truth.writes["mlp"][layer]).to(attention)
-        parts = [attention + mlp, attention, mlp]
+        parts = [torch.stack([attention + mlp, attention, mlp])]
         if heads:
-            parts.append(truth.head_writes(network, layer, rows, every_head)[:, 0].float())
-        layers.append(torch.cat(parts).to(network.devices[network.depth]))
-    return torch.stack(layers)
+            parts.append(truth.head_writes(network, layer, rows, every_head).to(attention))
+        layers.append(torch.cat(parts).transpose(0, 1))
+    return rows.take(truth.states[0]).to(device, torch.float32), torch.stack(layers)

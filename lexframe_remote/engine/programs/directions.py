@@ -36,7 +36,7 @@ def steer(
     network: Network,
     ids: list[int],
     position: int,
-    toward: int | None,
+    members: list[int],
     layer: int,
     method: str,
     solver: str | None,
@@ -44,11 +44,11 @@ def steer(
     steps: list[float],
     top_k: int,
 ) -> Work[Answer]:
-    """Move toward one token and away from the top one, by each step, in the complete model."""
+    """Move toward the likeliest member and away from the top token, in the complete model."""
     truth = yield wanted_pass([ids], range(layer, network.depth + 1))
     log_before = truth.output(network, Rows([[position]]))[0]
     top, runner_up = log_before.topk(2).indices.tolist()
-    toward = runner_up if toward is None else toward
+    toward = max(members, key=lambda token: float(log_before[token]), default=runner_up)
     if toward == top:
         return {"toward": toward, "top": top}
 

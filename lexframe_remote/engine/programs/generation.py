@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..forward import wanted_pass, with_sources
 from ..network import Network
 from ..rows import Rows
+from ..sources import edited_pass, with_sources
 
 if TYPE_CHECKING:
     from ..types import Answer, EditStep, Work
@@ -29,7 +29,7 @@ def generate(
     new: list[int] = []
     network.expect(max_new_tokens)
     while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):
-        truth = yield wanted_pass([ids + new], [], edits=edits, functions=functions)
+        truth = yield from edited_pass([ids + new], [], edits, functions)
         log_probs = truth.output(network, Rows([[len(ids) + len(new) - 1]]))[0].cpu()
         if temperature > 0:
             probs = ((log_probs - log_probs.max()) / temperature).softmax(-1)

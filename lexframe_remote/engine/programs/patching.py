@@ -13,9 +13,9 @@ from ..forward import Truth, wanted_pass
 from ..layers.routes import open_layers
 from ..network import Network
 from ..recurrence import Stream, step
-from ..rows import Rows, spans, whole_rows
+from ..rows import Rows, spans
 from ..scheduling import row_bytes, start_groups, true_stream
-from ..targets import coefficient, divergence, resolve_target
+from ..targets import Targets, divergence, last_rows
 
 if TYPE_CHECKING:
     from ..types import Answer, Work
@@ -23,54 +23,58 @@ if TYPE_CHECKING:
 
 def patch(
     network: Network,
-    ids: list[int],
-    source: list[int],
-    positions: list[int],
-    source_positions: list[int],
+    sequences: list[list[int]],
+    sources: list[list[int]],
+    positions: list[list[int]],
+    source_positions: list[list[int]],
     layers: list[int],
     part: str,
     heads: bool,
-    target: list[int],
+    targets: list[list[list[int]]],
 ) -> Work[Answer]:
-    """Effects and KL [layer, variant, position]: the part, then each head if asked."""
+    """Effects and KL [layer, variant, N]. The variants are the part, then each head if asked."""
     states = range(max(layers[0] - 1, 0), network.depth + 1)
     written = [layer for layer in layers if layer > 0 and (heads or part != "state")]
-    other = yield wanted_pass([source], states, written, written if heads else [])
-    truth = yield wanted_pass([ids], states, written, written if heads else [])
-    target = resolve_target(network, truth, target, len(ids) - 1)
-    base = network.logits(truth.states[network.depth][0, -1])
-    log_base = network.log_probabilities(base)
+    other = yield wanted_pass(sources, states, written, written if heads else [])
+    truth = yield wanted_pass(sequences, states, written, written if heads else [])
+    last = last_rows(truth)
+    aims, logits = (
+        Targets(network, truth, targets, last),
+        network.logits(last.take(truth.states[network.depth])),
+    )
+    base = aims.from_logits(logits, aims.each)
+    log_base = network.log_probabilities(logits)
 
-    here, there = Rows([positions]), Rows([source_positions])
+    here, there = Rows(positions), Rows(source_positions)
     new = yield from _substitutes(network, truth, other, layers, (here, there), part, heads)
-    changed = positions * new.shape[1]
-    groups = spans(len(changed), network.limits["stream_bytes"] // (len(ids) * row_bytes(network)))
+    variants, new = new.shape[1], new.transpose(1, 2).flatten(1, 2)
+    changed = [(b, t) for b, each in enumerate(positions) for t in each for _ in range(variants)]
+    groups = spans(
+        len(changed), network.limits["stream_bytes"] // (last.length * row_bytes(network))
+    )
     network.expect(len(groups) * sum(network.depth - layer for layer in layers))
     columns = []
     for some in groups:
-        rows = Rows([list(range(position, len(ids))) for position in changed[some]], True)
-        finals = []
+        onward = [list(range(t, len(sequences[b]))) for b, t in changed[some]]
+        rows, pieces = Rows(onward, [b for b, _ in changed[some]]), []
         for at in start_groups(network, len(layers), rows, [1]):
-            finals.append(
-                (yield from _finish(network, truth, layers[at], rows, new.flatten(1, 2)[at, some]))
-            )
-        measured = [
-            torch.stack(
-                [
-                    coefficient(logits, target) - coefficient(base, target),
-                    divergence(log_base, network.log_probabilities(logits)),
-                ]
-            )
-            for logits in network.logits_in_chunks(torch.cat(finals))
-        ]
+            pieces.append((yield from _finish(network, truth, layers[at], rows, new[at, some])))
+        finals, owners = torch.cat(pieces).flatten(0, 1), aims.each[rows.sources * len(layers)]
+        measured = []
+        for at in spans(len(finals), network.limits["head_rows"]):
+            logits = network.logits(finals[at])
+            change = aims.from_logits(logits, owners[at]) - base[owners[at]]
+            kl = divergence(log_base[owners[at]], network.log_probabilities(logits))
+            measured.append(torch.stack([change, kl]))
         columns.append(torch.cat(measured, dim=1).view(2, len(layers), -1))
-    effects, kl = torch.cat(columns, dim=2).view(2, *new.shape[:3])
+    effects, kl = torch.cat(columns, dim=2).unflatten(2, (-1, variants)).transpose(2, 3)
     return {
-        "target": target,
+        "targets": aims.sets,
+        "top": aims.top,
         "effects": effects,
         "kl": kl,
-        "base": coefficient(base, target),
-        "source": coefficient(network.logits(other.states[network.depth][0, -1]), target),
+        "base": base,
+        "source": aims.from_states(last_rows(other).take(other.states[network.depth]), aims.each),
     }
 
 
@@ -119,7 +123,8 @@ def _finish(
     """Each variant's last state, [S, variant, d]. A variant is a sequence of ``rows``."""
     lengths = torch.tensor([len(positions) for positions in rows.positions])
     last = lengths.cumsum(0) - 1
-    true = true_stream(whole_rows([rows.length]))
+    owners = sorted(set(rows.sources))
+    true = true_stream(Rows([list(range(len(truth.sequences[b]))) for b in owners], owners))
     stream = Stream(rows, true, in_place=True)
 
     def joining(start: int) -> torch.Tensor:
@@ -131,7 +136,8 @@ def _finish(
     numbers = range(starts[0] + 1, network.depth + 1)
     for layer in (yield from open_layers(network, truth, numbers, rows.length)):
         device = network.devices[layer.number]
-        true.x, stream.x = truth.states[layer.number - 1].to(device), stream.x.to(device)
+        true.x = true.rows.take(truth.states[layer.number - 1])[None].to(device)
+        stream.x = stream.x.to(device)
         step(layer, [true, stream])
         network.advance(len(stream.x))
         if layer.number in starts:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..forward import Truth, wanted_pass, with_sources
+from ..forward import Truth
 from ..network import Network
 from ..rows import Rows, spans
 from ..scheduling import carry
+from ..sources import edited_pass, with_sources
+from ..targets import of_members, padded_sets
 
 if TYPE_CHECKING:
     from ..types import Answer, EditStep, Work
@@ -22,18 +24,18 @@ def read(
     network: Network,
     sequences: list[list[int]],
     positions: list[list[int]],
-    watched: list[list[int]],
+    watched: list[list[list[int]]],
     layers: list[int],
     methods: list[str],
     top_k: int,
     edits: list[EditStep],
     functions: list[Any],
 ) -> Work[Answer]:
-    """Statistics [S, N, ...] by method, and of the "output". ``watched`` is ids for each row."""
+    """Statistics [S, N, ...] by method, and of the "output". ``watched``: each row's sets."""
     edits = yield from with_sources(network, edits)
     transported = any(network.orders[method] is not None for method in methods)
     needed = range(layers[0], network.depth + 1) if transported else layers
-    truth = yield wanted_pass(sequences, needed, edits=edits, functions=functions)
+    truth = yield from edited_pass(sequences, needed, edits, functions)
 
     rows = Rows(positions)
     summariser = Summariser(network, truth, rows, watched, top_k)
@@ -46,10 +48,10 @@ class Summariser:
     """Runs the head in chunks, so no array of layers by positions by vocabulary exists."""
 
     def __init__(
-        self, network: Network, truth: Truth, rows: Rows, watched: list[list[int]], top_k: int
+        self, network: Network, truth: Truth, rows: Rows, watched: list[list[list[int]]], top_k: int
     ) -> None:
         self.network, self.truth, self.rows, self.top_k = network, truth, rows, top_k
-        self.watched = torch.tensor(watched, device=network.devices[network.depth])
+        self.watched = padded_sets(watched, network.devices[network.depth])
         self.chunks = spans(rows.count, network.limits["head_rows"])
         self._output: Any = (None,)
         self._buffers: dict[str, torch.Tensor] = {}
@@ -72,7 +74,8 @@ class Summariser:
             # A user's function may have masked tokens with -inf, and 0 * inf is NaN.
             self._output = (at, log_true.clamp_min(-1e30), log_true.exp())
             probs, ids = self._output[2].topk(self.top_k)
-            self._top[at.start] = {"ids": ids.int(), "probs": probs}
+            log_next = of_members(log_true, self.watched[at, :1]).logsumexp(-1)[..., 0]
+            self._top[at.start] = {"ids": ids.int(), "probs": probs, "log_next": log_next}
         return self._output[1:]
 
     def _chunk(self, finals: torch.Tensor, at: slice) -> dict[str, torch.Tensor]:
@@ -98,16 +101,16 @@ class Summariser:
         true: torch.Tensor,
         watched: torch.Tensor,
     ) -> dict[str, torch.Tensor]:
-        watched = watched.expand(len(logits), -1, -1)
-        coefficients = logits.gather(-1, watched) - logits.mean(-1, keepdim=True)
+        coefficients = of_members(logits, watched).logsumexp(-1) - logits.mean(-1, keepdim=True)
         log_probs = self.network.log_probabilities(logits)
         scratch = logits
 
         top, ids = _largest(log_probs, self.top_k)
-        log_watched = log_probs.gather(-1, watched)
+        members = of_members(log_probs, watched)
+        log_watched = members.logsumexp(-1)
         above = [
             torch.gt(log_probs, column[..., None], out=scratch).sum(-1)
-            for column in log_watched.unbind(-1)
+            for column in members.amax(-1).unbind(-1)
         ]
         kl = torch.sub(log_true, log_probs, out=scratch).mul_(true).sum(-1)
         entropy = -torch.exp(log_probs, out=scratch).mul_(log_probs).sum(-1)
@@ -116,6 +119,7 @@ class Summariser:
             "probs": top.exp(),
             "kl": kl.clamp_min(0),
             "entropy": entropy,
+            "log_next": log_watched[..., 0],
             "probability": log_watched.exp(),
             "rank": torch.stack(above, dim=-1) + 1,
             "coefficient": coefficients,

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..forward import wanted_pass, with_sources
+from ..forward import wanted_pass
 from ..network import Network
 from ..rows import Rows, spans
 from ..scheduling import carry, row_bytes
+from ..sources import edited_pass, with_sources
 from ..targets import divergence
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def read_states(
 ) -> Work[Answer]:
     """[S, N, d]"""
     edits = yield from with_sources(network, edits)
-    truth = yield wanted_pass(sequences, layers, edits=edits, functions=functions)
+    truth = yield from edited_pass(sequences, layers, edits, functions)
     rows = Rows(positions)
     return {"states": torch.stack([rows.take(truth.states[layer]).cpu() for layer in layers])}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 from ...errors import InputError
 from ..prompts import Prompt
-from .records import matching_fields, named_field
+from .records import Row, matching_fields, named_field
 
 DEEPEST_NESTING = 64
 LIST_NAMES = ("prompts", "data")
@@ -21,14 +22,18 @@ def starts_as_json(text: str) -> bool:
     return start.startswith(('{"', '["', '[{"', "[[{", *(f"[[{digit}" for digit in range(10))))
 
 
-def read_json(text: str, name: str, column: str | None) -> Iterator[Prompt]:
+def read_json(text: str, name: str, column: str | None, by_line: bool) -> Iterator[Row]:
     """One document holds a list of prompts, or a single prompt. Several hold one each."""
-    documents = list(_documents(text, name))
-    for line, document in documents:
+    documents = _documents(text, name, by_line)
+    ahead = list(itertools.islice(documents, 2))
+    for line, document in itertools.chain(ahead, documents):
         origin = f"{name}, line {line}"
-        if len(documents) == 1 and isinstance(document, dict):
+        if isinstance(document, InputError):
+            yield document
+            continue
+        if len(ahead) == 1 and isinstance(document, dict):
             document, column = _inner_list(document, column, origin)
-        if len(documents) == 1 and _is_collection(document):
+        if len(ahead) == 1 and _is_collection(document):
             for index, item in enumerate(document):
                 yield _record(item, column, f"{name}, item {index + 1}")
         else:
@@ -53,7 +58,7 @@ def _inner_list(document: dict[str, Any], column: str | None, origin: str) -> tu
     return lists[found[0]], column
 
 
-def _documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
+def _documents(text: str, name: str, by_line: bool) -> Iterator[tuple[int, Any]]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     at, counted, line = 0, 0, 1
     while (at := SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
@@ -62,10 +67,15 @@ def _documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
         try:
             document, at = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            raise InputError(
+            fault = InputError(
                 f"{name}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' at')}). "
                 "Mend that line."
-            ) from None
+            )
+            if not by_line:
+                raise fault from None
+            yield line, fault
+            at = text.find("\n", at) % (len(text) + 1)
+            continue
         except RecursionError:
             raise InputError(too_deep) from None
         except ValueError as error:
@@ -75,15 +85,18 @@ def _documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
         yield line, document
 
 
-def _record(item: Any, column: str | None, origin: str) -> Prompt:
+def _record(item: Any, column: str | None, origin: str) -> Row:
     columns: dict[str, Any] = {}
     if isinstance(item, dict):
         columns = dict(item)
-        item = columns.pop(named_field(item, column, origin))
+        try:
+            item = columns.pop(named_field(item, column, origin))
+        except InputError as fault:
+            return fault
     if _is_chat(item):
         item = [{key.strip().casefold(): value for key, value in each.items()} for each in item]
     elif not (isinstance(item, str) or _is_ids(item)):
-        raise InputError(
+        return InputError(
             f"{origin}: {json.dumps(item)[:40]} is no prompt. Give text, ids or chat messages."
         )
     return Prompt(item, columns=columns, origin=origin)

@@ -13,8 +13,9 @@ from ...support.selection import one_of
 from ..prompts import Prompt
 from .decoding import name_of, read_text
 from .json_files import read_json, starts_as_json
-from .records import matching_fields
+from .records import Row, matching_fields
 from .tables import DELIMITERS, find_header, read_table
+from .templates import USUAL_FIELD, Template
 
 FORMATS = ("text", "csv", "tsv", "json", "jsonl")
 SUFFIXES = {".txt": "text", ".tab": "tsv", ".ndjson": "jsonl"} | {
@@ -29,21 +30,27 @@ def read_prompts(
     column: str | None = None,
     format: str | None = None,
     encoding: str | None = None,
+    template: str | None = None,
+    skip_bad_rows: bool = False,
 ) -> list[Prompt]:
     """Prompts from text (one a line), CSV, TSV, JSON or JSON Lines; ``-`` is standard input.
 
     The format follows the file's extension, or without a known one its first line. Other columns
-    become each prompt's ``columns``.
+    become each prompt's ``columns``. A ``template`` such as "The capital of {subject} is" makes the
+    prompts from columns. With ``skip_bad_rows``, each bad row gives a warning and no error.
     """
+    pattern = None if template is None else Template(template)
+    column = pattern.first_column(column) if pattern else column
     text, name = read_text(path, encoding), name_of(path)
     chosen = one_of(format, FORMATS, "format") if format else _format_of(path, text, column, 1)
     if not format and chosen == "text" and _has_even_columns(text):
         warn(
             f"{name} looks like a table, but each line is a prompt. Settle it with --input-format."
         )
-    prompts = list(itertools.islice(_records(text, name, chosen, column), MOST_PROMPTS + 1))
-    if empty := [each.origin for each in prompts if each.text == ""]:
-        raise InputError(f"{empty[0]}: the prompt is empty. Fill it in, or remove it.")
+    if pattern and chosen != "text":
+        column = column or USUAL_FIELD
+    rows = itertools.islice(_records(text, name, chosen, column), MOST_PROMPTS + 1)
+    prompts = list(_good((_completed(row, pattern, column) for row in rows), skip_bad_rows))
     if not prompts:
         raise InputError(f"{name} holds no prompts. Give a file with at least one.")
     if len(prompts) > MOST_PROMPTS:
@@ -60,10 +67,28 @@ def read_corpus(
     is_json = chosen in ("json", "jsonl") and text[:4096].lstrip()[:1] in ("{", "[", '"')
     is_table = chosen in ("csv", "tsv")
     if is_json or (is_table and (column or matching_fields(find_header(text, None)[2], None))):
-        return [each.text for each in _records(text, name, chosen, column) if each.text]
+        return [each.text for each in _good(_records(text, name, chosen, column)) if each.text]
     if is_table or _has_even_columns(text):
         warn(f"{name} looks like a table, but is read as prose. Name its text with --column.")
     return text
+
+
+def _completed(row: Row, template: Template | None, column: str | None) -> Row:
+    if isinstance(row, InputError):
+        return row
+    if row.text == "":
+        return InputError(f"{row.origin}: the prompt is empty. Fill it in, or remove it.")
+    return template.fill(row, column) if template else row
+
+
+def _good(rows: Iterator[Row], skips: bool = False) -> Iterator[Prompt]:
+    for row in rows:
+        if isinstance(row, Prompt):
+            yield row
+        elif skips:
+            warn(f"Skipped {row}")
+        else:
+            raise row
 
 
 def _format_of(path: PathLike, text: str, column: str | None, fewest_columns: int) -> str:
@@ -84,11 +109,11 @@ def _has_even_columns(text: str) -> bool:
     return len(lines) > 1 and any(len(each) == 1 and each != {0} for each in counts)
 
 
-def _records(text: str, name: str, chosen: str, column: str | None) -> Iterator[Prompt]:
+def _records(text: str, name: str, chosen: str, column: str | None) -> Iterator[Row]:
     if chosen in ("csv", "tsv"):
         return read_table(text, name, column, is_tsv=chosen == "tsv")
     if chosen in ("json", "jsonl"):
-        return read_json(text, name, column)
+        return read_json(text, name, column, by_line=chosen == "jsonl")
     if column:
         raise InputError("Plain text has no columns. Leave --column out.")
     lines = enumerate(text.split("\n"), start=1)

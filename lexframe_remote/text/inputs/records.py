@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ...errors import InputError
+from ..prompts import Prompt
+
+# A bad row is handed on, so that the rows after it can still be read.
+Row = Prompt | InputError
 
 PROMPT_NAMES = ("prompt", "text", "messages")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import InputError, warn
 from ..prompts import Prompt
-from .records import matching_fields, named_field
+from .records import Row, matching_fields, named_field
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_ROWS = 20
@@ -36,7 +36,7 @@ def find_header(text: str, column: str | None, is_tsv: bool = False) -> tuple[st
     return max(near or others, key=lambda row: _filled(row[2]))  # a title may be "Prompt" too
 
 
-def read_table(text: str, name: str, column: str | None, is_tsv: bool) -> Iterator[Prompt]:
+def read_table(text: str, name: str, column: str | None, is_tsv: bool) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     delimiter, first, typed = find_header(text, column, is_tsv)
     header, origin = [cell.strip() for cell in typed], f"{name}, line {first}"
@@ -54,10 +54,11 @@ def read_table(text: str, name: str, column: str | None, is_tsv: bool) -> Iterat
             header = stripped
             continue
         if any(extra) or (extra and header[-1] == field) or len(cells) < _filled(header):
-            raise InputError(
+            yield InputError(
                 f"{origin}: {len(cells)} cells under a header of {len(header)}. Fill the row, and "
                 f"put a cell that holds {delimiter!r} in double quotes."
             )
+            continue
         counts = [each.count(delimiter) for each in delimiter.join(cells).split("\n") if each]
         if len(counts) > 1 and set(counts) == {len(cells) - 1} and (is_tsv or counts[0]):
             cause = f"{origin}: a quote opens here, and joins {len(counts)} lines into one row"
