@@ -153,6 +153,18 @@ def batch_against_loop(frame: Any) -> None:
     batch, _ = seconds(lambda: frame.read_many(prompts))
     loop, _ = seconds(lambda: [frame.read(prompt) for prompt in prompts])
     print(f"\n100 prompts of 3 to 16 tokens: read_many {batch:.1f} s, a loop {loop:.1f} s")
+    pairs = [lfr.Prompt(ids, source=[5, *ids[1:]], target=lfr.Contrast(7, 8)) for ids in prompts]
+    for method in ("direct", "order1"):
+        tenth, batch = (
+            seconds(partial(frame.attribute_many, some, method=method))[0]
+            for some in (pairs[:10], pairs)
+        )
+        loop = sum(seconds(partial(frame.attribute, each, method=method))[0] for each in pairs)
+        print(
+            f"Pairs, {method}: attribute_many {batch:.1f} s, a loop {loop:.1f} s; ten {tenth:.1f} s"
+        )
+    thousand, _ = seconds(partial(frame.attribute_many, pairs * 10, method="direct"))
+    print(f"1,000 pairs, direct: {thousand:.1f} s")
 
 
 def routes_side_by_side(frame: Any, repeats: int) -> None:

@@ -30,6 +30,7 @@ def prepare(model, monkeypatch):
     for alias in ALIASES:
         monkeypatch.setitem(ALIASES, alias, model)
     Path("prompts.csv").write_text("id,prompt,answer\n1,The capital of France is, Paris\n")
+    Path("examples").symlink_to(ROOT / "examples")
     Path("corpus.txt").write_text(random.Random(0).randbytes(750).hex())
 
 

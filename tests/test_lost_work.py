@@ -75,7 +75,8 @@ def test_a_file_size_limit_is_one_line_and_leaves_whole_prompts(start, tmp_path)
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
     with start("--input in.txt --csv out.csv", preexec_fn=limit) as process:
-        (message,) = process.communicate()[1].splitlines()
+        *cache_warning, message = process.communicate()[1].splitlines()
+    assert len(cache_warning) < 2
     assert "File too large" in message and prompts_in(tmp_path / "out.csv") in range(1, PROMPTS)
 
 

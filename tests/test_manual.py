@@ -32,8 +32,8 @@ def test_a_page(page, lexframe):
 @pytest.mark.parametrize(
     "script, last_line",
     [
-        ("where_a_fact_is_recalled", "30 +-?0% +100%"),
-        ("which_heads_copy_a_name", "Mary over John: .* patched"),
+        ("where_facts_arrive", r"30 +[\d.]+ \[.*\]"),
+        ("indirect_object_heads", "Direct effect|raises the target"),
         ("steer_an_answer", "basis: (step .*' London|no step)"),
     ],
 )

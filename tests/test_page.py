@@ -87,3 +87,15 @@ def test_the_page(frame, browser, tmp_path):
         (tmp_path / "page.html").as_uri()
     }
     assert not browser.get_log("browser")
+
+
+def test_it_opens_on_a_tracked_tokens_rank_and_wraps(frame, browser, tmp_path):
+    reading = frame.read("abcdefghijklmnopqrst", positions="all", track=[" Paris"])
+    reading.save_html(tmp_path / "page.html")
+    browser.get((tmp_path / "page.html").as_uri())
+    cells = browser.execute_script(
+        "return [...document.querySelectorAll('#grid td')].map(c => +c.textContent)"
+    )
+    ranks = reading.rank(" Paris")
+    assert cells == [*ranks[:, :10].ravel(), *ranks[:, 10:].ravel()]
+    assert (reading.plot().axes[0].images[0].get_array() == ranks).all()

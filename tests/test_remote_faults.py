@@ -154,9 +154,10 @@ def test_a_lost_job_is_fetched_later(server, answered, read, lexframe):
     assert "unknown" in lexframe("jobs status nothing", status=1).stderr
 
 
-def test_a_stored_job_is_fetched(server, folder, home, tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_job_is_fetched(version, server, folder, home, tmp_path, monkeypatch):
     """It read layer 1 of "abc" by the logit lens, on a model in the folder "tiny"."""
-    shutil.copytree(Path(__file__).parent / "stored" / "v1" / "jobs", home / "jobs")
+    shutil.copytree(Path(__file__).parent / "stored" / version / "jobs", home / "jobs")
     monkeypatch.chdir(tmp_path)
     Path("tiny").symlink_to(folder)
     expected = serve_reading(server, folder, layers=[1], top_k=2)

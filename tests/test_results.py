@@ -7,11 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from tiny_models import WIDTH, random_sequences
 
 import lexframe_remote as lfr
+from lexframe_remote.operations.plan import Outcome
+from lexframe_remote.operations.table import assemble
 
 # Written by the first release of each format version, and never again.
 STORED = Path(__file__).parent / "stored"
@@ -95,3 +98,24 @@ def test_a_newer_format_and_another_kind_are_refused(tmp_path):
         lfr.load(tmp_path / "newer")
     with pytest.raises(lfr.InputError, match="not a lexframe-remote calibration"):
         lfr.Calibration.load(stored)
+
+
+@pytest.mark.parametrize("kind", ["attribute", "patch"])
+def test_a_version_1_jobs_reply_is_assembled_as_it_was(kind, frame):
+    stored = lfr.load(STORED / "v1" / "job_replies.result")[kind]
+    answer = {
+        name: torch.tensor(value) if isinstance(value, np.ndarray) else value
+        for name, value in stored["answer"].items()
+    }
+    then = stored["result"]
+    outcome = Outcome([answer], stored["context"], frame._subject.vocabulary, then.info, {})
+    assert assemble(kind, outcome, []).to_json() == then.to_json()
+
+
+def test_stored_files_of_version_2_open_whole(frame):
+    expected = json.loads((STORED / "v2" / "results.json").read_text())
+    results = lfr.load(STORED / "v2" / "several.result")
+    for result, then in zip(results, expected["results"], strict=True):
+        assert {key: result.to_json()[key] for key in then} == then
+    frame.use_calibration(STORED / "v2" / "heads.calibration")
+    np.testing.assert_allclose(frame.read("abc", layers=1).kl, expected["kl"], atol=1e-5)

@@ -81,7 +81,9 @@ def test_the_spreadsheet():
 
 def test_plots_draw_the_results_numbers(frame):
     found = frame.compare("abcd", positions="all", track=["a"])
-    assert np.array_equal(found.plot("grid").axes[2].images[0].get_array(), found["order1"].probs[..., 0])
+    assert np.array_equal(
+        found.plot("grid").axes[2].images[0].get_array(), found["order1"].probs[..., 0]
+    )
     assert np.array_equal(found.plot("kl").axes[0].lines[1].get_ydata(), found["order0"].kl.mean(1))
     assert np.array_equal(
         found.plot("tracked").axes[0].lines[0].get_ydata(), found["logit"].probability("a")[:, -1]

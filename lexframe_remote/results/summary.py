@@ -62,6 +62,7 @@ class Summary(Plottable):
     caption: str = ""
     tracked: tuple[str, ...] = ()
     methods: dict[str, Summary] = field(default_factory=dict)
+    part: str | None = None  # of a patching
     by: str | None = None
     groups: dict[str, Summary] = field(default_factory=dict)
 
@@ -94,6 +95,7 @@ class Summary(Plottable):
     def to_json(self) -> dict[str, Any]:
         about = {
             "kind": self.kind,
+            "part": self.part,
             "count": self.count,
             "seen": self.seen,
             "method": self.info.method,
@@ -226,7 +228,15 @@ class Summariser:
             }
             caption = getattr(first, "caption", "")
             methods[method] = Summary(
-                first.info, kind, len(kept), seen, first.layers, statistics, caption, tracked
+                first.info,
+                kind,
+                len(kept),
+                seen,
+                first.layers,
+                statistics,
+                caption,
+                tracked,
+                part=getattr(first, "part", None),
             )
         if "" in methods:
             return methods[""]

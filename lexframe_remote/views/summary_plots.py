@@ -10,7 +10,7 @@ from ..results.score import Score
 from ..results.summary import Summary
 from .canvas import Picture, layer_axis, line_styles, new_figure
 from .effect_plots import caption, label_layers, signed_image
-from .summary_sheets import counted, curves
+from .summary_sheets import counted, curves, title_of
 from .text import inert, method_title, prompt_line, visible
 
 # With more positions than this, a patching's curves become a map.
@@ -47,7 +47,7 @@ def summary(result: Summary) -> Picture:
             "head" + ", at the last position" * is_last,
             0,
         )
-    method = "" if len(result.methods) > 1 else f"{method_title(result.info.method)}, "
+    method = "" if len(result.methods) > 1 else f"{title_of(result)}, "
     figure.suptitle(f"{inert(result.info.model)}: {method}{counted(result)}", fontsize=10)
     caption(figure, f"Means, with 95% intervals over prompts. {result.caption}")
     return figure

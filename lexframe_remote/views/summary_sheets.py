@@ -50,7 +50,7 @@ def score_sheets(score: Score, width: int) -> Iterator[Sheet]:
 def summary_sheets(summary: Summary, width: int) -> Iterator[Sheet]:
     yield Sheet([f"Means and 95% intervals over {counted(summary)}", provenance(summary.info)])
     for group, part in summary.leaves():
-        title = method_title(part.info.method)
+        title = title_of(part)
         if group is not None:
             title = inert(f"{title}, {summary.by} {group}: {counted(part)}")
         yield Sheet([title, *_single_numbers(part)])
@@ -61,9 +61,15 @@ def summary_sheets(summary: Summary, width: int) -> Iterator[Sheet]:
         yield Sheet([], below=[summary.caption])
 
 
+def title_of(summary: Summary) -> str:
+    if summary.kind == "Patching":
+        return f"patching the {summary.part}"
+    return method_title(summary.info.method) + " attribution" * (summary.kind == "Attribution")
+
+
 def counted(summary: Summary) -> str:
     if summary.count == summary.seen:
-        return f"{summary.count:,} prompts"
+        return f"{summary.count:,} prompt" + "s" * (summary.count != 1)
     return f"the {summary.count:,} of {summary.seen:,} prompts that the model gets right"
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from reference import whole_distribution
+from test_data_sets import PAIRS, assert_batches_equal_single_calls
 from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences
 
 import lexframe_remote as lfr
@@ -45,6 +46,9 @@ EDITS = [
     lfr.Ablate(2, "attention", head=1),
     lfr.Patch(1, SOURCE),
     lfr.Add(3, np.ones(WIDTH)),
+    lfr.Ablate([1, 3], "attention", head=[0, 2], mean=[SOURCE, SOURCE[:7]]),
+    lfr.Remove([1, 2], np.eye(WIDTH)[:3], position="all"),
+    lfr.Swap([2, 3], *np.eye(WIDTH)[4:6]),
 ]
 OPERATIONS = {
     "edited readings": lambda f: [
@@ -83,6 +87,20 @@ def test_500_prompts_take_one_request(pair):
     ]
     assert_allclose(*found, atol=1e-3)
     assert requests_of(pair[0]) == before + 1
+
+
+def test_batches_equal_local_single_calls(pair):
+    assert_batches_equal_single_calls(*pair)
+    before = requests_of(pair[0])
+    assert len(pair[0].attribute_many(PAIRS * 20)) == len(pair[0].patch_many(PAIRS * 20)) == 100
+    assert requests_of(pair[0]) == before + 2
+
+
+def test_a_calibration_with_heads(pair):
+    frames = [frame.with_calibration() for frame in pair]
+    for frame in frames:
+        frame.calibrate(random_sequences(), rank="2+heads")
+    assert_allclose(*(frame.read(IDS, positions="all").kl for frame in frames), atol=1e-3)
 
 
 def test_a_fitted_lens_and_a_study(pair):
