@@ -151,6 +151,9 @@ def test_a_summary_of_the_prompts_that_the_model_gets_right(frame):
     readings = frame.read_many(prompts)
     arrivals = [each.first_layer(each.tracked_ids[0]) for each in readings]
     assert_allclose(lfr.summarise(readings)["first_layer"].mean.item(), np.nanmean(arrivals))
+    for early in (frame.read(prompts[0], positions=1), frame.attribute(prompts[0], position=1)):
+        with pytest.raises(lfr.InputError, match="last position"):
+            lfr.summarise([early], only_correct=True)
     with pytest.raises(lfr.InputError, match="differ in kind"):
         lfr.summarise([readings[0], frame.read(prompts[0], order=0)])
 

@@ -117,6 +117,14 @@ class Attribution(ByBlock):
     def measures(self) -> dict[str, Any]:
         return self._fields("base", "effects", "head_effects")
 
+    def is_correct(self) -> bool:
+        if self.position != len(self.prompt) - 1:
+            raise InputError(
+                "Only the last position tells whether the model gets a prompt right. "
+                "Attribute there, or summarise all prompts."
+            )
+        return super().is_correct()
+
     @property
     def caption(self) -> str:
         if self.info.method == "direct":

@@ -49,7 +49,9 @@ def summary(result: Summary) -> Picture:
         )
     method = "" if len(result.methods) > 1 else f"{title_of(result)}, "
     figure.suptitle(f"{inert(result.info.model)}: {method}{counted(result)}", fontsize=10)
-    caption(figure, f"Means, with 95% intervals over prompts. {result.caption}")
+    is_cut = result.kind == "Reading" and parts[0][1]["kl"].mean.shape[1] > 1
+    where = " at the last position read" * is_cut
+    caption(figure, f"Means{where}, with 95% intervals over prompts. {result.caption}")
     return figure
 
 

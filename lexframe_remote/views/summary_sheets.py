@@ -129,8 +129,8 @@ def _single_numbers(summary: Summary) -> list[str]:
     if summary.kind == "Reading":
         arrival = summary["first_layer"]
         lines += [
-            f"Layer where {_tracked_name(summary, i)} is first on top: "
-            f"{_interval(arrival, (-1, i))}, in the {arrival.count[-1, i]:,} prompts where it is"
+            f"First layer with {_tracked_name(summary, i)} on top: "
+            f"{_interval(arrival, (-1, i))}, in {arrival.count[-1, i]:,} of {counted(summary)}"
             for i in range(arrival.mean.shape[1])
         ]
         lines += ["At the last position read."] * (arrival.mean.shape[0] > 1)
