@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .results import load
     from .results.base import Info
     from .results.interventions import Attribution, Generation, Patching, Steering
+    from .results.ledger import Ledger
     from .results.readings import Comparison, Reading
     from .results.score import Score
     from .results.study import Study
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from .text.places import At
     from .text.prompts import Prompt
     from .text.token_sets import AnyOf, Word
+    from .text.vector_files import Vectors, load_vectors
 
 _MODULES = {
     "text.answers": ["Answer"],
@@ -43,6 +45,8 @@ _MODULES = {
     "text.edits": ["Ablate", "Add", "Contrast", "Patch", "Remove", "Swap"],
     "text.places": ["At"],
     "text.token_sets": ["AnyOf", "Word"],
+    "results.ledger": ["Ledger"],
+    "text.vector_files": ["Vectors", "load_vectors"],
     "results.score": ["Score"],
     "results.summary": ["Summary", "summarise"],
     "models.structure": ["Structure"],
@@ -75,6 +79,7 @@ __all__ = [
     "Info",
     "InputError",
     "Job",
+    "Ledger",
     "Lens",
     "LexFrame",
     "LexFrameError",
@@ -92,10 +97,12 @@ __all__ = [
     "Summary",
     "Swap",
     "VectorReading",
+    "Vectors",
     "Word",
     "__version__",
     "block",
     "load",
+    "load_vectors",
     "read_prompts",
     "studies",
     "summarise",

@@ -26,7 +26,9 @@ from .operations.batching import prepare
 from .operations.jobs import Job
 from .operations.plan import Plan, Result
 from .operations.table import MANY
+from .operations.vectors import plan_vector_reading
 from .results.interventions import Attribution, Generation, Patching, Steering
+from .results.ledger import Ledger
 from .results.readings import Comparison, Reading
 from .results.score import Score
 from .results.vectors import Directions, States, VectorReading
@@ -251,8 +253,14 @@ class LexFrame:
         top_k: int = 5,
         track: Sequence[Tracked] = (),
         edits: Sequence[Edit] = (),
+        words_only: bool = False,
+        carrier: Any = None,
     ) -> Plan[Reading]:
-        """What each layer holds about the next token, by one method."""
+        """What each layer holds, by one method.
+
+        ``words_only`` leaves punctuation and bytes out of the top tokens. ``carrier`` is your own
+        text for the methods "carrier" and "broadcast".
+        """
         return MANY["read"](
             self._fitted,
             order=order,
@@ -262,6 +270,8 @@ class LexFrame:
             top_k=top_k,
             track=track,
             edits=edits,
+            words_only=words_only,
+            carrier=carrier,
         ).plan_one(prompt)
 
     @_planned
@@ -275,6 +285,8 @@ class LexFrame:
         top_k: int = 5,
         track: Sequence[Tracked] = (),
         edits: Sequence[Edit] = (),
+        words_only: bool = False,
+        carrier: Any = None,
     ) -> Plan[Comparison]:
         """``{method: Reading}``, from one run."""
         return MANY["compare"](
@@ -285,6 +297,8 @@ class LexFrame:
             top_k=top_k,
             track=track,
             edits=edits,
+            words_only=words_only,
+            carrier=carrier,
         ).plan_one(prompt)
 
     @_planned
@@ -307,10 +321,10 @@ class LexFrame:
         skip_bad: bool = False,
         **options: Any,
     ) -> Iterator[Any]:
-        """Each prompt's "read", "compare", "attribute", "patch" or "score", in constant memory.
+        """Each prompt's "read", "compare", "attribute", "patch", "ledger" or "score", in turn.
 
-        A list is checked whole before the model runs. ``skip_bad`` warns of a bad prompt and leaves
-        it out. ``start`` leaves out that many results, to go on with an earlier run.
+        Memory stays constant. A list is checked whole before the model runs. ``skip_bad`` warns of
+        a bad prompt and leaves it out. ``start`` leaves out that many results, to resume a run.
         """
         many = MANY[one_of(operation, MANY, "operation")](self._fitted, **options)
         plans = many.plans(prompts, whole_number(start, "start", 0), skip_bad)
@@ -330,10 +344,17 @@ class LexFrame:
         method: str | None = None,
         layers: Indices | None = None,
         edits: Sequence[Edit] = (),
+        carrier: Any = None,
     ) -> Plan[Score]:
         """The log-probability of a whole answer, by default the prompt's target, at each layer."""
         return MANY["score"](
-            self._fitted, answer=answer, order=order, method=method, layers=layers, edits=edits
+            self._fitted,
+            answer=answer,
+            order=order,
+            method=method,
+            layers=layers,
+            edits=edits,
+            carrier=carrier,
         ).plan_one(prompt)
 
     @_planned
@@ -435,6 +456,25 @@ class LexFrame:
         return MANY["patch"](self._fitted, **options).plan_all(prompts)
 
     @_planned
+    def ledger(
+        self,
+        prompt: Any,
+        *,
+        target: Tracked | Contrast | None = None,
+        position: int | At = -1,
+        heads: bool = False,
+    ) -> Plan[Ledger]:
+        """Which layers raised a target's order-0 log-probability, and from which positions."""
+        return MANY["ledger"](self._fitted, target=target, position=position, heads=heads).plan_one(
+            prompt
+        )
+
+    @_planned
+    def ledger_many(self, prompts: Iterable[Any], **options: Any) -> Plan[list[Ledger]]:
+        """``ledger`` for each prompt, in batches. A ``Prompt`` has its own target."""
+        return MANY["ledger"](self._fitted, **options).plan_all(prompts)
+
+    @_planned
     def readout(
         self,
         prompt: Any,
@@ -474,19 +514,34 @@ class LexFrame:
         self,
         vectors: Any,
         *,
-        layer: int,
-        prompt: Any,
+        layer: int | None = None,
+        prompt: Any = None,
         position: int | At = -1,
         mode: str = "add",
         scale: float = 0.1,
         order: Order = None,
         method: str | None = None,
         top_k: int = 5,
+        words_only: bool = False,
+        carrier: Any = None,
     ) -> Plan[VectorReading]:
-        """Add each vector to a state at ``scale`` times |x|, or "replace" the state with it."""
+        """Add each vector to a state at ``scale`` times |x|, or "replace" the state with it.
+
+        What ``load_vectors`` gives knows its own layer. The default prompt is a neutral one.
+        """
         chosen = resolve_method(method, order)
-        return directions.plan_vector_reading(
-            self._fitted, vectors, layer, prompt, position, mode, scale, chosen, top_k
+        return plan_vector_reading(
+            self._fitted,
+            vectors,
+            layer,
+            prompt,
+            position,
+            mode,
+            scale,
+            chosen,
+            top_k,
+            words_only,
+            carrier=carrier,
         )
 
     @_planned

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from conftest import calibrated
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from tiny_models import WIDTH, random_sequences
@@ -112,7 +113,8 @@ def test_a_version_1_jobs_reply_is_assembled_as_it_was(kind, frame):
     assert assemble(kind, outcome, []).to_json() == then.to_json()
 
 
-def test_stored_files_of_version_2_open_whole(frame):
+def test_stored_files_of_version_2_open_whole():
+    frame = calibrated("olmo3")[0].with_calibration()
     expected = json.loads((STORED / "v2" / "results.json").read_text())
     results = lfr.load(STORED / "v2" / "several.result")
     for result, then in zip(results, expected["results"], strict=True):

@@ -20,11 +20,13 @@ from .commands import (
     fit,
     generate,
     jobs,
+    ledger,
     models,
     patch,
     read,
     score,
     steer,
+    vectors,
 )
 from .interrupts import outlive_readers
 
@@ -38,9 +40,11 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "read": read.read,
     "attribute": attribute.attribute,
     "patch": patch.patch,
+    "ledger": ledger.ledger,
     "score": score.score,
     "generate": generate.generate,
     "steer": steer.steer,
+    "vectors": vectors.vectors,
     "calibrate": calibrate.calibrate,
     "fit": fit.fit,
     "eval": evaluate.evaluate,

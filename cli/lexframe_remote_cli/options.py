@@ -24,6 +24,7 @@ Layers = Annotated[
     str | None,
     Option(help="Such as 0,8,16:24. Layer 0 is the embedding, and b9 what block 9 writes."),
 ]
+CarrierText = Annotated[str | None, Option(help="Your own text for carrier or broadcast.")]
 Timeout = Annotated[float | None, Option(help="Seconds to wait for a remote job (7200).")]
 AsJson = Annotated[bool, Option("--json", help="Print one line of JSON for each result.")]
 Text = Annotated[Path | None, Option(help="A text file. The default is a bundled text.")]

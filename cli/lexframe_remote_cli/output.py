@@ -149,7 +149,7 @@ class Output:
 
 @dataclass
 class ReadingOutput(Output):
-    plot_kind: Annotated[str | None, Option(help="grid, tracked, rank or kl.")] = None
+    plot_kind: Annotated[str | None, Option(help="grid, tracked, rank, kl or words.")] = None
     html: Annotated[Path | None, Option(help="Write a page to explore, which works offline.")] = (
         None
     )

@@ -14,7 +14,7 @@ from lexframe_remote.support.methods import DEFAULT_METHODS, resolve_method, res
 from lexframe_remote.support.selection import parse_indices
 
 from .input_options import InputOptions
-from .options import Layers, check_indices, parse_layer, parse_order
+from .options import CarrierText, Layers, check_indices, parse_layer, parse_order
 
 DEFAULT_TOP_K = 5
 
@@ -42,8 +42,24 @@ class AblationOptions:
 
 
 @dataclass
-class ShownOptions:
-    methods: Annotated[str | None, Option(help="The default is logit,order0,order1.")] = None
+class WordOptions:
+    words_only: Annotated[
+        bool, Option("--words-only", help="List no punctuation and no bytes.")
+    ] = False
+    carrier: CarrierText = None
+
+    def chosen_words(self) -> dict[str, Any]:
+        return {"words_only": self.words_only, "carrier": self.carrier}
+
+
+@dataclass
+class ShownOptions(WordOptions):
+    methods: Annotated[
+        str | None,
+        Option(
+            "--methods", "--method", help="The default is logit,order0,order1. Also concept, .."
+        ),
+    ] = None
     order: Annotated[str | None, Option(help="One order alone: 0, 1, 2, .. or inf.")] = None
     top_k: Annotated[int | None, Option(min=1, help="Tokens for each state (1; in files 5).")] = (
         None
@@ -57,7 +73,7 @@ class ShownOptions:
             self.chosen = [resolve_method(self.methods, parse_order(self.order))]
 
     def shown(self) -> dict[str, Any]:
-        return {
+        return self.chosen_words() | {
             "methods": self.chosen,
             "top_k": self.top_k or DEFAULT_TOP_K,
             "track": self.track or [],

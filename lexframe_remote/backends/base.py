@@ -56,6 +56,10 @@ class Options:
     structure: Structure | None = None
 
 
+def no_supplies() -> Supplies:
+    return {"orders": {}, "typical": {}, "lenses": {}, "carriers": {}}
+
+
 class Subject:
     """The model under study. ``source`` is None for one handed over loaded."""
 
@@ -136,15 +140,14 @@ class Subject:
 
     def request(self, tasks: list[Task], supplies: Supplies | None = None) -> Request:
         check = check_opened if self.architecture["route"] == "opened" else check_premises
-        supplies = supplies or {"orders": {}, "typical": {}, "lenses": {}}
+        supplies = supplies or no_supplies()
         return {
+            **supplies,
             "architecture": self.checked or copy.deepcopy(self.architecture),
             "limits": self.limits(max((task.tokens for task in tasks), default=0)),
             "check": None if self.checked else check,
             "programs": [(task.program, task.arguments) for task in tasks],
             "orders": {"native": NATIVE_ORDER} | supplies["orders"],
-            "typical": supplies["typical"],
-            "lenses": supplies["lenses"],
             "on_progress": None,
         }
 

@@ -8,9 +8,9 @@ import re
 from importlib import metadata
 from typing import Any
 
-from ..engine.checks.compare import MISMATCH, NO_DERIVATIVE, REFUSED
+from ..engine.checks.compare import MISMATCH, NO_DERIVATIVE, NO_WEIGHTS, REFUSED
 from ..engine.finite import NOT_FINITE
-from ..errors import LexFrameError, RemoteError
+from ..errors import InputError, LexFrameError, RemoteError
 from ..models.structure import unreadable
 
 KEY_PAGE = "https://login.ndif.us"
@@ -121,6 +121,9 @@ def engine_verdict(text: str, broken_weight: str | None = None) -> LexFrameError
     if NO_DERIVATIVE in text:
         cause = text[text.find(NO_DERIVATIVE) :].splitlines()[0]
         return LexFrameError(f"{cause}. Run it on your own machine, or with a trusted key.")
+    if NO_WEIGHTS in text:
+        cause = text[text.find(NO_WEIGHTS) :].splitlines()[0]
+        return InputError(f"{cause}. Ablate its whole attention, or choose another layer.")
     if NOT_FINITE not in text:
         return None
     if broken_weight:

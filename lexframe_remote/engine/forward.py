@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .calls import first, with_first
+from .calls import call, first, with_first
 from .finite import require_finite
 from .layers.opened import open_block
 from .network import Network
@@ -66,14 +66,16 @@ def wanted_pass(
     heads: Iterable[int] = (),
     edits: Iterable[EditStep] = (),
     functions: Iterable[Any] = (),
+    mixers: Iterable[int] = (),
 ) -> Pass:
-    """Ask for the states, writes and heads of these layers. The last state always comes."""
+    """Ask for the states, writes, heads and mixers' outputs of these layers, and the last state."""
     return {
         "sequences": sequences,
         "observed": True,
         "states": set(states),
         "writes": set(writes) | set(heads),
         "heads": set(heads),
+        "mixers": set(mixers),
         "edits": list(edits),
         "functions": list(functions),
         "logits": bool(functions),
@@ -87,9 +89,8 @@ def steered_pass(sequences: list[list[int]], logits: bool = False) -> Pass:
 
 def observe(network: Network, wanted: Pass) -> Truth:
     truth = Truth(wanted["sequences"], bool(wanted["edits"] or wanted["functions"]))
-    written = wanted["writes"] | {
-        edit["layer"] for edit in wanted["edits"] if edit["kind"] == "write"
-    }
+    edited = {edit["layer"] for edit in wanted["edits"] if "part" in edit}
+    written = wanted["writes"] | wanted["mixers"] | edited
     # NDIF 0.1.2 puts what a sandbox has read back on the first GPU. An input is then moved again by
     # its module, but a part's output would meet the stream on the wrong one.
     by_calls = (
@@ -110,7 +111,7 @@ def observe(network: Network, wanted: Pass) -> Truth:
         if layer in written and by_calls:
             truth.mixed[layer] = network.layer(layer, network.shape(layer)["projection"]).input
         elif layer in written:
-            removed = _observe_attention(network, truth, layer, edits, layer in wanted["heads"])
+            removed = _observe_attention(network, truth, layer, edits, wanted)
             if layer not in by_difference:
                 writer = network.layer(layer, network.shape(layer)["mlp_writer"])
                 removed = removed + _observe_write(network, truth, layer, "mlp", writer, edits)
@@ -162,7 +163,7 @@ def _edit_state(truth: Truth, x: torch.Tensor, edits: list[EditStep]) -> torch.T
 
 
 def _observe_attention(
-    network: Network, truth: Truth, layer: int, edits: list[EditStep], heads: bool
+    network: Network, truth: Truth, layer: int, edits: list[EditStep], wanted: Pass
 ) -> Any:
     """Read and edit the mixer's write. Returns what to subtract from the layer's output."""
     shape = network.shape(layer)
@@ -171,9 +172,11 @@ def _observe_attention(
         return 0
     is_opened = network.architecture["opened"] is not None
     bare = network.layer(layer, shape["projection" if is_opened else "mixer"])
-    if shape["heads"] and (heads or any(edit.get("head") is not None for edit in edits)):
+    has_heads = layer in wanted["heads"] or any(edit.get("head") is not None for edit in edits)
+    if shape["heads"] and has_heads:
         mixed = network.layer(layer, shape["projection"]).input
         truth.mixed[layer] = mixed.reshape(len(truth.sequences), -1, mixed.shape[-1])
+    if layer in truth.mixed or layer in wanted["mixers"] or _unreads(edits):
         truth.attention[layer] = first(bare.output).clone()
     writer = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else bare
     return _observe_write(network, truth, layer, "attention", writer, edits)
@@ -240,8 +243,11 @@ def _edit_write(
     versions = []
     for propagated_only in (True, False):
         version, current = write.clone(), {head: share.clone() for head, share in shares.items()}
-        for edit in edits:
-            if edit["propagate"] or not propagated_only:
+        applied = [edit for edit in edits if edit["propagate"] or not propagated_only]
+        if _unreads(applied):
+            version = _write_without(network, truth, layer, _unreads(applied)).to(write)
+        for edit in applied:
+            if edit["kind"] == "write":
                 index, value = _target(truth, edit, write)
                 if edit["head"] is None:
                     version[index] = value
@@ -250,3 +256,19 @@ def _edit_write(
                     current[edit["head"]][index] = value
         versions.append(version)
     return versions[0], versions[1]
+
+
+def _unreads(edits: list[EditStep]) -> list[EditStep]:
+    return [edit for edit in edits if edit["kind"] == "unread"]
+
+
+def _write_without(
+    network: Network, truth: Truth, layer: int, edits: list[EditStep]
+) -> torch.Tensor:
+    """The attention's write, once each edit's value [T, d] is out of the mixer's output."""
+    shape, a = network.shape(layer), truth.attention[layer].clone()
+    for edit in edits:
+        a[edit["sequence"], : len(edit["value"])] -= edit["value"].to(a)
+    return shape["gain"] * (
+        call(network.layer(layer, shape["post_norm"]), a) if shape["post_norm"] else a
+    )

@@ -27,6 +27,8 @@ class Network:
             request["typical"],
             request["lenses"],
         )
+        self.carriers = request["carriers"]
+        self.carrier_passes: dict[tuple[int, ...], Any] = {}
         self.depth, self.width = self.architecture["depth"], self.architecture["width"]
         # Learnt from activations: in the sandbox the model's own attributes are wrong.
         self.dtype = torch.float32
@@ -34,7 +36,7 @@ class Network:
         self.rotary_tables: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
         self.norms: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self.on_share: Any = None
-        self._done, self._expected = 0, 0
+        self._done, self._expected = 0.0, 0
 
     def layer(self, number: int, path: str | None = None) -> Any:
         """A layer's module, or one within it."""
@@ -101,7 +103,7 @@ class Network:
         """Begin a program's main work, whose progress is shown."""
         self._done, self._expected = 0, units
 
-    def advance(self, units: int) -> None:
+    def advance(self, units: float) -> None:
         self._done += units
         if self.on_share is not None and self._expected:
             self.on_share(min(1.0, self._done / self._expected))

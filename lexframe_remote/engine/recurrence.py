@@ -48,13 +48,15 @@ def step(layer: Layer, streams: list[Stream], typical: Affine | None = None) -> 
         if mixes:
             outputs.append(layer.mix(own, _prefix_for(stream, own), stream.rows, stream.in_place))
         else:
-            outputs.append(_typical(layer, typical, y, stream.rows) if stream.goes_on else None)
+            outputs.append(
+                typical_output(layer, typical, y, stream.rows) if stream.goes_on else None
+            )
     states = layer.finish([(stream.x, a) for stream, a in zip(streams, outputs, strict=True)])
     for stream, x in zip(streams, states, strict=True):
         stream.x = x
 
 
-def _typical(layer: Layer, typical: Any, y: torch.Tensor, rows: Rows) -> torch.Tensor:
+def typical_output(layer: Layer, typical: Any, y: torch.Tensor, rows: Rows) -> torch.Tensor:
     a = apply_map(typical, y).to(y.dtype)
     first = rows.index("first", y)
     if "head_shares" in typical:

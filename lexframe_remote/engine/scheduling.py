@@ -6,8 +6,7 @@ Only the streams that serve as a prefix hold whole sequences.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -25,39 +24,6 @@ NATIVE = -1  # as the client's table of methods has it
 WORKING_COPIES = 12
 
 
-def carry(
-    network: Network,
-    truth: Truth,
-    starts: list[int],
-    rows: Rows,
-    methods: list[str],
-    reduce: Callable[[torch.Tensor], Any],
-    moved: torch.Tensor | None = None,
-) -> Work[dict[str, list[Any]]]:
-    """For each method, ``reduce`` of its final states [some of S, N, d], group by group.
-
-    ``moved`` [S, N, d] replaces the rows' true states, and leaves their prefix as it is.
-    """
-    orders = {method: network.orders[method] for method in methods}
-    transported = sorted({order for order in orders.values() if order is not None})
-    reduced: dict[str, list[Any]] = {method: [] for method in methods}
-    network.expect(sum(network.depth - start for start in starts))
-    for at in start_groups(network, len(starts), rows, transported):
-        begin = None if moved is None else moved[at]
-        if transported:
-            finals = yield from Transport(
-                network, truth, starts[at], rows, transported, begin
-            ).run()
-        for method, order in orders.items():
-            if order is None:
-                reduced[method].append(
-                    reduce(_by_lens(network, truth, starts[at], rows, method, begin))
-                )
-            else:
-                reduced[method].append(reduce(finals[order]))
-    return reduced
-
-
 def row_bytes(network: Network, streams: int = 0) -> int:
     """What one row keeps alive inside a layer. The opened route cuts the MLP's rows itself."""
     opened, mlp = network.architecture["opened"], 3 * network.architecture["mlp_width"]
@@ -65,14 +31,17 @@ def row_bytes(network: Network, streams: int = 0) -> int:
     return 4 * (width * (WORKING_COPIES + 2 * streams) + (0 if opened else mlp * max(streams, 1)))
 
 
+def rows_at_once(network: Network, streams: int) -> int:
+    limits = network.limits
+    return min(limits["stream_bytes"] // row_bytes(network, streams), limits["stream_rows"])
+
+
 def start_groups(network: Network, count: int, rows: Rows, orders: list[int]) -> list[slice]:
     """Groups of starting layers whose streams fit the limits."""
     top = max(orders, default=0)
     prefix_rows = len(rows.positions) * rows.length if top > 0 or NATIVE in orders else 0
     widest = max(prefix_rows, len(rows.positions) * rows.most)
-    each = widest * row_bytes(network, max(top, len(orders)))
-    most = min(network.limits["stream_bytes"] // each, network.limits["stream_rows"] // widest)
-    return spans(count, most)
+    return spans(count, rows_at_once(network, max(top, len(orders))) // widest)
 
 
 def true_stream(whole: Rows) -> Stream:
@@ -80,22 +49,6 @@ def true_stream(whole: Rows) -> Stream:
     stream = Stream(whole)
     stream.is_read, stream.goes_on = True, False
     return stream
-
-
-def _by_lens(
-    network: Network,
-    truth: Truth,
-    starts: list[int],
-    rows: Rows,
-    method: str,
-    moved: torch.Tensor | None,
-) -> torch.Tensor:
-    states = []
-    for index, layer in enumerate(starts):
-        x = rows.take(truth.states[layer]) if moved is None else moved[index]
-        x = network.through_lens(method, layer, x)
-        states.append(x.to(network.devices[network.depth], network.dtype))
-    return torch.stack(states)
 
 
 class Lane:

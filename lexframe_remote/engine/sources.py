@@ -1,4 +1,4 @@
-"""Edits whose values come from other passes: a source's, a mean's, or the unedited one's."""
+"""Edits whose values come from other passes: a source's, a mean's, or the prompt's own."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .attended import attended
+from .calls import call
+from .checks.compare import NO_WEIGHTS
 from .forward import Truth, wanted_pass
 from .network import Network
 from .rows import Rows, spans
+from .scheduling import row_bytes
 
 if TYPE_CHECKING:
     from .types import EditStep, Work
@@ -48,19 +52,60 @@ def with_sources(network: Network, edits: list[EditStep]) -> Work[list[EditStep]
 
 
 def edited_pass(
+    network: Network,
     sequences: list[list[int]],
     states: Iterable[int],
     edits: list[EditStep],
     functions: list[Any],
 ) -> Work[Truth]:
-    """A swap holds its coordinates at the unedited pass's, swapped, so that pass runs first."""
+    """A swap needs the unedited pass first, and an unreading one with the edits below it."""
     if swaps := [edit for edit in edits if edit.get("swaps")]:
         plain = yield wanted_pass(sequences, [edit["layer"] for edit in swaps])
         for edit in swaps:
             x = plain.states[edit["layer"]][edit["sequence"]].float()
             edit["coordinates"] = (x @ edit["dual"].to(x)).flip(-1)
+    for layer in sorted({edit["layer"] for edit in edits if edit["kind"] == "unread"}):
+        below = [edit for edit in edits if edit["layer"] < layer]
+        before = yield wanted_pass(sequences, range(layer + 1), edits=below, functions=functions)
+        unreads = [edit for edit in edits if edit["layer"] == layer and edit["kind"] == "unread"]
+        yield from _find_unread(network, before, layer, unreads)
     truth: Truth = yield wanted_pass(sequences, states, edits=edits, functions=functions)
     return truth
+
+
+def _find_unread(network: Network, truth: Truth, layer: int, edits: list[EditStep]) -> Work[None]:
+    """Give each edit its "value" [T, d]. What several name is taken out by the first alone."""
+    shape, device = network.shape(layer), network.devices[layer]
+    projection, taken = network.layer(layer, shape["projection"]), set()
+    for edit in edits:
+        b, length = edit["sequence"], len(truth.sequences[edit["sequence"]])
+        onward = range(length if edit["onward"] is None else edit["onward"], length)
+        readers = sorted(t for t in (*edit["positions"], *onward) if t < length)
+        links = [(b, t, s) for t in readers for s in sorted(edit["read_at"]) if s <= t]
+        heads = range(shape["heads"]) if edit["heads"] is None else edit["heads"]
+        edit["value"] = torch.zeros(length, network.width, device=device)
+        for at in spans(len(links), network.limits["stream_bytes"] // row_bytes(network)):
+            found = (yield from attended(network, truth, [layer], links[at])).get(layer)
+            if found is None or found[0].isnan().any():
+                raise RuntimeError(f"{NO_WEIGHTS} layer {layer} shows no attention weights here")
+            is_new = [
+                [h in heads and (link, h) not in taken for h in range(shape["heads"])]
+                for link in links[at]
+            ]
+            taken |= {(link, h) for link in links[at] for h in heads}
+            chosen = torch.tensor(is_new, device=device)
+            reader = torch.tensor([link[1] for link in links[at]], device=device)
+            rows, slots = reader.unique(return_inverse=True)
+            weight, mixed = (
+                part.new_zeros(len(rows), *part.shape[1:]).index_add(0, slots, part)
+                for part in (found[0] * chosen, (found[1] * chosen[..., None]).flatten(1))
+            )
+            projected = call(
+                projection, torch.cat([mixed, 0 * mixed[:1]]).to(network.dtype)
+            ).float()
+            edit["value"][rows] += (
+                projected[:-1] - (1 - weight.mean(1, keepdim=True)) * projected[-1]
+            )
 
 
 def _place_of(edit: EditStep) -> str:

@@ -5,6 +5,8 @@ A set's logit is the logsumexp of its members', read before any soft cap. Most s
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from .forward import Truth
@@ -59,16 +61,29 @@ class Targets:
         self, x: torch.Tensor, owners: torch.Tensor, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Final states [..., d], and each one's sequence -> [...]."""
-        flat, owners = x.reshape(-1, x.shape[-1]), owners.expand(x.shape[:-1]).flatten()
-        pieces = [
-            self.from_logits(self.network.logits(flat[at]), owners[at], weights)
-            for at in spans(len(flat), self.network.limits["head_rows"])
-        ]
-        return torch.cat(pieces).view(x.shape[:-1])
+        return self._in_chunks(x, owners, lambda *pair: self.from_logits(*pair, weights))
+
+    def log_probabilities_from(self, logits: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+        """[n, V] -> [n], after any soft cap. A contrast is the difference of two."""
+        values = of_members(self.network.log_probabilities(logits), self.ids[owners]).logsumexp(-1)
+        return values[:, 0] - values[:, 1] * self.is_contrast[owners]
+
+    def log_probabilities(self, x: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+        return self._in_chunks(x, owners, self.log_probabilities_from)
 
     def weights(self, x: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """Each member's share of its set at the final states [n, d]: the logsumexp's gradient."""
         return of_members(self.network.logits(x), self.ids[owners]).softmax(-1)
+
+    def _in_chunks(
+        self, x: torch.Tensor, owners: torch.Tensor, of_logits: Callable[..., torch.Tensor]
+    ) -> torch.Tensor:
+        flat, owners = x.reshape(-1, x.shape[-1]), owners.expand(x.shape[:-1]).flatten()
+        pieces = [
+            of_logits(self.network.logits(flat[at]), owners[at])
+            for at in spans(len(flat), self.network.limits["head_rows"])
+        ]
+        return torch.cat(pieces).view(x.shape[:-1])
 
 
 def divergence(log_true: torch.Tensor, log_other: torch.Tensor) -> torch.Tensor:

@@ -120,9 +120,10 @@ class EditStep(TypedDict):
     """``onward`` is the first of all remaining positions. A patch's value is its ``sources``' mean.
 
     "project" sets the coordinates along ``basis``, which ``dual`` reads: to zero, unless it swaps.
+    "unread" takes out of attention what the ``heads``, or all, read at the positions ``read_at``.
     """
 
-    kind: Literal["write", "state", "project", "add"]
+    kind: Literal["unread", "write", "state", "project", "add"]
     layer: int
     sequence: int
     positions: list[int]
@@ -134,6 +135,8 @@ class EditStep(TypedDict):
     sources: NotRequired[list[list[int]]]
     source_positions: NotRequired[list[list[int]]]
     pooled: NotRequired[bool]  # one mean over all of those positions
+    read_at: NotRequired[list[int]]
+    heads: NotRequired[list[int] | None]
     swaps: NotRequired[bool]
     basis: NotRequired[torch.Tensor]
     dual: NotRequired[torch.Tensor]
@@ -148,6 +151,7 @@ class Pass(TypedDict):
     states: set[int]
     writes: set[int]
     heads: set[int]
+    mixers: set[int]
     edits: list[EditStep]
     functions: list[Any]
     logits: bool
@@ -159,8 +163,15 @@ Answer: TypeAlias = dict[str, Any]
 Program: TypeAlias = Callable[..., Work[Answer]]
 
 
+class Carrier(TypedDict):
+    """A text that takes states: broadcast at a scale, or else in its last token's place."""
+
+    ids: list[int]
+    scale: float | None
+
+
 class Supplies(TypedDict):
-    """What the methods of a request need. An order is None for a lens.
+    """What the methods of a request need. An order is None for a lens or a carrier.
 
     A lens has a map for each layer, or in its place states that are "asked" or "mapped".
     """
@@ -168,6 +179,7 @@ class Supplies(TypedDict):
     orders: dict[str, int | None]
     typical: dict[int, Affine]
     lenses: dict[str, dict[int, dict[str, Any]]]
+    carriers: dict[str, list[Carrier]]
 
 
 class Request(Supplies):

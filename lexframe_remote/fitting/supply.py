@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..backends.base import Subject
+from ..backends.base import Subject, no_supplies
 from ..engine.types import Supplies
 from ..errors import InputError, warn
 from ..models import budget
@@ -18,6 +18,7 @@ from ..text.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequen
 from .calibration import WITH_HEADS, Calibration, Maps
 from .calibration_fit import calibrate, require_heads, resolve_form
 from .lens import Lens, cached_lens
+from .settings import Settings, resolve_settings
 
 # What the engine reads of a map. The rest stays on this machine.
 SENT_FIELDS = ("bias", "matrix", "down", "up", "scale", "head_shares")
@@ -87,24 +88,27 @@ class Fitted:
             return [True] * len(layers)
         return [k in self.lens(method).maps or k == self.subject.depth for k in layers]
 
-    def supply(self, methods: list[str], layers: list[int]) -> tuple[Supplies, dict[str, Any]]:
+    def supply(
+        self, methods: list[str], layers: list[int], settings: Settings | None = None
+    ) -> tuple[Supplies, dict[str, Any]]:
         """The maps that these methods need from these layers, and the fields of their ``Info``."""
         orders = {name: method_named(name).order for name in methods}
         # Past the depth, all orders are equal.
         orders = {name: order and min(order, self.subject.depth) for name, order in orders.items()}
-        maps: Supplies = {"orders": orders, "typical": {}, "lenses": {}}
-        notes: dict[str, Any] = {method: {} for method in methods}
+        settings = settings or resolve_settings(self.subject, methods)
+        maps: Supplies = {**no_supplies(), "orders": orders, "carriers": settings.carriers}
+        notes = {method: dict(settings.notes.get(method, {})) for method in methods}
         for kind in (method for method in methods if method in LENS_METHODS):
             lens = self.lens(kind)
             tensors = self._tensors(lens, f"{kind} lens")
             maps["lenses"][kind] = {k: tensors[k] for k in layers if k in tensors}
-            notes[kind] = {"lens_fingerprint": lens.fingerprint}
+            notes[kind] |= {"lens_fingerprint": lens.fingerprint}
         if calibrated := [method for method in methods if needs_calibration(method)]:
             calibration = self.current_calibration()
             tensors = self._tensors(calibration, "calibration")
             maps["typical"] = {k: tensor for k, tensor in tensors.items() if k > min(layers)}
             for method in calibrated:
-                notes[method] = {
+                notes[method] |= {
                     "calibration_rank": calibration.rank,
                     "calibration_fingerprint": calibration.fingerprint,
                 }

@@ -11,7 +11,7 @@ from ..engine.programs.attribution import attribute
 from ..errors import InputError
 from ..fitting.supply import Fitted
 from ..results.interventions import Attribution
-from ..support.methods import resolve_method
+from ..support.methods import require_transport, resolve_method
 from ..support.selection import WRITE_PARTS
 from ..text import places
 from ..text.resolving import resolve, resolve_source
@@ -40,7 +40,9 @@ class Attributor(Many[Pair]):
         source_position: Any = None,
     ) -> None:
         super().__init__(fitted)
-        self.method = resolve_method(method, order, attributes=True)
+        self.method = require_transport(
+            resolve_method(method, order, attributes=True), "attribution"
+        )
         self.linear, self.heads = bool(linear), bool(heads)
         self.taken = {"positions": position, "target": target, "source": source}
         self.source_position = source_position

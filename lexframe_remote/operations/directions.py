@@ -1,4 +1,4 @@
-"""Readouts, basis vectors, steering, and the reading of a caller's own vectors."""
+"""Readouts, basis vectors and steering."""
 
 from __future__ import annotations
 
@@ -6,27 +6,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..backends.base import Subject, Task
 from ..engine.programs.directions import directions, steer
-from ..engine.programs.vectors import read_vectors
 from ..engine.types import Answer, Program
-from ..errors import InputError, warn
+from ..errors import InputError
 from ..fitting.supply import Fitted
-from ..models.budget import require_few_tokens
 from ..results.interventions import Steering
-from ..results.vectors import Directions, TokenChanges, VectorReading
+from ..results.vectors import Directions
+from ..support.methods import require_transport
 from ..support.selection import (
     DIRECTIONS,
     SOLVERS,
-    finite_number,
     one_of,
     resolve_index,
     resolve_layers,
     whole_number,
 )
-from ..text.edits import Add, as_vectors
+from ..text.edits import Add
 from ..text.resolving import Resolved, listed_tokens, resolve
 from .plan import Outcome, Plan, Result, as_asked
 from .spelling import doubts_about
@@ -48,7 +45,7 @@ def plan_directions(
     solver: str | None,
 ) -> Plan[Directions]:
     resolved = resolve(prompt, fitted.subject, positions=position)
-    arguments, fields = _at_state(resolved, method)
+    arguments, fields = at_state(resolved, require_transport(method, "directions"))
     tokens = listed_tokens(tokens)
     ids = [each for token in tokens for each in resolved.spell(token).ids]
     if len(ids) > len(tokens):
@@ -92,12 +89,12 @@ def plan_steering(
     top_k: int,
 ) -> Plan[Steering]:
     resolved = resolve(prompt, fitted.subject, positions=position)
-    arguments, fields = _at_state(resolved, method)
+    arguments, fields = at_state(resolved, require_transport(method, "directions"))
     vocabulary = fitted.subject.vocabulary
     one_of(solver, SOLVERS, "solver")
     is_basis = one_of(direction, DIRECTIONS, "direction") == "basis"
     shared = {
-        "layer": _defined_layer(fitted, layer, method),
+        "layer": defined_layer(fitted, layer, method),
         "solver": solver if is_basis else None,
     }
     arguments |= shared | {
@@ -142,57 +139,6 @@ def assemble_steering(outcome: Outcome) -> Steering:
     )
 
 
-def plan_vector_reading(
-    fitted: Fitted,
-    vectors: Any,
-    layer: int,
-    prompt: Any,
-    position: Any,
-    mode: str,
-    scale: float,
-    method: str,
-    top_k: int,
-) -> Plan[VectorReading]:
-    resolved = resolve(prompt, fitted.subject, positions=position)
-    arguments, fields = _at_state(resolved, method)
-    subject, array = fitted.subject, np.atleast_2d(as_vectors(vectors))
-    if array.ndim != 2 or array.shape[1] != subject.width or not len(array):
-        raise InputError(
-            f"The vectors have shape {array.shape}. Give them as [vector, {subject.width}]."
-        )
-    adds = one_of(mode, ("add", "replace"), "mode") == "add"
-    if adds and not array.any(1).all():
-        raise InputError(
-            f"Vector {int(array.any(1).argmin())} is zero, and has no direction. Leave it out."
-        )
-    if arguments["position"] == 0:
-        warn("Position 0 is exact in every stream, so the order has no effect there.")
-    shared = {
-        "layer": _defined_layer(fitted, layer, method),
-        "scale": finite_number(scale, "scale") if adds else None,
-    }
-    top_k = whole_number(top_k, "top_k", 1, subject.vocabulary.size)
-    require_few_tokens(2 * len(array), top_k, subject.memory_budget)
-    arguments |= shared | {"vectors": torch.tensor(array), "top_k": top_k}
-    context = {"fields": fields | shared | {"mode": mode}, "method": method}
-    task = Task(read_vectors, arguments, len(arguments["ids"]), len(array))
-    return Plan("read_vectors", [task], context, [method], [arguments["layer"]])
-
-
-def assemble_vector_reading(outcome: Outcome) -> VectorReading:
-    result = outcome.results[0]
-    changes: dict[str, Any] = {
-        name: TokenChanges(
-            result[f"{name}_ids"].numpy(),
-            outcome.vocabulary.texts(result[f"{name}_ids"].numpy()),
-            outcome.numbers(result[f"{name}_change"]),
-        )
-        for name in ("promoted", "suppressed")
-    }
-    kl = outcome.numbers(result["kl"])
-    return VectorReading(info=outcome.info(), kl=kl, **changes, **outcome.context["fields"])
-
-
 def _with_gram(
     plan: Plan[Result], program: Program, arguments: dict[str, Any], subject: Subject
 ) -> Plan[Result]:
@@ -210,14 +156,14 @@ def _with_gram(
     )
 
 
-def _at_state(prompt: Resolved, method: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def at_state(prompt: Resolved, method: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The program's arguments, and the result's fields, that name one state."""
     here = prompt.position
     arguments = {"ids": prompt.ids[: here + 1], "position": here, "method": method}
     return arguments, {"prompt": prompt.prompt, "position": here}
 
 
-def _defined_layer(fitted: Fitted, layer: int, method: str) -> int:
+def defined_layer(fitted: Fitted, layer: int, method: str) -> int:
     found = resolve_index(layer, fitted.subject.depth + 1, "layer")
     if not fitted.defined_layers(method, [found])[0]:
         raise InputError(f"The {method} lens has no map for layer {found}. Choose another layer.")

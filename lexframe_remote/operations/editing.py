@@ -40,8 +40,9 @@ class CompiledEdits:
     descriptions: tuple[str, ...]
 
     def needs(self) -> list[Feature]:
-        writes = [step for step in self.steps if step["kind"] == "write"]
-        return needs_for(bool(writes), any(step["head"] is not None for step in writes))
+        writes = [step for step in self.steps if "part" in step]
+        by_head = (step["head"] is not None or step["kind"] == "unread" for step in writes)
+        return needs_for(bool(writes), any(by_head))
 
     def for_sequence(self, index: int) -> list[Step]:
         return [step | {"sequence": index} for step in self.steps]
@@ -94,12 +95,30 @@ def _steps(edit: Declared, extent: Extent, subject: Subject) -> list[Step]:
             f"Layer 0 is the embedding, which no part writes. Choose from 1 to {subject.depth}."
         )
     where |= {"kind": "write", "propagate": bool(edit.propagate)}
+    if isinstance(edit, Ablate) and edit.sources is not None:
+        return [where | _unreading(edit, layer, where, extent, subject) for layer in layers]
     return [
         where | {"layer": layer, "head": head, "part": part}
         for layer in layers
         for head in _heads(edit.head, layer, subject)
         for part in (("attention", "mlp") if edit.part == "layer" else (edit.part,))
     ]
+
+
+def _unreading(edit: Ablate, layer: int, where: Step, extent: Extent, subject: Subject) -> Step:
+    if not subject.architecture["layers"][layer - 1]["heads"]:
+        raise InputError(f"Layer {layer} of this model has no heads. Edit its whole write.")
+    sources = _where(edit.sources, extent, subject)
+    onward = range(extent.reach if sources["onward"] is None else sources["onward"], extent.reach)
+    read_at = [*sources["positions"], *onward]
+    if where["onward"] is None and min(read_at) > max(where["positions"]):
+        raise InputError(
+            f"Position {max(where['positions'])} cannot read the later position {min(read_at)}. "
+            "Give sources at or before the edit's position."
+        )
+    heads = None if edit.head is None else _heads(edit.head, layer, subject)
+    place = {"kind": "unread", "layer": layer, "part": "attention", "head": None}
+    return place | {"read_at": read_at, "heads": heads}
 
 
 def _heads(chosen: Any, layer: int, subject: Subject) -> list[int | None]:
@@ -216,7 +235,7 @@ def _comparable(step: Step) -> Step:
 
 def _turn(step: Step) -> tuple[int, bool, bool]:
     """Heads before whole parts and patches before ablations, however the caller listed them."""
-    kind = ("write", "state", "project", "add").index(step["kind"])
+    kind = ("unread", "write", "state", "project", "add").index(step["kind"])
     return kind, step.get("head") is None, "sources" not in step
 
 
@@ -233,6 +252,13 @@ def _refuse_conflicts(steps: list[Step], extent: Extent) -> None:
         return any(covers(one, position) and covers(other, position) for position in tried)
 
     for patch, other in itertools.permutations(steps, 2):
+        is_unread = patch["kind"] == "unread" and patch["layer"] == other["layer"]
+        is_unlike = other["kind"] == "write" or other.get("propagate") != patch.get("propagate")
+        if is_unread and other.get("part") == "attention" and is_unlike and overlap(patch, other):
+            raise InputError(
+                f"An ablation of sources and another kind of edit both change the attention of "
+                f"layer {patch['layer']} at one position. Keep one of them."
+            )
         same_part = all(patch.get(key) == other.get(key) for key in ("kind", "layer", "part"))
         if "sources" not in patch or not same_part or patch == other:
             continue

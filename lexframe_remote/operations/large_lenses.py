@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..backends.base import Task
+from ..backends.base import Task, no_supplies
 from ..engine.maps import apply_map
 from ..engine.types import Supplies
 from ..fitting.supply import Fitted
@@ -28,8 +28,8 @@ def without_large_lenses(
     ):
         return supplies
     noting: Supplies = {
+        **no_supplies(),
         "orders": dict.fromkeys(supplies["orders"]),  # no layer need run for the other methods
-        "typical": {},
         "lenses": {
             kind: {layer: {"asked": {}} for layer in layers} for kind, layers in lenses.items()
         },

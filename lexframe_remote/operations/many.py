@@ -26,6 +26,12 @@ class Entry:
     tokens: list[Spelt]
     numbers: int
 
+    def sets(self) -> list[list[int]]:
+        return [list(token.ids) for token in self.tokens]
+
+    def context(self) -> dict[str, Any]:
+        return {"first_of": tuple(token.first_of for token in self.tokens)}
+
 
 Checked = TypeVar("Checked", bound=Entry)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends.base import Task
 from ..engine.types import Answer, Feature
+from ..fitting.settings import Settings
 from ..results.base import Info
 from ..text.tokens import Vocabulary
 
@@ -20,9 +21,10 @@ Result = TypeVar("Result")
 class Plan(Generic[Result]):
     """``kind`` is a row of the table of operations.
 
-    ``context`` can be stored, so that another process can assemble a job's result. ``methods`` and
-    ``layers`` say what must be supplied, and ``needs`` what the model must have. ``doubts`` are
-    about the spelling of the caller's tokens. ``keep`` takes from the answers what later calls use.
+    ``context`` can be stored, so that another process can assemble a job's result. ``methods``,
+    their ``settings`` and ``layers`` say what must be supplied, and ``needs`` what the model must
+    have. ``doubts`` are about the spelling of the caller's tokens. ``keep`` takes from the answers
+    what later calls use.
     """
 
     kind: str
@@ -33,6 +35,7 @@ class Plan(Generic[Result]):
     needs: list[Feature] = field(default_factory=list)
     doubts: list[dict[str, Any]] = field(default_factory=list)
     keep: Callable[[list[Answer]], None] | None = None
+    settings: Settings | None = None
 
 
 @dataclass(frozen=True)

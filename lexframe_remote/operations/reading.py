@@ -11,6 +11,7 @@ import torch
 from ..backends.base import Subject
 from ..engine.programs.reading import read
 from ..engine.programs.vectors import read_states
+from ..fitting.settings import resolve_settings
 from ..fitting.supply import Fitted
 from ..models.budget import require_few_tokens
 from ..results.readings import Comparison, Reading
@@ -18,6 +19,7 @@ from ..results.vectors import States, states_with_info
 from ..support.methods import DEFAULT_METHODS, method_named, resolve_method, resolve_methods
 from ..support.selection import resolve_layers, whole_number
 from ..text.resolving import resolve
+from ..text.tokens import Vocabulary
 from .batching import Item, batch_task, batches_of, needs_of, prepare, row_owners, rows_by_item
 from .many import Entry, Many, fixed
 from .plan import Outcome, Plan, as_asked
@@ -32,6 +34,15 @@ class ReadEntry(Entry):
 
     item: Item
     watched: list[list[list[int]]]
+
+
+def top_tokens(vocabulary: Vocabulary, words_only: bool, top_k: int) -> tuple[Any, int]:
+    """Which tokens may be listed, or None for all, and how many are."""
+    if not words_only:
+        return None, whole_number(top_k, "top_k", 1, vocabulary.size)
+    return torch.tensor(vocabulary.is_word), whole_number(
+        top_k, "top_k", 1, int(vocabulary.is_word.sum())
+    )
 
 
 def by_one_method(
@@ -52,11 +63,14 @@ class Reader(Many[ReadEntry]):
         top_k: int = 5,
         track: Any = (),
         edits: Any = (),
+        words_only: bool = False,
+        **settings: Any,
     ) -> None:
         super().__init__(fitted)
         self.kind, self.methods = kind, resolve_methods(methods)
         self.layers = resolve_layers(layers, self.subject.depth)
-        self.top_k = whole_number(top_k, "top_k", 1, self.subject.vocabulary.size)
+        self.settings = resolve_settings(self.subject, self.methods, **settings)
+        self.is_listed, self.top_k = top_tokens(self.subject.vocabulary, words_only, top_k)
         self.positions, self.track, self.edits = map(fixed, (positions, track, edits))
 
     def entry(self, prompt: Any) -> ReadEntry:
@@ -105,18 +119,28 @@ class Reader(Many[ReadEntry]):
             rows = [entries[piece.item].watched[slot] for piece in batch for slot in piece.slots]
             watched = [sets + [[0]] * (columns - len(sets)) for sets in rows]
             options = {"layers": layers, "methods": self.methods, "top_k": self.top_k}
-            tasks.append(batch_task(read, batch, items, **options, watched=watched))
+            tasks.append(
+                batch_task(read, batch, items, **options, watched=watched, is_listed=self.is_listed)
+            )
         context = {
             "layers": self.layers,
             "defined": {
                 method: self.fitted.defined_layers(method, self.layers) for method in self.methods
             },
             "owners": row_owners(batches),
+            "words_only": self.is_listed is not None,
             "prompts": list(map(self.context_of, entries)),
         }
         self._tell_of_long_work(items)
         return Plan(
-            kind, tasks, context, self.methods, layers, needs_of(items), self.doubts(entries)
+            kind,
+            tasks,
+            context,
+            self.methods,
+            layers,
+            needs_of(items),
+            self.doubts(entries),
+            settings=self.settings,
         )
 
     def _tell_of_long_work(self, items: list[Item]) -> None:
@@ -230,4 +254,5 @@ def _reading(
         tracked_first_of=tuple(entry.get("first_of", ())),
         tracked_members=sets,
         has_target=entry.get("has_target", False),
+        words_only=outcome.context.get("words_only", False),
     )

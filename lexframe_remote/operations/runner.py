@@ -25,7 +25,7 @@ def run(plan: Plan[Result], fitted: Fitted) -> Result:
         return []  # type: ignore[return-value]
     with subject.turn():
         subject.require(plan.needs)
-        supplies, notes = fitted.supply(plan.methods, plan.layers)
+        supplies, notes = fitted.supply(plan.methods, plan.layers, plan.settings)
         requests = _requests(plan) if subject.is_remote else [_tasks(plan)]
         answers: list[Answer] = []
         for tasks in requests:
@@ -55,7 +55,7 @@ def submit(plan: Plan[Any], fitted: Fitted) -> Job:
     if not plan.tasks:
         raise InputError("There is no prompt to submit. Give at least one.")
     subject.require(plan.needs)
-    supplies, notes = fitted.supply(plan.methods, plan.layers)
+    supplies, notes = fitted.supply(plan.methods, plan.layers, plan.settings)
     request = subject.request(
         _tasks(plan), without_large_lenses(plan, _tasks(plan), supplies, fitted)
     )

@@ -30,6 +30,7 @@ class Scorer(Reader):
         method: str | None = None,
         layers: Any = None,
         edits: Any = (),
+        **settings: Any,
     ) -> None:
         super().__init__(
             fitted,
@@ -38,6 +39,7 @@ class Scorer(Reader):
             layers=layers,
             top_k=1,
             edits=edits,
+            **settings,
         )
         self.answer = answer
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from . import attribution, directions, generation, patching, reading, scoring
+from . import attribution, directions, generation, ledger, patching, reading, scoring, vectors
 from .many import Many
 from .plan import Outcome
 from .spelling import warn_of_likelier_twins
@@ -33,11 +33,13 @@ OPERATIONS = {
     "attribute_many": Operation("Attributing", attribution.assemble_attributions),
     "patch": Operation("Patching", _single(patching.assemble_patchings)),
     "patch_many": Operation("Patching", patching.assemble_patchings),
+    "ledger": Operation("Tracing", _single(ledger.assemble_ledgers)),
+    "ledger_many": Operation("Tracing", ledger.assemble_ledgers),
     "score": Operation("Scoring", _single(scoring.assemble_scores)),
     "score_many": Operation("Scoring", scoring.assemble_scores),
     "directions": Operation("", directions.assemble_directions),
     "steer": Operation("", directions.assemble_steering),
-    "read_vectors": Operation("", directions.assemble_vector_reading),
+    "read_vectors": Operation("Reading vectors", vectors.assemble_vector_reading),
     "generate": Operation("Generating", generation.assemble_generation),
 }
 # Those that take any number of prompts, each as what checks its options.
@@ -46,6 +48,7 @@ MANY: dict[str, Callable[..., Many[Any]]] = {
     "compare": reading.Reader,
     "attribute": attribution.Attributor,
     "patch": patching.Patcher,
+    "ledger": ledger.Bookkeeper,
     "score": scoring.Scorer,
 }
 

@@ -1,4 +1,4 @@
-"""What attribution and patching share."""
+"""What attribution, patching and the ledger share."""
 
 from __future__ import annotations
 
@@ -21,12 +21,6 @@ class Pair(Entry):
     source: Resolved | None
     source_positions: list[int]
     alignment: str | None
-
-    def sets(self) -> list[list[int]]:
-        return [list(token.ids) for token in self.tokens]
-
-    def context(self) -> dict[str, Any]:
-        return {"first_of": tuple(token.first_of for token in self.tokens)}
 
 
 def target_of(outcome: Outcome, sets: list[list[int]], first_of: tuple[Any, ...] = ()) -> Target:

@@ -3,6 +3,7 @@
 from ..support.records import load, save_result
 from . import (  # each makes its classes storable
     interventions,
+    ledger,
     readings,
     score,
     study,
@@ -12,6 +13,7 @@ from . import (  # each makes its classes storable
 
 __all__ = [
     "interventions",
+    "ledger",
     "load",
     "readings",
     "save_result",

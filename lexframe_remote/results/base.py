@@ -31,6 +31,7 @@ class Info:
     remote: bool = False
     version: str = VERSION
     route: str = "opened"
+    carriers: tuple[tuple[str, float | None], ...] = ()  # each text, with its scale if broadcast
 
     def to_json(self) -> dict[str, Any]:
         calibration = {"rank": self.calibration_rank, "fingerprint": self.calibration_fingerprint}
@@ -46,6 +47,11 @@ class Info:
             "edits": list(self.edits),
         }
 
+    def of_method(self) -> dict[str, Any]:
+        """As JSON, what only some methods have."""
+        carriers = [{"text": text, "scale": scale} for text, scale in self.carriers]
+        return {"carriers": carriers} if carriers else {}
+
 
 class Result(Frozen):
     """Subclasses give ``info`` and ``rows``; JSON holds their fields unless they say otherwise."""
@@ -60,7 +66,7 @@ class Result(Frozen):
         """Built-in values for strict JSON: an undefined cell is None."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
         info = values.pop("info")
-        made = {"method": info.method, "derivatives": info.derivatives}
+        made = {"method": info.method, "derivatives": info.derivatives, **info.of_method()}
         return {**info.to_json(), **made, **jsonable(values), "edits": list(info.edits)}
 
     def to_pandas(self) -> Any:
@@ -87,7 +93,7 @@ class Result(Frozen):
 
 class Plottable(Result):
     def plot(self, kind: str | None = None) -> Any:
-        """A matplotlib figure. Readings have the kinds "grid", "tracked", "rank" and "kl"."""
+        """A matplotlib figure. Readings have five kinds: grid, tracked, rank, kl and words."""
         return view("plots:figure_of")(self, kind)
 
 
@@ -114,6 +120,7 @@ class Measured(Plottable):
             info.method,
             info.calibration_fingerprint,
             info.lens_fingerprint,
+            info.carriers,
         ]
         return [type(self), *made, bool(info.edits), self.layers.tolist()]
 

@@ -79,6 +79,18 @@ class ByBlock(Measured):
         return super().to_json() | {"blocks": self.blocks.tolist(), "caption": self.caption}
 
 
+class AtPosition(ByBlock):
+    position: int
+
+    def is_correct(self) -> bool:
+        if self.position != len(self.prompt) - 1:
+            raise InputError(
+                "Only the last position tells whether the model gets a prompt right. "
+                "Work there, or summarise all prompts."
+            )
+        return super().is_correct()
+
+
 def head_name(layer: int, head: int) -> str:
     """As papers write it: the block, then the head, both counted from 0."""
     return f"{layer - 1}.{head}"
@@ -90,7 +102,7 @@ def _part_columns(layer: int, part: str, head: int | None) -> dict[str, Any]:
 
 @storable
 @dataclass(frozen=True, eq=False)
-class Attribution(ByBlock):
+class Attribution(AtPosition):
     """How much each write adds to the target. ``base`` is the target at the model's output.
 
     Direct attribution also has the ``embedding``'s share, and the ``bias`` of the final norm and
@@ -116,14 +128,6 @@ class Attribution(ByBlock):
 
     def measures(self) -> dict[str, Any]:
         return self._fields("base", "effects", "head_effects")
-
-    def is_correct(self) -> bool:
-        if self.position != len(self.prompt) - 1:
-            raise InputError(
-                "Only the last position tells whether the model gets a prompt right. "
-                "Attribute there, or summarise all prompts."
-            )
-        return super().is_correct()
 
     @property
     def caption(self) -> str:

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ..errors import InputError
 from ..support.files import PathLike
 from ..support.records import jsonable, storable
-from ..support.selection import plain, whole_number
+from ..support.selection import plain, resolve_layers, whole_number
 from ..text.prompts import Tokenized
 from ..text.token_sets import AnyOf, Word
 from ..text.tokens import Token
 from .base import Info, Measured, Plottable, view, with_columns
 
 Tracked = Token | Word | AnyOf
+
+
+class Standing(NamedTuple):
+    """A word, and the layers at which it is among the top tokens."""
+
+    word: str
+    weight: float
+    layers: tuple[int, ...]
 
 
 @storable
@@ -55,6 +64,7 @@ class Reading(Measured):
     # [tracked]: the ids of a set, whose first is in ``tracked_ids``
     tracked_members: tuple[tuple[int, ...], ...] = ()
     has_target: bool = False  # whether the first tracked token is the prompt's target
+    words_only: bool = False  # whether the top tokens are words alone; numbers are of all tokens
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,6 +91,38 @@ class Reading(Measured):
         NaN if there is none. With ``settled``, it must stay there in every later layer read.
         """
         return self._arrival(self.rank(token), top, settled)
+
+    def band(self) -> np.ndarray:
+        """The layers read, or of all layers the middle three fifths, between input and output."""
+        read = np.unique(self.layers)
+        is_all = len(read) == read[-1] + 1
+        return read[len(read) // 5 : len(read) - len(read) // 5] if is_all else read
+
+    def standing_out(self, layers: Any = None, *, count: int = 5) -> list[list[Standing]]:
+        """For each position, the top tokens that stand out over these layers, or the ``band``.
+
+        Spellings of a word are merged. Its weight is the mean over the layers of 1 / its place.
+        """
+        chosen = self.band() if layers is None else resolve_layers(layers, int(self.layers.max()))
+        if missing := sorted(set(chosen) - set(self.layers.tolist())):
+            raise InputError(f"Layer {missing[0]} was not read. Choose among those that were.")
+        rows = {int(layer): self.layers.tolist().index(layer) for layer in chosen}
+        found = []
+        for tokens in self.tokens.swapaxes(0, 1):
+            places: dict[str, dict[int, int]] = {}
+            names: dict[str, str] = {}
+            for k, (layer, i) in itertools.product(range(tokens.shape[1]), rows.items()):
+                if word := tokens[i, k].strip(" ") or tokens[i, k]:
+                    names.setdefault(word.casefold(), word)
+                    places.setdefault(word.casefold(), {}).setdefault(layer, k + 1)
+            words = [
+                Standing(names[key], sum(1 / k for k in at.values()) / len(rows), tuple(sorted(at)))
+                for key, at in places.items()
+            ]
+            found.append(
+                sorted(words, key=lambda word: -word.weight)[: whole_number(count, "count")]
+            )
+        return found
 
     def measures(self) -> dict[str, Any]:
         arrivals = [
@@ -176,7 +218,7 @@ class Comparison(dict[str, Reading], Plottable):
     def info(self) -> Info:  # type: ignore[override]
         infos = [reading.info for reading in self.values()]
         calibrated = next((info for info in infos if info.calibration_fingerprint), infos[0])
-        return replace(calibrated, method=",".join(self), lens_fingerprint=None)
+        return replace(calibrated, method=",".join(self), lens_fingerprint=None, carriers=())
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for reading in self.values():
@@ -247,5 +289,7 @@ def _reading_json(reading: Reading) -> dict[str, Any]:
             "next_rank": ranks(reading.next_rank),
             "tracked": tracked,
             "lens": reading.info.lens_fingerprint,
+            **({"words_only": True} if reading.words_only else {}),
+            **reading.info.of_method(),
         }
     )

@@ -27,10 +27,15 @@ class Study(Plottable):
     details: dict[str, Any] = field(default_factory=dict)
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """The means have no layer."""
-        for method, statistics in self.methods.items():
+        """The means have no layer. A study of several sets has each, after the mean over them."""
+        for name, methods in [(None, self.methods), *self.details.get("sets", {}).items()]:
+            about = {"study": self.name} | ({"set": name} if "sets" in self.details else {})
+            yield from (about | row for row in self._rows_of(methods))
+
+    def _rows_of(self, methods: dict[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        for method, statistics in methods.items():
             for statistic, each in statistics.items():
-                shared = {"study": self.name, "method": method, "statistic": statistic}
+                shared = {"method": method, "statistic": statistic}
                 yield shared | {"layer": None} | {key: each[key] for key in ("mean", "low", "high")}
                 for index, layer in enumerate(self.layers if "by_layer" in each else []):
                     by_layer = {key: values[index] for key, values in each["by_layer"].items()}

@@ -25,6 +25,11 @@ AXES: dict[str, Any] = {
     | dict.fromkeys(("head_effects", "head_kl"), ("layer", "position", "head")),
     "Reading": {"kl": ("layer", "position"), "first_layer": ("position", "tracked")}
     | dict.fromkeys(("tracked_probability", "tracked_rank"), ("layer", "position", "tracked")),
+    "Ledger": {
+        "steps": ("layer",),
+        "sources": ("layer", "position"),
+        "head_sources": ("layer", "head", "position"),
+    },
     "Score": {"log_probability": ("layer",)},
 }
 
@@ -136,7 +141,7 @@ def summarise(
     resamples: int = 1000,
     seed: int = 0,
 ) -> Summary:
-    """Of readings, comparisons, attributions, patchings or scores, which may come as a stream.
+    """Of readings, comparisons, attributions, patchings, ledgers or scores, or a stream of them.
 
     ``by`` names a column of the prompts, whose groups are also summarised. ``only_correct`` keeps
     the prompts whose tracked token or target is the model's top one, or wins its contrast.
@@ -171,7 +176,7 @@ class Summariser:
         if not all(isinstance(part, Measured) for part in parts.values()) or lead is None:
             raise InputError(
                 f"A {type(result).__name__} has no summary. Give readings, attributions, "
-                "patchings or scores."
+                "patchings, ledgers or scores."
             )
         self.first = self.first or parts
         if [(name, part.setting()) for name, part in parts.items()] != [

@@ -65,6 +65,11 @@ class VectorReading(Result):
     promoted: TokenChanges
     suppressed: TokenChanges
     kl: np.ndarray  # [vector]
+    names: tuple[str, ...] = ()  # [vector]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "names", self.names or tuple(map(str, range(len(self.kl)))))
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for kind, each in (("promoted", self.promoted), ("suppressed", self.suppressed)):
@@ -76,6 +81,7 @@ class VectorReading(Result):
                     "token_id": int(each.ids[vector, k]),
                     "token": each.tokens[vector, k],
                     "change": float(each.change[vector, k]),
+                    "name": self.names[vector],
                 }
 
 

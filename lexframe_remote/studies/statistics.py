@@ -24,13 +24,17 @@ def undefined_is_quiet() -> Iterator[None]:
 
 
 def bootstrap(
-    statistic: Callable[[np.ndarray], Any], count: int, resamples: int, seed: int
+    statistic: Callable[[np.ndarray], Any], count: int | list[int], resamples: int, seed: int
 ) -> dict[str, Any]:
-    """``statistic(indices)`` on all sequences, and its 95% percentile interval over resamples."""
-    draws = np.random.default_rng(seed).integers(max(count, 1), size=(resamples, count))
+    """``statistic(indices)`` on all sequences, and its 95% percentile interval over resamples.
+
+    With several counts, the indices are those within each group, one group after another.
+    """
+    counts, random = np.atleast_1d(count), np.random.default_rng(seed)
+    draws = np.hstack([random.integers(max(each, 1), size=(resamples, each)) for each in counts])
     with undefined_is_quiet():
-        mean = np.asarray(statistic(np.arange(count)), dtype=float)
-        if count < 2:
+        mean = np.asarray(statistic(np.hstack(list(map(np.arange, counts)))), dtype=float)
+        if counts.max() < 2:
             low = high = np.full_like(mean, np.nan)
         else:
             low, high = np.nanpercentile([statistic(draw) for draw in draws], [2.5, 97.5], axis=0)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..errors import InputError
 from .selection import is_integer
@@ -14,14 +14,30 @@ from .selection import is_integer
 NATIVE_ORDER = -1
 
 
+class Carrier(NamedTuple):
+    """A state is broadcast over the text at a scale, or without one replaces its last token's."""
+
+    text: str
+    scale: float | None = None
+
+
+# Model-written.
+ECHO = Carrier("lamp lamp\n472 472\ngreen green\nhello hello\nriver river\n?")
+BROADCAST = Carrier("We talked for a while about the", 0.1)
+
+
 @dataclass(frozen=True)
 class Method:
-    """``order`` is None where no layer is run. ``fitted`` is what must be fitted to the model."""
+    """``order`` is None where no layer is run. ``fitted`` is what must be fitted to the model.
+
+    ``carriers`` are the texts into which it moves a state.
+    """
 
     title: str
     order: int | None = None
     fitted: Literal["calibration", "lens"] | None = None
     only_attributes: bool = False
+    carriers: tuple[Carrier, ...] = ()
 
 
 METHODS = {
@@ -29,6 +45,9 @@ METHODS = {
     "jacobian": Method("Jacobian lens", fitted="lens"),
     "tuned": Method("tuned lens", fitted="lens"),
     "native": Method("native", NATIVE_ORDER),
+    "carrier": Method("carrier", carriers=(ECHO,)),
+    "broadcast": Method("broadcast", carriers=(BROADCAST,)),
+    "concept": Method("concept", carriers=(ECHO, BROADCAST)),
     "direct": Method("direct", only_attributes=True),
 }
 LENS_METHODS = tuple(name for name, method in METHODS.items() if method.fitted == "lens")
@@ -49,6 +68,15 @@ def method_named(name: object, attributes: bool = True) -> Method:
 
 def needs_calibration(name: str) -> bool:
     return method_named(name).fitted == "calibration"
+
+
+def require_transport(name: str, use: str) -> str:
+    if method_named(name).carriers:
+        raise InputError(
+            f"The {name} method reads a state in another text, so it has no {use} in this one. "
+            "Choose an order or a lens."
+        )
+    return name
 
 
 def resolve_method(method: str | None, order: int | str | None, attributes: bool = False) -> str:

@@ -1,28 +1,75 @@
-"""One array from a .npy or a safetensors file. No code in a pickle is run."""
+"""Rows of an array in a .npy, .npz or safetensors file. No code in a pickle is run."""
 
 from __future__ import annotations
 
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+from safetensors import safe_open
 
 from ..errors import InputError, first_line
-from .edits import as_vectors
+
+Shapes = dict[str, tuple[int, ...]]
 
 
-def read_array(path: Path) -> np.ndarray:
-    from safetensors.torch import load_file
+def shapes_in(path: Path) -> Shapes:
+    with _opened(path) as file:
+        if isinstance(file, np.ndarray):
+            return {"": file.shape}
+        if not isinstance(file, zipfile.ZipFile):
+            return {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
+        members = [name for name in file.namelist() if name.endswith(".npy")]
+        if not members:
+            raise ValueError("it is an archive without arrays, such as a torch pickle")
+        return {name.removesuffix(".npy"): _header(file.open(name))[0] for name in members}
 
-    path = path.expanduser()
+
+def read_rows(path: Path, key: str, rows: list[int] | None) -> Any:
+    """Without ``rows``, the whole array."""
+    with _opened(path) as file:
+        if isinstance(file, np.ndarray):
+            return np.array(file if rows is None else file[rows])
+        if not isinstance(file, zipfile.ZipFile):
+            array = file.get_slice(key)
+            return file.get_tensor(key) if rows is None else [array[row] for row in rows]
+        with file.open(f"{key}.npy") as member:
+            shape, is_by_column, dtype = _header(member)
+            if rows is None or is_by_column:
+                member.seek(0)
+                return np.lib.format.read_array(member)[slice(None) if rows is None else rows]
+            start, size, found = member.tell(), shape[1] * dtype.itemsize, {}
+            for row in sorted(set(rows)):  # an archive seeks forward only
+                member.seek(start + row * size)
+                found[row] = np.frombuffer(member.read(size), dtype)
+            return np.stack([found[row] for row in rows])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file:
-            is_numpy = file.read(6) == b"\x93NUMPY"
-        found = {"": np.load(path)} if is_numpy else load_file(path)
+            start = file.read(6)
+        if start == b"\x93NUMPY":
+            yield np.load(path, mmap_mode="r")
+        else:
+            with (
+                zipfile.ZipFile(path)
+                if start[:4] == b"PK\x03\x04"
+                else safe_open(path, "pt") as opened
+            ):
+                yield opened
     except Exception as error:
         raise InputError(
-            f"{path} is no .npy or safetensors file of numbers ({first_line(error)}). Save the "
-            "vector with numpy.save."
+            f"{path} is no .npy, .npz or safetensors file of numbers ({first_line(error)}). Save "
+            "the vectors with numpy.save."
         ) from None
-    if len(found) != 1:
-        raise InputError(f"{path} holds {len(found)} arrays. Save the vector alone.")
-    return as_vectors(*found.values())
+
+
+def _header(member: IO[bytes]) -> Any:
+    form = np.lib.format
+    is_first_version = form.read_magic(member) == (1, 0)
+    return (form.read_array_header_1_0 if is_first_version else form.read_array_header_2_0)(member)

@@ -36,6 +36,9 @@ class Ablate:
     The write is subtracted after the layer, as attribution does. With ``propagate`` it is
     zeroed where it is made, so the layer's MLP sees the change. With ``mean``, it becomes the mean
     write of those prompts at the same ``position``, or for "all" over all of their tokens.
+
+    With ``sources``, attention loses only what it read at those positions, and its other weights
+    stay as they are. The MLP sees that, as it does in the ledger, unless ``propagate`` is off.
     """
 
     layer: Indices
@@ -43,11 +46,18 @@ class Ablate:
     _: KW_ONLY
     position: Positions = -1
     head: int | Sequence[int] | None = None
-    propagate: bool = False
+    propagate: bool | None = None
     mean: Sequence[Any] | None = field(default=None, repr=False)
+    sources: Positions | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         one_of(self.part, WRITE_PARTS, "part")
+        if self.propagate is None:
+            object.__setattr__(self, "propagate", self.sources is not None)
+        if self.sources is not None and (self.part != "attention" or self.mean is not None):
+            raise InputError(
+                'Sources are what attention reads. Give the part "attention", and no mean.'
+            )
         _require_attention_for_head(self)
         if self.mean is not None:
             is_list = isinstance(self.mean, Iterable) and not isinstance(self.mean, str)
@@ -170,6 +180,8 @@ def listed_edits(edits: Any) -> list[Edit]:
 def describe_edit(edit: Edit) -> str:
     if isinstance(edit, Ablate) and edit.mean is not None:
         return f"{edit!r} to the mean of {len(edit.mean)} prompts"
+    if isinstance(edit, Ablate) and edit.sources is not None:
+        return f"{edit!r} of what it read at {edit.sources!r}"
     if isinstance(edit, Declared):
         return repr(edit)
     return f"function {getattr(edit, '__qualname__', type(edit).__name__)}"

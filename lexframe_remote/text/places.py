@@ -93,8 +93,8 @@ def pair(
         return in_source(selection, len(here), len(source)), "same positions"
 
     ours, theirs = prompt.ids.tolist(), source.ids.tolist()
-    end = _common_start(ours[::-1], theirs[::-1])
-    start = _common_start(ours[: len(ours) - end], theirs[: len(theirs) - end])
+    end = common_start(ours[::-1], theirs[::-1])
+    start = common_start(ours[: len(ours) - end], theirs[: len(theirs) - end])
     shift = len(theirs) - len(ours)
     # The last token of a named subject stands for the last token of the other.
     from_end = len(ours) - end - (has_names(selection) and start < len(theirs) - end)
@@ -129,7 +129,7 @@ def depends_on_length(selection: Any) -> bool:
     return any(((each.start or 0) < 0) != (each.stop is None or each.stop < 0) for each in ranges)
 
 
-def _common_start(one: list[int], other: list[int]) -> int:
+def common_start(one: list[int], other: list[int]) -> int:
     return sum(takewhile(bool, map(operator.eq, one, other)))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 from typing import Any, TypeAlias
@@ -141,6 +142,17 @@ class Vocabulary:
         """A marker such as the start of a turn, after which text begins anew."""
         added = self._added.get(int(token))
         return added is not None and (added.special or added.content.startswith(("<", "[")))
+
+    @cached_property
+    def is_word(self) -> np.ndarray:
+        """[size]: tokens of letters, their marks and digits alone, after a space or without."""
+
+        def holds(token: int) -> bool:
+            text = self.text(token).removeprefix(" ")
+            kinds = {unicodedata.category(character)[0] for character in text}
+            return bool(kinds - {"M"}) and kinds <= set("LMN") and not self.is_control(token)
+
+        return np.array([holds(token) for token in range(self.size)])
 
     def id_of(self, token: Token) -> int:
         if not isinstance(token, str):

@@ -49,11 +49,12 @@ def layer_axis(axes: Any) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def label_positions(axes: Any, result: Any) -> None:
+def label_positions(axes: Any, result: Any, positions: Any = None) -> None:
     """The columns of an image, by token and position. Of very many, only some get a label."""
-    count, tokens = len(result.positions), result.prompt.tokens[result.positions]
+    positions = result.positions if positions is None else positions
+    count, tokens = len(positions), result.prompt.tokens[positions]
     ticks = range(count - 1, -1, -max(1, -(-count // MOST_LABELS)))
-    labels = [f"{shorten(visible(tokens[j]), 12)} {result.positions[j]}" for j in ticks]
+    labels = [f"{shorten(visible(tokens[j]), 12)} {positions[j]}" for j in ticks]
     axes.set_xticks(ticks, labels, rotation=90, fontsize=7)
 
 

@@ -1,4 +1,4 @@
-"""Pictures of attribution, patching and studies."""
+"""Pictures of attribution, patching, ledgers and studies."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..results.interventions import Attribution, Patching
+from ..results.ledger import Ledger
 from ..results.study import Study
 from .canvas import (
     COLOURS,
@@ -19,6 +20,7 @@ from .canvas import (
     line_styles,
     new_figure,
 )
+from .ledger_sheets import measure_of
 from .sheet import full_scale
 from .text import block_label, inert, method_title, target_title
 
@@ -63,6 +65,26 @@ def patching(result: Patching) -> Picture:
         axes[1].set_xlabel(f"head, at position {result.positions[-1]}")
         axes[1].xaxis.get_major_locator().set_params(integer=True)
     figure.suptitle(f"Patching the {result.part}: {target_title(result.target)}", fontsize=10)
+    return figure
+
+
+def ledger(book: Ledger) -> Picture:
+    """Layers by sources, beside the steps. An unsplit layer is grey."""
+    count, has_sinks = book.position + 1, bool((np.abs(book.sinks) > 0.005).any())
+    width = max(3.5, 1.5 + 0.2 * min(count, MOST_LABELS))
+    figure = new_figure(width + 3, max(3.8, 2.3 + 0.13 * len(book.layers)))
+    sources, steps = figure.subplots(1, 2, sharey=True, width_ratios=[width, 2])
+    signed_image(sources, np.c_[book.sources, book.sinks][:, : count + has_sinks], "share (nats)")
+    label_positions(sources, book, np.arange(count))
+    if has_sinks:
+        sources.set_xticks([count], ["sink"], minor=True, rotation=90, fontsize=7)
+    label_layers(sources, range(len(book.layers)), book.layers)
+    steps.barh(book.layers - 1, book.steps, color=[COLOURS[int(step < 0)] for step in book.steps])
+    steps.axvline(0, color="black", linewidth=0.6)
+    steps.set_xlabel("step (nats)")
+    steps.spines[["top", "right"]].set_visible(False)
+    caption(figure, book.caption + " Grey layers are unsplit." * bool(book.unsplit.any()))
+    figure.suptitle(measure_of(book), fontsize=10)
     return figure
 
 

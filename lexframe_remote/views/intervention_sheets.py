@@ -14,6 +14,7 @@ from .sheet import Cell, Sheet, full_scale, pages
 from .text import (
     block_label,
     edit_line,
+    inert,
     method_title,
     number,
     prompt_line,
@@ -25,7 +26,7 @@ from .text import (
 HALF_BAR = 8
 VALUE_COLUMN = 8
 STRONGEST_HEADS = 12
-MOST_LISTED = 40
+MOST_LISTED = 200
 
 
 def attribution_sheets(result: Attribution, width: int) -> Iterator[Sheet]:
@@ -140,7 +141,7 @@ def vector_sheets(result: VectorReading, width: int) -> Iterator[Sheet]:
     count = len(result.kl)
     rows = [
         [
-            Cell(str(i)),
+            Cell(inert(result.names[i])),
             *(
                 Cell(" ".join(map(visible, each.tokens[i])))
                 for each in (result.promoted, result.suppressed)
@@ -148,7 +149,7 @@ def vector_sheets(result: VectorReading, width: int) -> Iterator[Sheet]:
         ]
         for i in range(min(count, MOST_LISTED))
     ]
-    more = [f"The first {MOST_LISTED} of {count}; to_pandas() has all."] * (count > MOST_LISTED)
+    more = [f"The first {MOST_LISTED} of {count}; files and JSON have all."] * (count > MOST_LISTED)
     above = [
         *_heading(result),
         f"Vectors at layer {result.layer}, {method_title(result.info.method)}",

@@ -10,7 +10,16 @@ import numpy as np
 from ..results.readings import Comparison, Reading
 from ..support.files import PathLike, whole_file
 from ..support.records import jsonable
-from .text import ORDERS_NOTE, edit_line, method_title, prompt_line, provenance, visible
+from .text import (
+    band_title,
+    edit_line,
+    is_about_words,
+    method_title,
+    notes_on,
+    prompt_line,
+    provenance,
+    visible,
+)
 
 
 def template(name: str) -> jinja2.Template:
@@ -28,7 +37,9 @@ def write_page(comparisons: list[Comparison], path: PathLike) -> None:
         "prompts": [_prompt(comparison) for comparison in comparisons],
     }
     title = prompt_line(readings[0].prompt.text, 60)
-    page = template("page.html").render(data=jsonable(data), title=title, note=ORDERS_NOTE)
+    page = template("page.html").render(
+        data=jsonable(data), title=title, note=" ".join(notes_on(comparisons[0]))
+    )
     with whole_file(path) as unfinished:
         unfinished.write_text(page, encoding="utf-8")
 
@@ -59,4 +70,11 @@ def _method(reading: Reading) -> dict[str, Any]:
         "kl": rounded(reading.kl),
         "tracked": rounded(reading.tracked_probability),
         "ranks": reading.tracked_rank,
+        "band": band_title(reading) if is_about_words(reading) else None,
+        "words": [
+            [(visible(each.word), each.weight) for each in words]
+            for words in reading.standing_out()
+        ]
+        if is_about_words(reading)
+        else None,
     }

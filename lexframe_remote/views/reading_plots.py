@@ -17,7 +17,7 @@ from .canvas import (
     line_styles,
     new_figure,
 )
-from .text import method_title, prompt_line, shorten, visible
+from .text import band_title, method_title, prompt_line, shorten, visible
 
 # More columns than this cannot be read at the width of a page.
 MOST_POSITIONS = 24
@@ -112,6 +112,28 @@ def rank(comparison: Comparison) -> Picture:
         each.set_yticks(rows, first.layers[rows], fontsize=7)
         each.set_ylabel("layer")
     figure.colorbar(image, ax=axes, label="rank", extend="max", format="{x:g}").ax.invert_yaxis()
+    return _titled(figure, first)
+
+
+def words(comparison: Comparison) -> Picture:
+    """A row for each position, with the words that stand out there."""
+    first, count = comparison.first, 5
+    height = 0.6 + 0.2 * len(first.positions)
+    figure = new_figure(7.5, 0.8 + len(comparison) * height)
+    axes = figure.subplots(len(comparison), squeeze=False)[:, 0]
+    for each, (method, reading) in zip(axes, comparison.items(), strict=True):
+        weights = np.zeros((len(first.positions), count))
+        for j, found in enumerate(reading.standing_out(count=count)):
+            for k, (word, weight, _) in enumerate(found):
+                weights[j, k], colour = weight, "white" if weight > 0.6 else "black"
+                style = {"ha": "center", "va": "center", "fontsize": 8, "color": colour}
+                each.text(k, j, shorten(visible(word), 16), in_layout=False, **style)
+        image = each.imshow(weights, cmap=SHADES, vmin=0, vmax=1, aspect="auto")
+        labels = [f"{shorten(visible(first.prompt.tokens[t]), 14)} {t}" for t in first.positions]
+        each.set_yticks(range(len(labels)), labels, fontsize=8)
+        each.set_xticks([])
+        each.set_title(f"{band_title(reading)}, {method_title(method)}", fontsize=9)
+    figure.colorbar(image, ax=axes, label="mean of 1 / place", aspect=40, pad=0.01)
     return _titled(figure, first)
 
 

@@ -11,10 +11,12 @@ from rich.cells import set_cell_size
 from ..results.readings import Comparison, Reading
 from .sheet import Cell, Sheet, pages
 from .text import (
-    ORDERS_NOTE,
+    band_title,
     edit_line,
     inert,
+    is_about_words,
     method_title,
+    notes_on,
     number,
     prompt_line,
     provenance,
@@ -43,7 +45,8 @@ def reading_sheets(comparison: Comparison, width: int, top_k: int) -> list[Sheet
         key = f"* the model's answer at that position. {BARS[0]} to {BARS[-1]} is the probability."
     for column in range(len(first.tracked_ids)):
         sheets += _tracked(comparison, column, width)
-    notes = [key, ORDERS_NOTE] if any(each.startswith("order") for each in comparison) else [key]
+    sheets += map(_words, filter(is_about_words, comparison.values()))
+    notes = [key, *notes_on(comparison)]
     if top_k > MOST_TOKENS_SHOWN and len(first.positions) == 1:
         notes.append(f"The table shows {MOST_TOKENS_SHOWN} tokens of each state; files have all.")
     sheets[0] = replace(sheets[0], above=above + sheets[0].above)
@@ -133,6 +136,20 @@ def _tracked(comparison: Comparison, column: int, width: int) -> Iterator[Sheet]
         ]
         header = ["layer", *(method_title(readings[m].info.method) for m in page)]
         yield Sheet([title], header, rows, left=tuple(range(1, len(page) + 1)))
+
+
+def _words(reading: Reading) -> Sheet:
+    rows = [
+        [
+            Cell(str(position)),
+            Cell(shorten(visible(reading.prompt.tokens[position]), 14)),
+            *(Cell(shorten(visible(each.word), 14), each.weight) for each in words),
+        ]
+        for position, words in zip(reading.positions, reading.standing_out(count=4), strict=True)
+    ]
+    title = f"{band_title(reading)}, {method_title(reading.info.method)}"
+    header = ["", "token", *[""] * (max(map(len, rows)) - 2)]
+    return Sheet([title], header, rows, left=tuple(range(1, len(header))))
 
 
 def _paged(

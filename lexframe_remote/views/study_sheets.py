@@ -12,9 +12,17 @@ from .text import inert, number, provenance
 INTERVAL_COLUMN = 21
 # Past the default length, the position matters enough for a table of its own.
 LONG_SEQUENCE = 128
+PLACES = {
+    "last": "the last token",
+    "target": "the token before the target",
+    "newline": "the last newline",
+}
 
 
 def study_sheets(study: Study, width: int) -> Iterator[Sheet]:
+    if study.name == "concepts":
+        yield from _concept_sheets(study, width)
+        return
     settings = study.settings
     size = f"{settings['sequences']} sequences of {settings['length']} tokens"
     size += f", {len(study.layers)} layers"
@@ -32,6 +40,43 @@ def study_sheets(study: Study, width: int) -> Iterator[Sheet]:
         yield Sheet([f"The model's own ECE is {interval_text(details['model_ece'])}."])
     if "random_share" in details:
         yield Sheet([f"A random direction's share is {details['random_share']:.3f}."])
+
+
+def _concept_sheets(study: Study, width: int) -> Iterator[Sheet]:
+    sets, counts = study.details["sets"], study.details["counts"]
+    size = f"{study.settings['items']} items, at the best of {len(study.layers)} layers"
+    yield Sheet(
+        [
+            f"Recall at {study.settings['k']}: means and 95% intervals over {size}",
+            provenance(study.info),
+        ]
+    )
+    yield from _tables("method", study.methods, width)
+    for statistic in ("recall", "control") if len(sets) > 1 else ():
+        table = {
+            method: {inert(name): each[method][statistic] for name, each in sets.items()}
+            for method in study.methods
+        }
+        yield from _tables(statistic, table, width)
+    curves = {method: each["recall"]["by_layer"] for method, each in study.methods.items()}
+    by_layer = {
+        str(layer): {
+            method: {key: values[i] for key, values in curve.items()}
+            for method, curve in curves.items()
+        }
+        for i, layer in enumerate(study.layers)
+    }
+    yield from _tables("layer", by_layer, width)
+    rows = [
+        [
+            Cell(inert(name)),
+            *(Cell(str(each[key])) for key in ("items", "words", "without_a_token")),
+            Cell(", ".join(map(PLACES.__getitem__, each["read_at"]))),
+        ]
+        for name, each in counts.items()
+    ]
+    note = "The control scores another item's words. A word without a token counts as missed."
+    yield Sheet([], ["set", "items", "words", "without a token", "read at"], rows, [note], (0, 4))
 
 
 def interval_text(interval: dict[str, Any]) -> str:

@@ -23,8 +23,10 @@ def summary(result: Summary) -> Picture:
         (group, part) for group, part in result.leaves() if group is not None or not result.groups
     ]
     panels, has_heads = list(curves(parts[0][1])), "head_effects" in result.statistics
-    count = len(panels) + has_heads
-    figure = new_figure(1 + 4.2 * count, max(3.8, 1.8 + 0.12 * len(result.layers) * has_heads))
+    count = len(panels) + (has_heads or result.kind == "Ledger")
+    figure = new_figure(
+        1 + 4.2 * count, max(3.8, 1.8 + 0.12 * len(result.layers) * (count > len(panels)))
+    )
     axes = figure.subplots(1, count, squeeze=False)[0]
     for panel, name in zip(axes, panels, strict=False):
         if result.kind == "Patching" and result["effects"].mean.shape[1] > MOST_CURVES:
@@ -47,6 +49,9 @@ def summary(result: Summary) -> Picture:
             "head" + ", at the last position" * is_last,
             0,
         )
+    if result.kind == "Ledger":
+        means = result["sources"].mean
+        _map(axes[-1], result, means, "source, from the end", -means.shape[1])
     method = "" if len(result.methods) > 1 else f"{title_of(result)}, "
     figure.suptitle(f"{inert(result.info.model)}: {method}{counted(result)}", fontsize=10)
     is_cut = result.kind == "Reading" and parts[0][1]["kl"].mean.shape[1] > 1
@@ -105,7 +110,8 @@ def _curves(
 
 def _map(axes: Any, result: Summary, values: np.ndarray, across: str, first: int) -> None:
     extent = (first - 0.5, first + values.shape[1] - 0.5, -0.5, len(values) - 0.5)
-    signed_image(axes, values, "mean effect (logits)", extent=extent)
+    label = "mean share (nats)" if result.kind == "Ledger" else "mean effect (logits)"
+    signed_image(axes, values, label, extent=extent)
     label_layers(axes, range(len(values)), result.layers)
     axes.set_xlabel(across)
     axes.xaxis.get_major_locator().set_params(integer=True, nbins=16)

@@ -64,6 +64,8 @@ def summary_sheets(summary: Summary, width: int) -> Iterator[Sheet]:
 def title_of(summary: Summary) -> str:
     if summary.kind == "Patching":
         return f"patching the {summary.part}"
+    if summary.kind == "Ledger":
+        return "the ledger"
     return method_title(summary.info.method) + " attribution" * (summary.kind == "Attribution")
 
 
@@ -90,6 +92,8 @@ def curves(summary: Summary) -> dict[str, dict[str, tuple[Statistic, tuple[int, 
                 for j in range(-count, 0)
             }
         }
+    if summary.kind == "Ledger":
+        return {"step (nats)": {"step": (found["steps"], ())}}
     if summary.kind == "Score":
         return {"log-probability": {"log-probability": (found["log_probability"], ())}}
     if not (columns := range(found["tracked_rank"].mean.shape[2])):
@@ -141,7 +145,7 @@ def _by_layer(summary: Summary, width: int) -> Iterator[Sheet]:
     columns = [
         (label, *curve) for panel in curves(summary).values() for label, curve in panel.items()
     ]
-    has_blocks = summary.kind in ("Attribution", "Patching")
+    has_blocks = summary.kind in ("Attribution", "Patching", "Ledger")
     for page in pages(len(columns), (width - 11) // INTERVAL_COLUMN):
         shown = [columns[j] for j in page]
         rows = [

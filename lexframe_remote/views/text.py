@@ -10,12 +10,15 @@ from rich.cells import cell_len, set_cell_size
 
 from ..results.base import Info
 from ..results.interventions import Target, head_name
+from ..results.readings import Comparison, Reading
 from ..support.methods import method_named
 
 GLYPHS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 # Controls, invisible formatting, unassigned code points and unusual spaces.
 ESCAPED_CATEGORIES = ("C", "Z")
 ORDERS_NOTE = "Order 0 is what the state holds; order 1 is what it can draw from its prefix."
+CARRIER_NOTE = "A state that is read in another text shows what it is about, not what comes next."
+WORDS_NOTE = "Only words are listed; probabilities and ranks are among all tokens."
 
 
 def escape(character: str) -> str:
@@ -58,6 +61,24 @@ def number(value: float | None, form: str = ".2f") -> str:
 
 def method_title(method: str | None) -> str:
     return method_named(method).title
+
+
+def is_about_words(reading: Reading) -> bool:
+    return bool(reading.words_only or reading.info.carriers)
+
+
+def notes_on(comparison: Comparison) -> list[str]:
+    applies = {
+        ORDERS_NOTE: any(method.startswith("order") for method in comparison),
+        CARRIER_NOTE: any(reading.info.carriers for reading in comparison.values()),
+        WORDS_NOTE: comparison.first.words_only,
+    }
+    return [note for note, does in applies.items() if does]
+
+
+def band_title(reading: Reading) -> str:
+    band = reading.band()
+    return f"Words that stand out over layers {band[0]} to {band[-1]}"
 
 
 def target_title(target: Target) -> str:

@@ -14,7 +14,7 @@ from lexframe_remote.errors import InputError
 from lexframe_remote.support.methods import resolve_methods
 from lexframe_remote.support.selection import one_of
 
-from ..options import Encoding, Layers, ModelOptions, Text, check_indices, require_file
+from ..options import CarrierText, Encoding, Layers, ModelOptions, Text, check_indices, require_file
 from ..output import Output
 from .calibrate import Column, read_text
 
@@ -27,7 +27,10 @@ STUDIES = {
     "steering": ("states", "solver"),
     "attribution": ("states",),
     "checkpoints": ("tokens", "revisions"),
+    "concepts": ("input", "k", "read_at", "carrier"),
 }
+# What the concepts study shares with the paper's.
+FOR_CONCEPTS = ("methods", "layers", "seed", "resamples")
 
 
 @dataclass
@@ -64,6 +67,14 @@ class StudyOptions:
     revisions: Annotated[str | None, Option(help="checkpoints: revisions or folders, a,b,c.")] = (
         None
     )
+    input: Annotated[list[Path] | None, Option(help="concepts: a set of prompts. Repeatable.")] = (
+        None
+    )
+    k: Annotated[int | None, Option("--k", "--top-k", min=1, help="concepts: recall at (10).")] = (
+        None
+    )
+    read_at: Annotated[str | None, Option(help="concepts: last, target or newline.")] = None
+    carrier: CarrierText = None
 
 
 def evaluate(
@@ -80,11 +91,24 @@ def evaluate(
     encoding: Encoding = None,
     calibration_text: Annotated[list[Path] | None, Option(help="Repeatable, to compare.")] = None,
 ) -> None:
-    """Run one of the paper's studies on a model and a text. An interrupted study resumes."""
+    """Run one of the paper's studies on a text, or measure the recall of unspoken concepts."""
     one_of(study, STUDIES, "study")
-    options = {name: value for name, value in vars(particular).items() if value is not None}
+    options = {name: value for name, value in vars(particular).items() if value not in (None, [])}
     for name in options.keys() - STUDIES[study]:
         raise InputError(f"The {study} study takes no --{name.replace('_', '-')}. Leave it out.")
+    if study == "concepts":
+        shared = {name: vars(protocol)[name] for name in FOR_CONCEPTS}
+        if text or calibration_text or protocol != ProtocolOptions(**shared):
+            raise InputError(
+                "The concepts study takes its prompts from --input, and nothing about sequences, "
+                "texts or calibrating. Leave those options out."
+            )
+        files = options.pop("input", None)
+        for path in files or []:
+            require_file(path)
+        options |= shared | {"column": column, "encoding": encoding}
+        output.show(lfr.studies.concepts(where.open(), files, **options))
+        return
     for path in filter(None, [text, *(calibration_text or [])]):
         require_file(path)
     if where.calibration and (calibration_text or protocol.calibration_sequences):

@@ -64,12 +64,10 @@ def generate(
 
 
 def _addition(path: Path, layers: str | None, scale: float, position: Any) -> lfr.Add:
-    from lexframe_remote.text.arrays import read_array
-
     require_file(path)
     if layers is None:
         raise InputError("--add needs the layers to add it at. Give --layers.")
-    vector = read_array(path)
+    vector = lfr.load_vectors(path).vectors
     return lfr.Add(
         layers, scale * (vector[0] if vector.shape[:-1] == (1,) else vector), position=position
     )

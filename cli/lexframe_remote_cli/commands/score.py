@@ -10,7 +10,15 @@ import lexframe_remote as lfr
 
 from ..experiment import Experiment, ExperimentOptions, each_alone
 from ..input_options import InputOptions
-from ..options import ChatOptions, Layers, MethodOptions, ModelOptions, OnePrompt, check_indices
+from ..options import (
+    CarrierText,
+    ChatOptions,
+    Layers,
+    MethodOptions,
+    ModelOptions,
+    OnePrompt,
+    check_indices,
+)
 from ..output import Output
 from ..reading_options import AblationOptions
 
@@ -26,6 +34,7 @@ def score(
     prompt: OnePrompt = None,
     target: Annotated[str | None, Option(help="The answer, with its leading space.")] = None,
     layers: Layers = None,
+    carrier: CarrierText = None,
 ) -> None:
     """Show how likely each layer makes a whole answer, of any number of tokens."""
     check_indices(layers, "layer")
@@ -37,6 +46,7 @@ def score(
         "answer": target and given.token(target),
         "method": how.name,
         "layers": layers,
+        "carrier": carrier,
         "edits": ablating.edits(-1),
     }
     prompts = given.prompts(prompt, chatting, [])

@@ -10,6 +10,7 @@ from ..finite import require_finite
 MISMATCH = "LexFrame does not match this model:"
 REFUSED = "LexFrame cannot read this model:"
 NO_DERIVATIVE = "LexFrame has no derivative of this model:"
+NO_WEIGHTS = "LexFrame cannot take a source out:"
 SHARDED = "it is split by tensor parallelism, so code beside its weights sees only slices"
 CHECK_TOKENS = 16
 # Relative errors, by bytes a number. Rounding gives about 1e-6 and 1e-2; a wrong layout, 1.

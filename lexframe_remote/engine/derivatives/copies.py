@@ -81,6 +81,20 @@ class Weights:
         norm = network.model.get(network.architecture["before_head"][0])
         return plain_norm(network, norm, "final_norm", network.devices[network.depth])
 
+    def logits(self) -> Any:
+        """The final norm and the head. No float32 copy of the whole head is kept."""
+        network, norm = self.network, self.final_norm()
+        weight, bias = self.matrix(network.head(), network.width, network.devices[network.depth])
+        chunks = spans(len(weight), network.limits["probe_numbers"] // network.width)
+
+        def logits(x: torch.Tensor) -> torch.Tensor:
+            normed = norm(x)
+            pieces = [_product_without_copy(normed, weight[at]) for at in chunks]
+            product = torch.cat(pieces, dim=-1) + (0 if bias is None else bias.float())
+            return product * network.architecture["logit_scale"]
+
+        return logits
+
     def block(self, layer: int, length: int) -> Block:
         block = open_block(self.network, layer, length, modules_only=True)
         device, mixed = (
@@ -150,6 +164,12 @@ class Weights:
         plus, minus = envoy.experts(probes, chosen, shares).float().chunk(2)
         taken = probes[:width].diagonal().float() - probes[width:].diagonal().float()
         return (plus - minus).T / taken
+
+
+def _product_without_copy(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """``x @ weight.T`` in float32. Autograd keeps the weight as it is, and widens it again."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: weight, lambda kept: kept.float().T):
+        return x @ weight.float().T
 
 
 def _activation(name: str) -> Any:

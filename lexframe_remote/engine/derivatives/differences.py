@@ -1,17 +1,19 @@
-"""The transport's Jacobian by central differences, where the model's modules give no gradients."""
+"""Derivatives by central differences, where the model's modules give no gradients."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..carrying import carry
 from ..checks.compare import NO_DERIVATIVE
 from ..forward import Truth
 from ..network import Network
 from ..nnsight_internals import module_of
 from ..rows import Rows, spans
-from ..scheduling import carry, row_bytes
+from ..scheduling import row_bytes
 
 if TYPE_CHECKING:
     from ..types import Work
@@ -42,19 +44,32 @@ def by_differences(
 ) -> Work[torch.Tensor]:
     """J, [outputs, d]."""
     require_derivative(network.dtype.itemsize >= 4, TOO_COARSE)
-    x, estimates = truth.states[start][0, position], []
+    x = truth.states[start][0, position]
+
+    def normed(moved: torch.Tensor) -> Work[torch.Tensor]:
+        rows = Rows([[position] * len(moved)])
+        found = yield from carry(
+            network, truth, [start], rows, [method], network.normed, moved[None]
+        )
+        return found[method][0][0]
+
+    most = network.limits["stream_bytes"] // (4 * row_bytes(network))
+    return (yield from central_differences(normed, x, x.square().mean().sqrt(), most)).T
+
+
+def central_differences(
+    function: Callable[[torch.Tensor], Work[torch.Tensor]], x: torch.Tensor, size: Any, most: int
+) -> Work[torch.Tensor]:
+    """[d, ...], of a function of points [M, d], along ``most`` coordinates at a time."""
+    estimates = []
     for step in STEPS:
-        moves, columns = step * x.square().mean().sqrt() * torch.eye(len(x), device=x.device), []
-        for at in spans(len(x), network.limits["stream_bytes"] // (4 * row_bytes(network))):
+        moves, rows = step * size * torch.eye(len(x), device=x.device), []
+        for at in spans(len(x), most):
             moved = torch.cat([x + moves[at], x - moves[at]])
-            rows = Rows([[position] * len(moved)])
-            normed = yield from carry(
-                network, truth, [start], rows, [method], network.normed, moved[None]
-            )
-            plus, minus = normed[method][0][0].float().chunk(2)
-            taken = torch.sub(*moved.chunk(2)).sum(1, keepdim=True)
-            columns.append((plus - minus) / taken.to(plus))
-        estimates.append(torch.cat(columns).T)
+            plus, minus = (yield from function(moved)).float().chunk(2)
+            taken = torch.sub(*moved.chunk(2)).sum(1).to(plus)
+            rows.append((plus - minus) / taken.view(-1, *[1] * (plus.dim() - 1)))
+        estimates.append(torch.cat(rows))
     low, median, high = torch.stack(estimates).sort(0).values
     disagreement = torch.minimum(median - low, high - median).norm() / median.norm()
     require_derivative(

@@ -45,6 +45,23 @@ def attend(
     return rows.unpad(mixed).flatten(2).to(q.dtype)
 
 
+def weights_over(
+    q: torch.Tensor, keys: torch.Tensor, rows: Rows, layer: dict[str, Any]
+) -> torch.Tensor:
+    """The weights [N, H, T] of q [1, N, H, D] over keys [B, T, K, D] that hold each row's own."""
+    q = rows.pad(q)[0].float().unflatten(2, (keys.shape[2], -1))
+    scores = torch.einsum("bnkgd,btkd->bnkgt", q * layer["scale"], keys.float()).flatten(2, 3)
+    scores, positions = rows.unpad(scores[None])[0], rows.index("position", q)
+    visible = _visible(positions, keys.shape[1], layer["window"])
+    visible[torch.arange(rows.count, device=q.device), positions] = True
+    return _capped(scores, layer).masked_fill(~visible[:, None], -torch.inf).softmax(-1)
+
+
+def _capped(scores: torch.Tensor, layer: dict[str, Any]) -> torch.Tensor:
+    cap = layer["score_cap"]
+    return scores if cap is None else torch.tanh(scores / cap) * cap
+
+
 def _visible(positions: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
     """[B, rows] -> [B, rows, T]: the earlier positions that each row may read."""
     distance = positions[..., None] - torch.arange(length, device=positions.device)
@@ -63,9 +80,7 @@ def _explicit(
     q, k, v = (part.float().transpose(2, 3) for part in (q, k, v))  # [S, B, K, rows, group, D]
     q = q * layer["scale"]
     earlier = (q.flatten(3, 4) @ keys.float().mT).unflatten(3, q.shape[3:5])
-    scores = torch.cat([earlier, (q * k).sum(-1, keepdim=True)], dim=-1)
-    if layer["score_cap"] is not None:
-        scores = torch.tanh(scores / layer["score_cap"]) * layer["score_cap"]
+    scores = _capped(torch.cat([earlier, (q * k).sum(-1, keepdim=True)], dim=-1), layer)
     visible = _visible(positions, keys.shape[3], layer["window"])
     visible = torch.nn.functional.pad(visible, (0, 1), value=True)
     weights = scores.masked_fill(~visible[:, None, :, None], -torch.inf).softmax(-1)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..calls import as_table, compact, first, from_table, map_tensors, state_key, tensors_in
+from ..calls import as_table, compact, first, from_table, map_tensors, shaped, state_key, tensors_in
 from ..checks.compare import is_close
 from ..network import Network
 from ..rows import Rows, spans
@@ -27,7 +27,7 @@ class Mixer:
 
     def __init__(self, network: Network, number: int, length: int) -> None:
         self.network, self.shape, self.length = network, network.shape(number), length
-        self.module = network.layer(number, self.shape["mixer"])
+        self.number, self.module = number, network.layer(number, self.shape["mixer"])
         self.arguments = as_table(self.module.inputs)
         self.key = state_key(self.arguments)
         self.y = self.arguments[self.key]
@@ -61,12 +61,7 @@ class Mixer:
         self, y: torch.Tensor, prefix: torch.Tensor, rows: Rows
     ) -> torch.Tensor | None:
         """The same, or None if the mixer does not bear it."""
-        mask = self.arguments.get(MASK)
-        if (
-            not self.is_understood
-            or MASK not in self.arguments
-            or (mask is not None and mask.dim() != 4)
-        ):
+        if not self.takes_masks():
             return None
         by_sequence = []
         parts = y.split([len(positions) for positions in rows.positions], dim=1)
@@ -84,6 +79,29 @@ class Mixer:
                     return None
             by_sequence.append(torch.cat(pieces, dim=1).view_as(part))
         return torch.cat(by_sequence, dim=1)
+
+    def takes_masks(self) -> bool:
+        mask = self.arguments.get(MASK)
+        return self.is_understood and MASK in self.arguments and (mask is None or mask.dim() == 4)
+
+    def has_room(self, tokens: int) -> bool:
+        """A mixer that is given no rotary tables may have its own, of the model's length."""
+        is_bounded = "position_embeddings" not in self.arguments
+        return not is_bounded or tokens <= self.network.architecture["max_length"]
+
+    def additive_mask(self, slots: torch.Tensor) -> torch.Tensor:
+        """The model's own mask among rows at these positions, as numbers to add to the scores."""
+        mask = self._masked(slots, slots <= slots[:, None], self.y.dtype)
+        if mask.dtype != torch.bool:
+            return mask
+        return torch.where(mask, 0, torch.finfo(self.y.dtype).min).to(self.y.dtype)
+
+    def heads_within_the_pass(self, y: torch.Tensor, slots: torch.Tensor, mask: Any) -> Any:
+        """The pass itself runs the mixer on these rows, since a call would hide what is inside."""
+        self.module.inputs = self._arguments_for(y, slots, mask)
+        mixed = self.network.layer(self.number, self.shape["projection"]).input
+        self.module.output = shaped(torch.zeros_like(self.y), self.shape["mixer_outputs"])
+        return mixed
 
     def _beside(self, y: torch.Tensor, prefix: torch.Tensor, positions: list[int]) -> Any:
         """Two of the prefix's own rows go last as witnesses, and must get their own outputs.
@@ -107,6 +125,9 @@ class Mixer:
         """The model's own mask at these positions, over the earlier prefix and the row itself."""
         index = torch.arange(len(slots), device=slots.device)
         seen = ((slots < slots[:, None]) & (index < length)) | (index == index[:, None])
+        return self._masked(slots, seen, dtype)
+
+    def _masked(self, slots: torch.Tensor, seen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         true = self.arguments[MASK]
         if true is None:
             true = torch.zeros(1, 1, 1, 1, dtype=dtype, device=slots.device)
@@ -117,14 +138,8 @@ class Mixer:
         return torch.where(seen, true, torch.finfo(true.dtype).min)
 
     def _room_beside(self, length: int) -> int:
-        """A mixer that is given no rotary tables may have its own, of the model's length."""
-        is_bounded = "position_embeddings" not in self.arguments
-        room = (
-            self.network.architecture["max_length"] - length - 2
-            if is_bounded
-            else ROWS_BESIDE + length
-        )
-        return min(max(length, ROWS_BESIDE), room)
+        wanted, most = max(length, ROWS_BESIDE), self.network.architecture["max_length"]
+        return wanted if self.has_room(length + wanted + 2) else most - length - 2
 
     def _causal(self, sequences: torch.Tensor) -> torch.Tensor:
         length, mask = sequences.shape[1], self.arguments.get(MASK)
@@ -137,6 +152,10 @@ class Mixer:
         return self._call(sequences, slots, None if mask is None else mask.contiguous())
 
     def _call(self, y: torch.Tensor, slots: torch.Tensor | None, mask: Any) -> torch.Tensor:
+        positional, named = self._arguments_for(y, slots, mask)
+        return first(self.module(*positional, **named)).to(y)
+
+    def _arguments_for(self, y: torch.Tensor, slots: torch.Tensor | None, mask: Any) -> Any:
         arguments = {}
         for key, value in self.arguments.items():
             value = mask if key == MASK else value
@@ -146,8 +165,7 @@ class Mixer:
                 value = value.expand(len(y), *value.shape[1:])
             # A mapping is a place for one layer to leave things for another.
             arguments[key] = type(value)() if hasattr(value, "keys") and not value else value
-        positional, named = from_table(arguments | {self.key: compact(y)})
-        return first(self.module(*positional, **named)).to(y)
+        return from_table(arguments | {self.key: compact(y)})
 
     def _batch(self, length: int) -> int:
         """How many sequences of this length the mixer may take at once."""

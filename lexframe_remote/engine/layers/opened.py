@@ -57,11 +57,11 @@ class Block:
     def mix(
         self, own: Projected, prefix: Prefix, rows: Rows, in_place: bool = False
     ) -> torch.Tensor:
-        scoring = {
-            **self.settings["layers"][self.number - 1],
-            "score_cap": self.settings["score_cap"],
-        }
-        return self.apply("output", attend(own, prefix, rows, scoring, self.limits["scores"]))
+        mixed = attend(own, prefix, rows, self.scoring(), self.limits["scores"])
+        return self.apply("output", mixed)
+
+    def scoring(self) -> dict[str, Any]:
+        return {**self.settings["layers"][self.number - 1], "score_cap": self.settings["score_cap"]}
 
     def alone(self, y: torch.Tensor, shares: torch.Tensor | None = None) -> torch.Tensor:
         """The output for a row that sees only itself, or gives itself these shares [N, heads]."""

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..carrying import carry
 from ..derivatives.vocabulary import Directions
 from ..forward import Truth, wanted_pass
 from ..network import Network
 from ..rows import Rows
-from ..scheduling import carry
 from ..targets import Targets, last_rows
 from ..writes import at_scale_of
 

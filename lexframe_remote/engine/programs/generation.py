@@ -29,7 +29,7 @@ def generate(
     new: list[int] = []
     network.expect(max_new_tokens)
     while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):
-        truth = yield from edited_pass([ids + new], [], edits, functions)
+        truth = yield from edited_pass(network, [ids + new], [], edits, functions)
         log_probs = truth.output(network, Rows([[len(ids) + len(new) - 1]]))[0].cpu()
         if temperature > 0:
             probs = ((log_probs - log_probs.max()) / temperature).softmax(-1)

@@ -12,9 +12,9 @@ import torch
 from ..forward import Truth, wanted_pass
 from ..layers.routes import open_layers
 from ..network import Network
-from ..recurrence import Stream, step
+from ..reruns import rerun
 from ..rows import Rows, spans
-from ..scheduling import row_bytes, start_groups, true_stream
+from ..scheduling import row_bytes, start_groups
 from ..targets import Targets, divergence, last_rows
 
 if TYPE_CHECKING:
@@ -104,8 +104,8 @@ def _substitutes(
         variants[number] = x.repeat(1 + len(every_head), 1, 1)  # the client blanks layer 0's writes
 
     # The rest of its layer sees a changed attention.
-    rerun = [number for number in layers if number > 0 and (heads or part == "attention")]
-    for layer in (yield from open_layers(network, truth, rerun, 1)):
+    redone = [number for number in layers if number > 0 and (heads or part == "attention")]
+    for layer in (yield from open_layers(network, truth, redone, 1)):
         number = layer.number
         changes = [change("attention", number)[None]] if part == "attention" else []
         if heads:
@@ -123,23 +123,10 @@ def _finish(
     """Each variant's last state, [S, variant, d]. A variant is a sequence of ``rows``."""
     lengths = torch.tensor([len(positions) for positions in rows.positions])
     last = lengths.cumsum(0) - 1
-    owners = sorted(set(rows.sources))
-    true = true_stream(Rows([list(range(len(truth.sequences[b]))) for b in owners], owners))
-    stream = Stream(rows, true, in_place=True)
 
-    def joining(start: int) -> torch.Tensor:
+    def begin(start: int) -> torch.Tensor:
         x = rows.take(truth.states[start])
         x[last - lengths + 1] = new[starts.index(start)].to(x)
-        return x[None]
+        return x
 
-    stream.x = joining(starts[0])
-    numbers = range(starts[0] + 1, network.depth + 1)
-    for layer in (yield from open_layers(network, truth, numbers, rows.length)):
-        device = network.devices[layer.number]
-        true.x = true.rows.take(truth.states[layer.number - 1])[None].to(device)
-        stream.x = stream.x.to(device)
-        step(layer, [true, stream])
-        network.advance(len(stream.x))
-        if layer.number in starts:
-            stream.x = torch.cat([stream.x, joining(layer.number)])
-    return stream.x[:, last]
+    return (yield from rerun(network, truth, starts, rows, begin))[:, last]

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..carrying import carry
 from ..forward import Truth
 from ..network import Network
 from ..rows import Rows, spans
-from ..scheduling import carry
 from ..sources import edited_pass, with_sources
 from ..targets import of_members, padded_sets
 
@@ -30,15 +30,19 @@ def read(
     top_k: int,
     edits: list[EditStep],
     functions: list[Any],
+    is_listed: torch.Tensor | None = None,
 ) -> Work[Answer]:
-    """Statistics [S, N, ...] by method, and of the "output". ``watched``: each row's sets."""
+    """Statistics [S, N, ...] by method, and of the "output".
+
+    ``watched`` has each row's sets. ``is_listed`` [V] says which tokens may be among the top ones.
+    """
     edits = yield from with_sources(network, edits)
     transported = any(network.orders[method] is not None for method in methods)
     needed = range(layers[0], network.depth + 1) if transported else layers
-    truth = yield from edited_pass(sequences, needed, edits, functions)
+    truth = yield from edited_pass(network, sequences, needed, edits, functions)
 
     rows = Rows(positions)
-    summariser = Summariser(network, truth, rows, watched, top_k)
+    summariser = Summariser(network, truth, rows, watched, top_k, is_listed)
     pieces = yield from carry(network, truth, layers, rows, methods, summariser.summarise)
     readings = {method: _concatenate(piece, 0) for method, piece in pieces.items()}
     return {**readings, "output": summariser.output_tokens()}
@@ -48,10 +52,17 @@ class Summariser:
     """Runs the head in chunks, so no array of layers by positions by vocabulary exists."""
 
     def __init__(
-        self, network: Network, truth: Truth, rows: Rows, watched: list[list[list[int]]], top_k: int
+        self,
+        network: Network,
+        truth: Truth,
+        rows: Rows,
+        watched: list[list[list[int]]],
+        top_k: int,
+        is_listed: torch.Tensor | None,
     ) -> None:
         self.network, self.truth, self.rows, self.top_k = network, truth, rows, top_k
         self.watched = padded_sets(watched, network.devices[network.depth])
+        self.is_listed = None if is_listed is None else is_listed.to(self.watched.device)
         self.chunks = spans(rows.count, network.limits["head_rows"])
         self._output: Any = (None,)
         self._buffers: dict[str, torch.Tensor] = {}
@@ -105,7 +116,10 @@ class Summariser:
         log_probs = self.network.log_probabilities(logits)
         scratch = logits
 
-        top, ids = _largest(log_probs, self.top_k)
+        listed = (
+            log_probs if self.is_listed is None else log_probs.where(self.is_listed, -torch.inf)
+        )
+        top, ids = _largest(listed, self.top_k)
         members = of_members(log_probs, watched)
         log_watched = members.logsumexp(-1)
         above = [

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..carrying import carry
 from ..forward import wanted_pass
 from ..network import Network
 from ..rows import Rows, spans
-from ..scheduling import carry, row_bytes
+from ..scheduling import row_bytes
 from ..sources import edited_pass, with_sources
 from ..targets import divergence
 
@@ -27,7 +28,7 @@ def read_states(
 ) -> Work[Answer]:
     """[S, N, d]"""
     edits = yield from with_sources(network, edits)
-    truth = yield from edited_pass(sequences, layers, edits, functions)
+    truth = yield from edited_pass(network, sequences, layers, edits, functions)
     rows = Rows(positions)
     return {"states": torch.stack([rows.take(truth.states[layer]).cpu() for layer in layers])}
 
@@ -41,6 +42,7 @@ def read_vectors(
     scale: float | None,
     method: str,
     top_k: int,
+    is_listed: torch.Tensor | None,
 ) -> Work[Answer]:
     """Add each vector at ``scale`` times |x|, or without a scale put it in place of x."""
     truth = yield wanted_pass([ids], range(layer, network.depth + 1))
@@ -60,6 +62,8 @@ def read_vectors(
             change = logits - base
             change -= change.mean(-1, keepdim=True)
             kl = divergence(network.log_probabilities(base), network.log_probabilities(logits))
-            pieces.append((*change.topk(top_k), *change.topk(top_k, largest=False), kl))
+            unlisted = 0 if is_listed is None else torch.where(is_listed, 0, torch.inf).to(change)
+            promoted = (change - unlisted).topk(top_k)
+            pieces.append((*promoted, *(change + unlisted).topk(top_k, largest=False), kl))
     names = ("promoted_change", "promoted_ids", "suppressed_change", "suppressed_ids", "kl")
     return {name: torch.cat([piece[i] for piece in pieces]) for i, name in enumerate(names)}

@@ -56,6 +56,8 @@ def read_text(path: PathLike, encoding: str | None) -> str:
         if data.startswith(start):
             raise InputError(f"{name} is {kind}, not text. Export it as CSV or JSON Lines.")
     chosen = encoding or detect(data)["encoding"] or "utf-8"
+    if not encoding and chosen == "cp1252" and any(map(_is_utf8_line, data.splitlines())):
+        chosen = "utf-8"  # a mix of both, which Windows-1252 would garble without an error
     fix = "Name its encoding with --encoding, such as cp1251, gbk or utf-16-le."
     try:
         text = data.decode(chosen)
@@ -72,3 +74,7 @@ def read_text(path: PathLike, encoding: str | None) -> str:
         warn(f"{name} is not UTF-8, so it is read as Windows-1252. --encoding names another.")
     # Files that were joined have a byte-order mark at the start of each.
     return re.sub("\r\n?\ufeff*|\n\ufeff+", "\n", text.lstrip("\ufeff"))
+
+
+def _is_utf8_line(line: bytes) -> bool:
+    return not line.isascii() and line.decode("utf-8", "ignore").encode() == line

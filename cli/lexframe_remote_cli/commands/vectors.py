@@ -1,0 +1,59 @@
+"""lexframe vectors"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import lexframe_remote as lfr
+from lexframe_remote.errors import InputError, warn
+
+from ..options import MethodOptions, ModelOptions, check_indices, parse_layer, require_file
+from ..output import Output
+from ..reading_options import WordOptions
+
+
+def vectors(
+    file: Annotated[
+        Path, Argument(help="Of SAELens, sparsify or Gemma Scope, or a .npy or safetensors array.")
+    ],
+    how: MethodOptions,
+    words: WordOptions,
+    output: Output,
+    where: ModelOptions,
+    features: Annotated[
+        str | None, Option(help="Such as 0:50 or 3,17. The default is all.")
+    ] = None,
+    layer: Annotated[str | None, Option(help="Such as 10 or b9, if the file has none.")] = None,
+    prompt: Annotated[str | None, Option(help="At whose last token each is added.")] = None,
+    scale: Annotated[float, Option(help="Of each vector, in units of the state's norm.")] = 0.1,
+    top_k: Annotated[int, Option(min=1, help="Tokens for each vector.")] = 5,
+) -> None:
+    """Name the features of a dictionary by the tokens that each promotes and suppresses."""
+    require_file(file)
+    check_indices(features, "feature")
+    if output.plot:
+        raise InputError("Vectors have no picture. Leave --plot out.")
+    options = {
+        "layer": layer and parse_layer(layer),
+        "prompt": prompt,
+        "scale": scale,
+        "top_k": top_k,
+    }
+    found = _alive(lfr.load_vectors(file, features=features))
+    output.show(
+        where.open().read_vectors(found, method=how.name, **options, **words.chosen_words())
+    )
+
+
+def _alive(found: lfr.Vectors) -> lfr.Vectors:
+    is_alive = found.vectors.any(1)
+    if is_alive.all() or not is_alive.any():
+        return found
+    first = found.names[is_alive.argmin()]
+    warn(f"Features that are zero are left out: {(~is_alive).sum():,}, the first being {first}.")
+    names = tuple(name for name, alive in zip(found.names, is_alive, strict=True) if alive)
+    return replace(found, vectors=found.vectors[is_alive], names=names)
