@@ -46,6 +46,7 @@ from .text.token_sets import AnyOf, Word
 from .text.tokens import Token
 
 Order = int | str | None
+Anchors = int | Sequence[int] | str | None
 Tracked = Token | Answer | Word | AnyOf
 Arguments = ParamSpec("Arguments")
 
@@ -255,11 +256,13 @@ class LexFrame:
         edits: Sequence[Edit] = (),
         words_only: bool = False,
         carrier: Any = None,
+        anchors: Anchors = None,
     ) -> Plan[Reading]:
         """What each layer holds, by one method.
 
         ``words_only`` leaves punctuation and bytes out of the top tokens. ``carrier`` is your own
-        text for the methods "carrier" and "broadcast".
+        text for the methods "carrier" and "broadcast". ``anchors`` is how many layers, or which,
+        carry the prefix of "quick".
         """
         return MANY["read"](
             self._fitted,
@@ -272,6 +275,7 @@ class LexFrame:
             edits=edits,
             words_only=words_only,
             carrier=carrier,
+            anchors=anchors,
         ).plan_one(prompt)
 
     @_planned
@@ -287,6 +291,7 @@ class LexFrame:
         edits: Sequence[Edit] = (),
         words_only: bool = False,
         carrier: Any = None,
+        anchors: Anchors = None,
     ) -> Plan[Comparison]:
         """``{method: Reading}``, from one run."""
         return MANY["compare"](
@@ -299,6 +304,7 @@ class LexFrame:
             edits=edits,
             words_only=words_only,
             carrier=carrier,
+            anchors=anchors,
         ).plan_one(prompt)
 
     @_planned
@@ -345,6 +351,7 @@ class LexFrame:
         layers: Indices | None = None,
         edits: Sequence[Edit] = (),
         carrier: Any = None,
+        anchors: Anchors = None,
     ) -> Plan[Score]:
         """The log-probability of a whole answer, by default the prompt's target, at each layer."""
         return MANY["score"](
@@ -355,6 +362,7 @@ class LexFrame:
             layers=layers,
             edits=edits,
             carrier=carrier,
+            anchors=anchors,
         ).plan_one(prompt)
 
     @_planned
@@ -402,6 +410,7 @@ class LexFrame:
         heads: bool = False,
         source: Any = None,
         source_position: int | At | None = None,
+        anchors: Anchors = None,
     ) -> Plan[Attribution]:
         """The effect of every write on a target, against zero or against ``source``'s write.
 
@@ -418,6 +427,7 @@ class LexFrame:
             heads=heads,
             source=source,
             source_position=source_position,
+            anchors=anchors,
         ).plan_one(prompt)
 
     @_planned
@@ -484,11 +494,12 @@ class LexFrame:
         order: Order = None,
         method: str | None = None,
         position: int | At = -1,
+        anchors: Anchors = None,
     ) -> Plan[Directions]:
         """The gradient of each token's coefficient with respect to the state."""
         chosen = resolve_method(method, order)
         return directions.plan_directions(
-            self._fitted, prompt, tokens, chosen, layers, position, None
+            self._fitted, prompt, tokens, chosen, layers, position, None, anchors
         )
 
     @_planned
@@ -502,11 +513,12 @@ class LexFrame:
         method: str | None = None,
         position: int | At = -1,
         solver: str = "exact",
+        anchors: Anchors = None,
     ) -> Plan[Directions]:
         """The move that raises a token's coefficient by one, and the others' least."""
         chosen, solver = resolve_method(method, order), one_of(solver, SOLVERS, "solver")
         return directions.plan_directions(
-            self._fitted, prompt, tokens, chosen, layers, position, solver
+            self._fitted, prompt, tokens, chosen, layers, position, solver, anchors
         )
 
     @_planned
@@ -524,6 +536,7 @@ class LexFrame:
         top_k: int = 5,
         words_only: bool = False,
         carrier: Any = None,
+        anchors: Anchors = None,
     ) -> Plan[VectorReading]:
         """Add each vector to a state at ``scale`` times |x|, or "replace" the state with it.
 
@@ -542,6 +555,7 @@ class LexFrame:
             top_k,
             words_only,
             carrier=carrier,
+            anchors=anchors,
         )
 
     @_planned
@@ -557,11 +571,12 @@ class LexFrame:
         position: int | At = -1,
         solver: str = "exact",
         top_k: int = 5,
+        anchors: Anchors = None,
     ) -> Plan[Steering]:
         """Find the smallest move that makes a token, by default the runner-up, the top one."""
         chosen = resolve_method(method, order)
         return directions.plan_steering(
-            self._fitted, prompt, toward, layer, direction, chosen, position, solver, top_k
+            self._fitted, prompt, toward, layer, direction, chosen, position, solver, top_k, anchors
         )
 
     @_planned

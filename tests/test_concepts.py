@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import reference
-import torch
 from numpy.testing import assert_allclose
 from tiny_models import DEPTH, VOCABULARY, WIDTH, random_ids, tiny_model, tiny_tokenizer
 
@@ -35,7 +34,7 @@ def in_a_text(model, text, layer, x, scale):
 def test_a_state_in_another_text_is_that_of_hooks(each_family, method):
     frame, model = each_family
     reading = frame.read(IDS, method=method, carrier=TEXT, **EVERYTHING)
-    states, ((_, scale),) = reference.run(model, IDS)[0][:, 0], reading.info.carriers
+    states, scale = reference.run(model, IDS)[0][:, 0], 0.1 if method == "broadcast" else None
     for layer, (j, t) in zip(
         range(DEPTH + 1), [(1, 3), (2, 5), (0, 0), (2, 5), (1, 3)], strict=True
     ):
@@ -45,21 +44,12 @@ def test_a_state_in_another_text_is_that_of_hooks(each_family, method):
         assert_allclose(reference.whole_distribution(reading)[layer, j], expected, atol=2e-4)
 
 
-def test_the_concept_method_blends_its_texts_and_needs_no_calibration(model, home):
-    frame = lfr.LexFrame(tiny_model("llama"), tokenizer=tiny_tokenizer(), memory_budget="300kB")
-    reading = frame.read(IDS, method="concept", **EVERYTHING)
-    x = reference.run(model, IDS)[0][2, 0, 5]
-    finals = [
-        in_a_text(model, frame.tokenize(text).ids.tolist(), 2, x, scale)
-        for text, scale in reading.info.carriers
-    ]
-    blend = torch.stack([each / each.square().mean().sqrt() for each in finals]).mean(0)
-    assert_allclose(
-        reference.whole_distribution(reading)[2, 2],
-        reference.probabilities(model, blend),
-        atol=2e-4,
-    )
-    assert reading.info.calibration_rank is None and not list(home.rglob("*calibration*"))
+@pytest.mark.parametrize("method", ["carrier", "broadcast"])
+def test_a_carrier_needs_no_calibration_and_keeps_to_a_small_budget(frame, home, method):
+    small = lfr.LexFrame(tiny_model("llama"), tokenizer=tiny_tokenizer(), memory_budget="300kB")
+    found = [each.read(IDS, method=method, **EVERYTHING) for each in (small, frame)]
+    assert_allclose(*map(reference.whole_distribution, found), atol=2e-4)
+    assert found[0].info.calibration_rank is None and not list(home.rglob("*calibration*"))
 
 
 def test_carriers_serve_every_reading_call(frame):
@@ -83,7 +73,6 @@ def test_carriers_serve_every_reading_call(frame):
     [
         (lambda f: f.read(IDS, carrier="some text"), "serves the methods"),
         (lambda f: f.read(IDS, method="broadcast", carrier="abc"), "needs 5 tokens"),
-        (lambda f: f.read(IDS, method="concept", carrier="some text"), "several texts"),
         (lambda f: f.attribute(IDS, method="carrier"), "no attribution"),
         (lambda f: f.steer(IDS, layer=1, method="broadcast"), "no directions"),
         (
@@ -132,7 +121,7 @@ def test_the_command_shows_the_words(lexframe, folder, tmp_path):
     assert word in shown.partition("Words that stand out over layers 1 to 3, carrier")[2]
     assert all("stand out" in (tmp_path / name).read_text() for name in ("p.svg", "p.html"))
     found = json.loads(lexframe(line, "--json", "--carrier", "a b c").stdout)["readings"]
-    assert found["carrier"]["carriers"] == [{"text": "a b c", "scale": None}]
+    assert (found["carrier"]["carrier"], found["broadcast"]["carrier_scale"]) == ("a b c", 0.1)
 
 
 def write_set(path, *items):

@@ -24,6 +24,7 @@ Layers = Annotated[
     str | None,
     Option(help="Such as 0,8,16:24. Layer 0 is the embedding, and b9 what block 9 writes."),
 ]
+Anchors = Annotated[str | None, Option(help="For quick: how many, or which, such as 0,4,12.")]
 CarrierText = Annotated[str | None, Option(help="Your own text for carrier or broadcast.")]
 Timeout = Annotated[float | None, Option(help="Seconds to wait for a remote job (7200).")]
 AsJson = Annotated[bool, Option("--json", help="Print one line of JSON for each result.")]
@@ -102,11 +103,16 @@ class ModelOptions:
 class MethodOptions:
     order: Annotated[str | None, Option(help="0, 1, 2, .. or inf. The default is 1.")] = None
     method: Annotated[
-        str | None, Option(help="In place of an order: direct (attribute), logit, tuned, ..")
+        str | None, Option(help="In place of an order: quick, direct (attribute), logit, ..")
     ] = None
+
+    anchors: Anchors = None
 
     def __post_init__(self) -> None:
         self.name = resolve_method(self.method, parse_order(self.order), attributes=True)
+
+    def keywords(self) -> dict[str, Any]:
+        return {"method": self.name, "anchors": self.anchors}
 
 
 @dataclass

@@ -14,7 +14,7 @@ from lexframe_remote.support.methods import DEFAULT_METHODS, resolve_method, res
 from lexframe_remote.support.selection import parse_indices
 
 from .input_options import InputOptions
-from .options import CarrierText, Layers, check_indices, parse_layer, parse_order
+from .options import Anchors, CarrierText, Layers, check_indices, parse_layer, parse_order
 
 DEFAULT_TOP_K = 5
 
@@ -57,7 +57,9 @@ class ShownOptions(WordOptions):
     methods: Annotated[
         str | None,
         Option(
-            "--methods", "--method", help="The default is logit,order0,order1. Also concept, .."
+            "--methods",
+            "--method",
+            help="The default is logit,order0,order1. Also quick, broadcast, ..",
         ),
     ] = None
     order: Annotated[str | None, Option(help="One order alone: 0, 1, 2, .. or inf.")] = None
@@ -65,6 +67,7 @@ class ShownOptions(WordOptions):
         None
     )
     track: Annotated[list[str] | None, Option(help="Follow this token. Repeatable.")] = None
+    anchors: Anchors = None
 
     def __post_init__(self) -> None:
         if self.order is None:
@@ -75,6 +78,7 @@ class ShownOptions(WordOptions):
     def shown(self) -> dict[str, Any]:
         return self.chosen_words() | {
             "methods": self.chosen,
+            "anchors": self.anchors,
             "top_k": self.top_k or DEFAULT_TOP_K,
             "track": self.track or [],
         }

@@ -57,7 +57,7 @@ class Options:
 
 
 def no_supplies() -> Supplies:
-    return {"orders": {}, "typical": {}, "lenses": {}, "carriers": {}}
+    return {"orders": {}, "typical": {}, "lenses": {}, "carriers": {}, "anchors": []}
 
 
 class Subject:
@@ -148,6 +148,7 @@ class Subject:
             "check": None if self.checked else check,
             "programs": [(task.program, task.arguments) for task in tasks],
             "orders": {"native": NATIVE_ORDER} | supplies["orders"],
+            "cache_name": self.cache_name(),
             "on_progress": None,
         }
 
@@ -165,6 +166,10 @@ class Subject:
 
     def generation_config(self) -> Any:
         return getattr(self.model, "generation_config", None)
+
+    def cache_name(self) -> str | None:
+        """A server's sandbox silently drops from a cache each layer whose input is read."""
+        return None
 
     def is_on_own_cpu(self) -> bool:
         return False

@@ -18,7 +18,7 @@ from ..engine.torch_internals import is_sharded
 from ..engine.types import Architecture, Feature, Reply, Request
 from ..errors import InputError, LexFrameError, first_line, warn
 from ..models import hub, loading
-from ..models.architecture import describe
+from ..models.architecture import cache_name, describe
 from ..models.identity import Identity, first_broken_weight
 from ..models.structure import unreadable
 from ..models.watch import Watch
@@ -70,6 +70,9 @@ class LocalSubject(Subject):
     def held_weights(self) -> Iterator[torch.Tensor]:
         """Those of a model that the caller loaded."""
         return module_of(self._given).parameters() if self._given else iter(())
+
+    def cache_name(self) -> str | None:
+        return cache_name(self._watch.module)
 
     def is_on_own_cpu(self) -> bool:
         return bool(self._watch.module.device.type == "cpu")

@@ -90,7 +90,7 @@ def _trace(model: Any, request: Request, backend: Any) -> Any:
         driver = Driver(model, request)
         while driver.wanted is not None:
             with model.trace(**driver.options()) as tracer:
-                with tracer.invoke(input_ids=driver.ids()):
+                with tracer.invoke(**driver.inputs()):
                     pass
                 for function in driver.wanted["functions"]:
                     with tracer.invoke():

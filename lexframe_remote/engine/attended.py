@@ -72,7 +72,7 @@ def _from_scores(network: Network, truth: Truth, number: int, links: list[Link])
     readers = {reader: row for row, reader in enumerate(dict.fromkeys(link[:2] for link in links))}
     owners = sorted({sequence for sequence, _ in readers})
     rows = Rows([[t for b, t in readers if b == owner] for owner in owners], owners)
-    whole = Rows(rows.with_prefixes().positions, owners)
+    whole = rows.with_prefixes()
     block = open_block(network, number, rows.length)
     x = whole.take(truth.states[number - 1])[None].to(network.devices[number])
     y = block.enter([(x, whole)])[0]

@@ -1,9 +1,7 @@
 """What a state is about: it is moved into a fixed text, at its own layer, and the model finishes.
 
-    carrier     x replaces the state of the text's last token, and gives that token's x_L
-    broadcast   scale * x is added from the fifth token on, and gives the mean change in x_L
-
-A method of several carriers takes the mean of their results, each at a root mean square of one.
+carrier     x replaces the state of the text's last token, and gives that token's x_L
+broadcast   scale * x is added from the fifth token on, and gives the mean change in x_L
 """
 
 from __future__ import annotations
@@ -25,36 +23,24 @@ if TYPE_CHECKING:
 UNTOUCHED_TOKENS = 4
 
 
-def in_carriers(
-    network: Network, methods: list[str], starts: list[int], x: torch.Tensor
-) -> Work[dict[str, torch.Tensor]]:
-    """States [S, N, d] -> what each method gives the head, in the same shape."""
-    found = {}
-    for name, carrier in carriers_of(network, methods).items():
-        ids = tuple(carrier["ids"])
-        if ids not in network.carrier_passes:
-            network.carrier_passes[ids] = yield wanted_pass([list(ids)], range(network.depth + 1))
-        truth, scale = network.carrier_passes[ids], carrier["scale"]
-        if scale is None:
-            found[name] = yield from _in_place_of_last(network, truth, starts, x)
-        else:
-            found[name] = yield from _broadcast(network, truth, starts, scale * x.float())
-    return {
-        method: _blended([found[repr(carrier)] for carrier in network.carriers[method]])
-        for method in methods
-    }
-
-
-def carriers_of(network: Network, methods: list[str]) -> dict[str, Carrier]:
-    """Each once, though several methods use it."""
-    return {repr(carrier): carrier for method in methods for carrier in network.carriers[method]}
+def in_carrier(
+    network: Network, carrier: Carrier, starts: list[int], x: torch.Tensor
+) -> Work[torch.Tensor]:
+    """States [S, N, d] -> what the head is given, in the same shape."""
+    ids = tuple(carrier["ids"])
+    if ids not in network.carrier_passes:
+        network.carrier_passes[ids] = yield wanted_pass([list(ids)], range(network.depth + 1))
+    truth = network.carrier_passes[ids]
+    if carrier["scale"] is None:
+        return (yield from _in_place_of_last(network, truth, starts, x))
+    return (yield from _broadcast(network, truth, starts, carrier["scale"] * x.float()))
 
 
 def _in_place_of_last(
     network: Network, truth: Truth, starts: list[int], x: torch.Tensor
 ) -> Work[torch.Tensor]:
     rows, pieces = Rows([[len(truth.sequences[0]) - 1] * x.shape[1]]), []
-    for at in start_groups(network, len(starts), rows, [NATIVE]):
+    for at in start_groups(network, truth, starts, rows, [NATIVE]):
         finals = yield from Transport(network, truth, starts[at], rows, [NATIVE], x[at]).run()
         pieces.append(finals[NATIVE])
     return torch.cat(pieces)
@@ -73,18 +59,10 @@ def _broadcast(
             moved = plain[layer] + added[starts.index(layer), some, None].to(plain[layer].device)
             return moved.flatten(0, 1).to(network.dtype)
 
-        for at in start_groups(network, len(starts), rows, [1]):
+        for at in start_groups(network, truth, starts, rows, [1]):
             finals = yield from rerun(
                 network, truth, starts[at], rows, begin, count / added.shape[1]
             )
             pieces.append((rows.pad(finals).float() - plain[network.depth]).mean(2))
         columns.append(torch.cat(pieces))
     return torch.cat(columns, dim=1)
-
-
-def _blended(finals: list[torch.Tensor]) -> torch.Tensor:
-    if len(finals) == 1:
-        return finals[0]
-    return torch.nn.functional.rms_norm(
-        torch.stack([x.float() for x in finals]), finals[0].shape[-1:], eps=1e-20
-    ).mean(0)

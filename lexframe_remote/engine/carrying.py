@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .carriers import carriers_of, in_carriers
+from .carriers import in_carrier
 from .forward import Truth
 from .network import Network
 from .rows import Rows
-from .scheduling import Transport, start_groups
+from .scheduling import QUICK, Transport, start_groups
 
 if TYPE_CHECKING:
     from .types import Work
@@ -33,27 +33,31 @@ def carry(
     orders = {name: order for name in methods if (order := network.orders[name]) is not None}
     carried = [name for name in methods if name in network.carriers]
     lenses = [name for name in methods if name not in orders and name not in carried]
-    transported = sorted(set(orders.values()))
-    runs = bool(transported) + len(carriers_of(network, carried))
+    exact = sorted(set(orders.values()) - {QUICK})
+    transports = [exact] * bool(exact) + [[QUICK]] * (QUICK in orders.values())
+    runs = len(transports) + len(carried)
     network.expect(runs * sum(network.depth - start for start in starts))
     reduced: dict[str, list[Any]] = {method: [] for method in methods}
 
-    for at in start_groups(network, len(starts), rows, transported) if transported else ():
-        begin = None if moved is None else moved[at]
-        finals = yield from Transport(network, truth, starts[at], rows, transported, begin).run()
-        for method, order in orders.items():
-            reduced[method].append(reduce(finals[order]))
+    for together in transports:
+        for at in start_groups(network, truth, starts, rows, together):
+            begin = None if moved is None else moved[at]
+            finals = yield from Transport(network, truth, starts[at], rows, together, begin).run()
+            for method in (name for name, order in orders.items() if order in finals):
+                reduced[method].append(reduce(finals[orders[method]]))
 
-    for at in start_groups(network, len(starts), rows, []) if carried or lenses else ():
+    for at in start_groups(network, truth, starts, rows, []) if carried or lenses else ():
         device = network.devices[network.depth]
         taken = (rows.take(truth.states[layer]).to(device) for layer in starts[at])
         x = torch.stack(list(taken)) if moved is None else moved[at]
-        found = yield from in_carriers(network, carried, starts[at], x)
+        for method in carried:
+            states = yield from in_carrier(network, network.carriers[method], starts[at], x)
+            reduced[method].append(reduce(states))
         for method in lenses:
             mapped = (
                 network.through_lens(method, *pair) for pair in zip(starts[at], x, strict=True)
             )
-            found[method] = torch.stack([each.to(device, network.dtype) for each in mapped])
-        for method, states in found.items():
-            reduced[method].append(reduce(states))
+            reduced[method].append(
+                reduce(torch.stack([each.to(device, network.dtype) for each in mapped]))
+            )
     return reduced

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Driver:
-    """While ``wanted`` is set, the caller opens a trace on ``ids()`` and calls ``advance``."""
+    """While ``wanted`` is set, the caller opens a trace on ``inputs()`` and calls ``advance``."""
 
     def __init__(self, model: Any, request: Request) -> None:
         self.network = Network(model, request)
@@ -31,17 +31,25 @@ class Driver:
         self._steps = self._run(request)
         self.wanted: Any = next(self._steps)
 
-    def ids(self) -> torch.Tensor:
-        return pad_ids(self.wanted["sequences"])
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """Over a cache, nnsight's own mask would cover the new tokens alone."""
+        ids, past = pad_ids(self.wanted["sequences"]), self.wanted["past"]
+        if past is None:
+            return {"input_ids": ids}
+        return {"input_ids": ids[:, past["length"] :], "attention_mask": torch.ones_like(ids)}
 
     def options(self) -> dict[str, Any]:
-        """A cache would silently lose layers in the sandbox. To keep 0 logits is to keep all.
+        """To keep 0 logits is to keep all.
 
         An index gives the head a contiguous input. On a slice, torch may copy its weights.
         """
-        if not self.network.architecture["takes_logits_to_keep"]:
-            return {"use_cache": False}
-        return {"use_cache": False, "logits_to_keep": 0 if self.wanted["logits"] else [0]}
+        architecture, past = self.network.architecture, self.wanted["past"]
+        options: dict[Any, Any] = {"use_cache": past is not None}
+        if past is not None:
+            options[self.network.cache_name] = past["cache"]
+        if architecture["takes_logits_to_keep"]:
+            options["logits_to_keep"] = 0 if self.wanted["logits"] else [0]
+        return options
 
     def advance(self) -> None:
         truth = observe(self.network, self.wanted) if self.wanted["observed"] else None

@@ -24,17 +24,22 @@ if TYPE_CHECKING:
 
 
 class Truth:
-    """What one pass gave. Tensors are [B, T, ...], by layer."""
+    """What one pass gave. Tensors are [B, T, ...], by layer, from position ``offset`` on."""
 
-    def __init__(self, sequences: list[list[int]], is_edited: bool) -> None:
+    def __init__(self, sequences: list[list[int]], is_edited: bool, offset: int = 0) -> None:
         self.sequences = sequences
-        self.is_edited = is_edited
+        self.is_edited, self.offset = is_edited, offset
+        self.nodes: list[list[int]] = []  # see ``sharing``
         self.states: dict[int, torch.Tensor] = {}
         self.writes: dict[str, dict[int, torch.Tensor]] = {"attention": {}, "mlp": {}}
         self.mixed: dict[int, torch.Tensor] = {}  # the output projection's input
         self.attention: dict[int, torch.Tensor] = {}  # and its output
         self.token_inputs: dict[int, dict[Any, torch.Tensor]] = {}
         self.logits: Any = None  # only where a user's function may change them
+
+    def tables(self) -> list[dict[Any, torch.Tensor]]:
+        by_layer = [self.states, self.mixed, self.attention]
+        return [*by_layer, *self.writes.values(), *self.token_inputs.values()]
 
     def head_writes(self, network: Network, layer: int, rows: Rows, heads: list[int]) -> Any:
         """[heads, N, d], with zeros for a head that this layer does not have."""
@@ -79,6 +84,7 @@ def wanted_pass(
         "edits": list(edits),
         "functions": list(functions),
         "logits": bool(functions),
+        "past": None,
     }
 
 
@@ -88,7 +94,8 @@ def steered_pass(sequences: list[list[int]], logits: bool = False) -> Pass:
 
 
 def observe(network: Network, wanted: Pass) -> Truth:
-    truth = Truth(wanted["sequences"], bool(wanted["edits"] or wanted["functions"]))
+    past, is_edited = wanted["past"], bool(wanted["edits"] or wanted["functions"])
+    truth = Truth(wanted["sequences"], is_edited, past["length"] if past else 0)
     edited = {edit["layer"] for edit in wanted["edits"] if "part" in edit}
     written = wanted["writes"] | wanted["mixers"] | edited
     # NDIF 0.1.2 puts what a sandbox has read back on the first GPU. An input is then moved again by
@@ -129,26 +136,33 @@ def observe(network: Network, wanted: Pass) -> Truth:
             truth.states[layer] = x.clone() if may_change else x
             keys = network.shape(layer + 1)["token_inputs"] if layer < network.depth else []
             truth.token_inputs[layer + 1] = {key: site.arguments[key] for key in keys}
-    if wanted["logits"]:
-        truth.logits = network.model.output.logits
-    unpadded = whole_rows([len(ids) for ids in truth.sequences])
+    if wanted["logits"] or past is not None:
+        output = network.model.output
+        truth.logits = output.logits if wanted["logits"] else None
+        if past is not None:
+            past["cache"] = output[network.cache_name]
+            past["length"] = len(truth.sequences[0])
+    unpadded = whole_rows([len(ids) - truth.offset for ids in truth.sequences])
     require_finite(unpadded.take(truth.states[network.depth]), network.dtype)
     return truth
 
 
+def edited_positions(edit: EditStep, start: int, stop: int) -> list[int]:
+    onward = () if edit["onward"] is None else range(max(edit["onward"], start), stop)
+    return [t for t in (*edit["positions"], *onward) if start <= t < stop]
+
+
 def _target(truth: Truth, edit: EditStep, like: torch.Tensor) -> tuple[Any, Any]:
     """The index of an edit's rows in [B, T, d], and the value for them."""
-    length = len(truth.sequences[edit["sequence"]])
-    onward = [] if edit["onward"] is None else list(range(edit["onward"], length))
-    kept = [i for i, position in enumerate(edit["positions"]) if position < length]
+    positions = edited_positions(edit, truth.offset, len(truth.sequences[edit["sequence"]]))
     value = torch.as_tensor(edit.get("value", 0)).to(like)
     if value.dim() == 2 and len(value) > 1:
-        value = value[kept]
-    return (edit["sequence"], [edit["positions"][i] for i in kept] + onward), value
+        value = value[list(map(edit["positions"].index, positions))]
+    return (edit["sequence"], [position - truth.offset for position in positions]), value
 
 
 def _edit_state(truth: Truth, x: torch.Tensor, edits: list[EditStep]) -> torch.Tensor:
-    for edit in edits:
+    for edit in (each for each in edits if "part" not in each):
         index, value = _target(truth, edit, x)
         if edit["kind"] == "state":
             x[index] = value
@@ -156,7 +170,9 @@ def _edit_state(truth: Truth, x: torch.Tensor, edits: list[EditStep]) -> torch.T
             x[index] += value
         elif edit["kind"] == "project":
             states = x[index].float()
-            wanted = edit["coordinates"].to(states)[index[1]] if edit["swaps"] else 0
+            wanted = (
+                edit["coordinates"][truth.offset :].to(states)[index[1]] if edit["swaps"] else 0
+            )
             change = (wanted - states @ edit["dual"].to(states)) @ edit["basis"].to(states)
             x[index] = (states + change).to(x)
     return x
@@ -268,7 +284,8 @@ def _write_without(
     """The attention's write, once each edit's value [T, d] is out of the mixer's output."""
     shape, a = network.shape(layer), truth.attention[layer].clone()
     for edit in edits:
-        a[edit["sequence"], : len(edit["value"])] -= edit["value"].to(a)
+        value = edit["value"][truth.offset :][: a.shape[1]]
+        a[edit["sequence"], : len(value)] -= value.to(a)
     return shape["gain"] * (
         call(network.layer(layer, shape["post_norm"]), a) if shape["post_norm"] else a
     )

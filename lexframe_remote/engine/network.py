@@ -27,7 +27,8 @@ class Network:
             request["typical"],
             request["lenses"],
         )
-        self.carriers = request["carriers"]
+        self.carriers, self.anchors = request["carriers"], request["anchors"]
+        self.cache_name = request["cache_name"]
         self.carrier_passes: dict[tuple[int, ...], Any] = {}
         self.depth, self.width = self.architecture["depth"], self.architecture["width"]
         # Learnt from activations: in the sandbox the model's own attributes are wrong.
@@ -56,6 +57,10 @@ class Network:
         elif lens is not None:
             return lens["mapped"].pop(0) if "mapped" in lens else apply_map(lens, x)
         return x
+
+    def layers_from(self, start: int) -> range:
+        """Whose true states a transport from here needs. The quick one begins at an anchor."""
+        return range(max([k for k in self.anchors if k <= start], default=start), self.depth + 1)
 
     def shape(self, number: int) -> LayerShape:
         return self.architecture["layers"][number - 1]

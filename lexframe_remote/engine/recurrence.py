@@ -34,6 +34,10 @@ class Stream:
         self.prefix: Prefix = ()
         self.is_read, self.goes_on = False, True
 
+    def offer(self, starts: int) -> Prefix:
+        """The prefix for the first ``starts`` of a stream that reads this one."""
+        return tuple(part[:starts] for part in self.prefix)
+
 
 def step(layer: Layer, streams: list[Stream], typical: Affine | None = None) -> None:
     """Carry the streams through one layer. Each comes after the one that it reads."""
@@ -43,8 +47,10 @@ def step(layer: Layer, streams: list[Stream], typical: Affine | None = None) -> 
         mixes = stream.goes_on and stream.reads is not None
         if mixes or stream.is_read:
             own = layer.project(y, stream.rows, queries=mixes)
-        if stream.is_read:
-            stream.prefix = tuple(stream.rows.pad(part) for part in own[1:])
+        if stream.is_read and stream.in_place:
+            stream.prefix = _prefix_for(stream, own)
+        elif stream.is_read:
+            stream.prefix = tuple(stream.rows.as_prefix(part) for part in own[1:])
         if mixes:
             outputs.append(layer.mix(own, _prefix_for(stream, own), stream.rows, stream.in_place))
         else:
@@ -72,7 +78,7 @@ def _prefix_for(stream: Stream, own: Projected) -> Prefix:
     assert stream.reads is not None
     rows, starts = stream.rows, len(stream.x)
     if not stream.in_place:
-        return tuple(part[:starts] for part in stream.reads.prefix)
+        return stream.reads.offer(starts)
     owners = [stream.reads.rows.sources.index(source) for source in rows.sources]
     copies = [part.expand(starts, *part.shape[1:])[:, owners] for part in stream.reads.prefix]
     for copy, part in zip(copies, own[1:], strict=True):

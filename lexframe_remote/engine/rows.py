@@ -29,6 +29,7 @@ class Rows:
             "first": (table[2] == 0).nonzero()[:, 0],
         }
         self._placed: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._groups: list[tuple[list[int], torch.Tensor, Rows]] = []
 
     def index(self, name: str, like: torch.Tensor) -> torch.Tensor:
         """Each row's "sequence", "slot" or "position", or the rows at the "first" position."""
@@ -56,16 +57,71 @@ class Rows:
             return padded.flatten(1, 2)
         return padded[:, self.index("sequence", padded), self.index("slot", padded)]
 
+    def spread(self, packed: torch.Tensor) -> torch.Tensor:
+        """[S, N, ...] with a row that stands for several repeated for each."""
+        return packed
+
+    def as_prefix(self, packed: torch.Tensor) -> torch.Tensor:
+        """[S, N, ...] -> [S, B, T, ...], of whole sequences."""
+        return self.pad(packed)
+
+    def by_size(self) -> list[tuple[list[int], torch.Tensor, Rows]]:
+        """Groups of sequences that need little padding, each with its rows' places among these."""
+        if not self._groups:
+            sizes = [len(places).bit_length() for places in self.positions]
+            for size in sorted(set(sizes)):
+                members = [b for b, each in enumerate(sizes) if each == size]
+                places = torch.isin(self._indices["sequence"], torch.tensor(members, device="cpu"))
+                rows = Rows([self.positions[b] for b in members])
+                self._groups.append((members, places.nonzero()[:, 0], rows))
+        return self._groups
+
     def with_prefixes(self) -> Rows:
         """Every position up to the last of these rows, in each sequence."""
-        return whole_rows([max(places) + 1 for places in self.positions])
+        return Rows([list(range(max(places) + 1)) for places in self.positions], self.sources)
 
     def select(self, packed: torch.Tensor, subset: Rows) -> torch.Tensor:
         """[S, N, ...] -> the rows of ``subset``. These rows must be whole sequences."""
         if subset.positions == self.positions:
             return packed
-        padded = self.pad(packed)
-        return padded[:, subset.index("sequence", packed), subset.index("position", packed)]
+        places = self.as_prefix(torch.arange(self.count, device=packed.device)[None])[0]
+        return packed[:, places[subset.index("sequence", packed), subset.index("position", packed)]]
+
+
+class SharedRows(Rows):
+    """Rows of one node are kept once, with the first sequence. Each keeps its last in any case."""
+
+    def __init__(self, full: Rows, nodes: list[list[int]]) -> None:
+        kept: list[list[int]] = []
+        places: dict[int, int] = {}
+        spread, count = [], 0
+        for source, positions in zip(full.sources, full.positions, strict=True):
+            kept.append([])
+            last = max(positions)
+            for position in positions:
+                node = nodes[source][position]
+                if node not in places or position == last:
+                    places[node], count = count, count + 1
+                    kept[-1].append(position)
+                spread.append(places[node])
+        Rows.__init__(self, kept, full.sources)
+        self._indices["spread"] = torch.tensor(spread, device="cpu")
+        self._indices["padded"] = full.pad(self._indices["spread"][None])[0]
+
+    def spread(self, packed: torch.Tensor) -> torch.Tensor:
+        return packed.index_select(1, self.index("spread", packed))
+
+    def as_prefix(self, packed: torch.Tensor) -> torch.Tensor:
+        places = self.index("padded", packed)
+        return packed.index_select(1, places.flatten()).unflatten(1, places.shape)
+
+
+def distinct(rows: Rows, nodes: list[list[int]]) -> Rows:
+    """Without repeats, where that saves an eighth. Equal ``nodes`` [B][T] have equal states."""
+    if len(rows.positions) == 1 or not nodes:
+        return rows
+    shared = SharedRows(rows, nodes)
+    return shared if 8 * shared.count <= 7 * rows.count else rows
 
 
 def whole_rows(lengths: list[int]) -> Rows:

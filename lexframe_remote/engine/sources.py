@@ -10,13 +10,14 @@ import torch
 from .attended import attended
 from .calls import call
 from .checks.compare import NO_WEIGHTS
-from .forward import Truth, wanted_pass
+from .forward import Truth, edited_positions, wanted_pass
 from .network import Network
 from .rows import Rows, spans
 from .scheduling import row_bytes
+from .sharing import shared_pass
 
 if TYPE_CHECKING:
-    from .types import EditStep, Work
+    from .types import EditStep, Pass, Past, Work
 
 TOKENS_IN_A_PASS = 1024
 
@@ -57,19 +58,35 @@ def edited_pass(
     states: Iterable[int],
     edits: list[EditStep],
     functions: list[Any],
+    pasts: tuple[Past, Past] | None = None,
 ) -> Work[Truth]:
-    """A swap needs the unedited pass first, and an unreading one with the edits below it."""
+    """A swap needs the unedited pass first, and an unreading one with the edits below it.
+
+    One sequence may go on from ``pasts``: of the unedited pass, and of the edited one.
+    """
     if swaps := [edit for edit in edits if edit.get("swaps")]:
-        plain = yield wanted_pass(sequences, [edit["layer"] for edit in swaps])
+        wanted = wanted_pass(sequences, [edit["layer"] for edit in swaps])
+        plain = yield from _run(network, wanted, pasts and pasts[0])
         for edit in swaps:
             x = plain.states[edit["layer"]][edit["sequence"]].float()
-            edit["coordinates"] = (x @ edit["dual"].to(x)).flip(-1)
+            earlier = [edit["coordinates"]] if plain.offset else []
+            edit["coordinates"] = torch.cat([*earlier, (x @ edit["dual"].to(x)).flip(-1)])
     for layer in sorted({edit["layer"] for edit in edits if edit["kind"] == "unread"}):
         below = [edit for edit in edits if edit["layer"] < layer]
-        before = yield wanted_pass(sequences, range(layer + 1), edits=below, functions=functions)
+        wanted = wanted_pass(sequences, range(layer + 1), edits=below, functions=functions)
+        before = yield from shared_pass(network, wanted)
         unreads = [edit for edit in edits if edit["layer"] == layer and edit["kind"] == "unread"]
         yield from _find_unread(network, before, layer, unreads)
-    truth: Truth = yield wanted_pass(sequences, states, edits=edits, functions=functions)
+    wanted = wanted_pass(sequences, states, edits=edits, functions=functions)
+    return (yield from _run(network, wanted, pasts and pasts[1]))
+
+
+def _run(network: Network, wanted: Pass, past: Past | None) -> Work[Truth]:
+    if past is None:
+        return (yield from shared_pass(network, wanted))
+    # The pass makes the logits of one token in any case.
+    is_one_token = len(wanted["sequences"][0]) == past["length"] + 1
+    truth: Truth = yield {**wanted, "past": past, "logits": is_one_token}
     return truth
 
 
@@ -79,8 +96,7 @@ def _find_unread(network: Network, truth: Truth, layer: int, edits: list[EditSte
     projection, taken = network.layer(layer, shape["projection"]), set()
     for edit in edits:
         b, length = edit["sequence"], len(truth.sequences[edit["sequence"]])
-        onward = range(length if edit["onward"] is None else edit["onward"], length)
-        readers = sorted(t for t in (*edit["positions"], *onward) if t < length)
+        readers = sorted(edited_positions(edit, 0, length))
         links = [(b, t, s) for t in readers for s in sorted(edit["read_at"]) if s <= t]
         heads = range(shape["heads"]) if edit["heads"] is None else edit["heads"]
         edit["value"] = torch.zeros(length, network.width, device=device)

@@ -143,6 +143,13 @@ class EditStep(TypedDict):
     coordinates: NotRequired[torch.Tensor]
 
 
+class Past(TypedDict):
+    """The model's own cache of the first ``length`` positions. A pass over it extends it."""
+
+    cache: Any
+    length: int
+
+
 class Pass(TypedDict):
     """A forward pass that a program asks for. Unless ``observed``, the program steers it itself."""
 
@@ -155,6 +162,7 @@ class Pass(TypedDict):
     edits: list[EditStep]
     functions: list[Any]
     logits: bool
+    past: Past | None
 
 
 # Yields the passes that it needs, and is sent the ``Truth`` of each observed one.
@@ -179,7 +187,8 @@ class Supplies(TypedDict):
     orders: dict[str, int | None]
     typical: dict[int, Affine]
     lenses: dict[str, dict[int, dict[str, Any]]]
-    carriers: dict[str, list[Carrier]]
+    carriers: dict[str, Carrier]
+    anchors: list[int]
 
 
 class Request(Supplies):
@@ -187,6 +196,7 @@ class Request(Supplies):
     limits: Limits
     check: Callable[[Any], Work[None]] | None
     programs: list[tuple[Program, dict[str, Any]]]
+    cache_name: str | None  # where the model's own cache can be relied on
     on_progress: Callable[[float], None] | None
 
 

@@ -96,7 +96,12 @@ class Fitted:
         # Past the depth, all orders are equal.
         orders = {name: order and min(order, self.subject.depth) for name, order in orders.items()}
         settings = settings or resolve_settings(self.subject, methods)
-        maps: Supplies = {**no_supplies(), "orders": orders, "carriers": settings.carriers}
+        maps: Supplies = {
+            **no_supplies(),
+            "orders": orders,
+            "carriers": settings.carriers,
+            "anchors": settings.anchors,
+        }
         notes = {method: dict(settings.notes.get(method, {})) for method in methods}
         for kind in (method for method in methods if method in LENS_METHODS):
             lens = self.lens(kind)
@@ -106,7 +111,8 @@ class Fitted:
         if calibrated := [method for method in methods if needs_calibration(method)]:
             calibration = self.current_calibration()
             tensors = self._tensors(calibration, "calibration")
-            maps["typical"] = {k: tensor for k, tensor in tensors.items() if k > min(layers)}
+            lowest = max([k for k in settings.anchors if k <= min(layers)], default=min(layers))
+            maps["typical"] = {k: tensor for k, tensor in tensors.items() if k > lowest}
             for method in calibrated:
                 notes[method] |= {
                     "calibration_rank": calibration.rank,

@@ -9,6 +9,7 @@ import numpy as np
 from ..backends.base import Task
 from ..engine.programs.attribution import attribute
 from ..errors import InputError
+from ..fitting.settings import resolve_settings
 from ..fitting.supply import Fitted
 from ..results.interventions import Attribution
 from ..support.methods import require_transport, resolve_method
@@ -38,11 +39,13 @@ class Attributor(Many[Pair]):
         heads: bool = False,
         source: Any = None,
         source_position: Any = None,
+        anchors: Any = None,
     ) -> None:
         super().__init__(fitted)
         self.method = require_transport(
             resolve_method(method, order, attributes=True), "attribution"
         )
+        self.settings = resolve_settings(self.subject, [self.method], anchors=anchors)
         self.linear, self.heads = bool(linear), bool(heads)
         self.taken = {"positions": position, "target": target, "source": source}
         self.source_position = source_position
@@ -78,7 +81,7 @@ class Attributor(Many[Pair]):
         ]
         is_linear = self.linear and self.method != "direct"
         kinds = [index if is_linear else other is None for index, other in enumerate(sources)]
-        batches, tasks = by_length(costs, subject, kinds), []
+        batches, tasks = by_length(sequences, costs, subject, kinds), []
         for batch in batches:
             arguments = {
                 "sequences": [sequences[index] for index in batch],
@@ -107,7 +110,9 @@ class Attributor(Many[Pair]):
         if self.method == "direct" or is_linear:
             needs.append("derivatives" if is_linear else "direct")
         doubts = doubts_about((e.resolved, e.resolved.position, e.resolved.target) for e in entries)
-        return Plan(kind, tasks, context, [self.method], layers, needs, doubts)
+        return Plan(
+            kind, tasks, context, [self.method], layers, needs, doubts, settings=self.settings
+        )
 
     def _fields(self, entry: Pair) -> dict[str, Any]:
         return {

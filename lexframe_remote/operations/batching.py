@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from ..backends.base import Subject, Task
 from ..engine.types import Feature, Program
 from ..models import budget
+from ..text.places import common_start
 from ..text.prompts import Tokenized
 from ..text.resolving import Resolved
 from .editing import CompiledEdits, Extent, beyond_carried, compile_edits
@@ -16,6 +19,8 @@ from .editing import CompiledEdits, Extent, beyond_carried, compile_edits
 # A batch ends where padding would outweigh its tokens this much, unless it is small anyway.
 MOST_PADDING = 1.5
 SMALL_BATCH_TOKENS = 256
+LONG_COMMON_START = 32
+SHARED_BATCH = 3  # times the usual size
 
 
 @dataclass(frozen=True)
@@ -51,30 +56,48 @@ def batches_of(items: list[Item], subject: Subject) -> list[list[Piece]]:
     """Similar lengths go together. A prompt with a function edit goes alone, unpadded."""
     pieces = [piece for index, item in enumerate(items) for piece in _pieces(index, item)]
     kinds = [at if items[piece.item].edits.functions else -1 for at, piece in enumerate(pieces)]
-    batches = by_length([len(piece.ids) for piece in pieces], subject, kinds, arrays=1)
+    sequences = [piece.ids for piece in pieces]
+    batches = by_length(sequences, list(map(len, sequences)), subject, kinds, arrays=1)
     return [[pieces[at] for at in batch] for batch in batches]
 
 
 def by_length(
-    costs: list[int], subject: Subject, kinds: Sequence[int] = (), arrays: int = 4
+    sequences: list[list[int]],
+    costs: list[int],
+    subject: Subject,
+    kinds: Sequence[int] = (),
+    arrays: int = 4,
 ) -> list[list[int]]:
     """Batches of indices, each of one kind, with the costliest last.
 
-    A cost counts the states kept for each layer, of which a token takes ``arrays``.
+    A cost counts the states kept for each layer, of which a token takes ``arrays``. Sequences with
+    a long common start go together, and in larger batches, since their streams hold it once.
     """
     most = budget.batch_tokens(subject.architecture, subject.memory_budget, arrays)
-    kinds = kinds or [0] * len(costs)
+    keys = list(zip(kinds or [0] * len(costs), _families(sequences), strict=True))
     batches: list[list[int]] = []
     total = 0
-    for index in sorted(range(len(costs)), key=lambda index: (kinds[index], costs[index])):
-        joins = batches and kinds[batches[-1][0]] == kinds[index]
-        padded = (len(batches[-1]) + 1) * costs[index] if joins else most + 1
+    for index in sorted(range(len(costs)), key=lambda index: (keys[index], costs[index])):
+        joins = batches and keys[batches[-1][0]] == keys[index]
+        padded = (len(batches[-1]) + 1) * costs[index] if joins else math.inf
+        room = most * (SHARED_BATCH if keys[index][1] else 1)
         total += costs[index]
-        if padded > most or padded > max(arrays * SMALL_BATCH_TOKENS, MOST_PADDING * total):
+        if padded > room or padded > max(arrays * SMALL_BATCH_TOKENS, MOST_PADDING * total):
             batches.append([])
             total = costs[index]
         batches[-1].append(index)
     return batches
+
+
+def _families(sequences: list[list[int]]) -> list[tuple[int, ...]]:
+    """Each one's first tokens, if it shares half of itself with another, and else none."""
+    families: list[tuple[int, ...]] = [()] * len(sequences)
+    for pair in itertools.pairwise(sorted(range(len(sequences)), key=sequences.__getitem__)):
+        common = common_start(*(sequences[index] for index in pair))
+        for index in pair:
+            if common >= max(LONG_COMMON_START, len(sequences[index]) // 2):
+                families[index] = tuple(sequences[index][:LONG_COMMON_START])
+    return families
 
 
 def batch_task(program: Program, batch: list[Piece], items: list[Item], **more: Any) -> Task:

@@ -11,6 +11,7 @@ from ..backends.base import Subject, Task
 from ..engine.programs.directions import directions, steer
 from ..engine.types import Answer, Program
 from ..errors import InputError
+from ..fitting.settings import resolve_settings
 from ..fitting.supply import Fitted
 from ..results.interventions import Steering
 from ..results.vectors import Directions
@@ -43,6 +44,7 @@ def plan_directions(
     layers: Any,
     position: Any,
     solver: str | None,
+    anchors: Any,
 ) -> Plan[Directions]:
     resolved = resolve(prompt, fitted.subject, positions=position)
     arguments, fields = at_state(resolved, require_transport(method, "directions"))
@@ -65,7 +67,7 @@ def plan_directions(
     plan: Plan[Directions] = Plan(
         "directions", [], context, [method], chosen, ["derivatives"], doubts
     )
-    return _with_gram(plan, directions, arguments, fitted.subject)
+    return _completed(plan, directions, arguments, fitted.subject, anchors)
 
 
 def assemble_directions(outcome: Outcome) -> Directions:
@@ -87,6 +89,7 @@ def plan_steering(
     position: Any,
     solver: str,
     top_k: int,
+    anchors: Any,
 ) -> Plan[Steering]:
     resolved = resolve(prompt, fitted.subject, positions=position)
     arguments, fields = at_state(resolved, require_transport(method, "directions"))
@@ -108,7 +111,7 @@ def plan_steering(
     plan: Plan[Steering] = Plan(
         "steer", [], context, [method], [arguments["layer"]], ["derivatives"], doubts
     )
-    return _with_gram(plan, steer, arguments, fitted.subject)
+    return _completed(plan, steer, arguments, fitted.subject, anchors)
 
 
 def assemble_steering(outcome: Outcome) -> Steering:
@@ -139,8 +142,8 @@ def assemble_steering(outcome: Outcome) -> Steering:
     )
 
 
-def _with_gram(
-    plan: Plan[Result], program: Program, arguments: dict[str, Any], subject: Subject
+def _completed(
+    plan: Plan[Result], program: Program, arguments: dict[str, Any], subject: Subject, anchors: Any
 ) -> Plan[Result]:
     """A basis needs the inverse of the unembedding's Gram matrix, which is made once."""
     key = arguments["solver"] and subject.identity().key()
@@ -151,8 +154,12 @@ def _with_gram(
         if "gram_inverse" in answers[0]:
             subject.gram_inverse = {key: answers[0].pop("gram_inverse")}
 
+    settings = resolve_settings(subject, plan.methods, anchors=anchors)
     return replace(
-        plan, tasks=[Task(program, arguments | {"gram": gram}, len(arguments["ids"]))], keep=keep
+        plan,
+        settings=settings,
+        tasks=[Task(program, arguments | {"gram": gram}, len(arguments["ids"]))],
+        keep=keep,
     )
 
 

@@ -43,7 +43,7 @@ class Bookkeeper(Many[Entry]):
         sequences = [entry.resolved.ids[: entry.resolved.position + 1] for entry in entries]
         # The states, writes and what was read, and the midpoints' way up from every layer.
         costs = [5 * len(ids) + len(MIDPOINTS) * subject.depth // 2 for ids in sequences]
-        batches, tasks = by_length(costs, subject), []
+        batches, tasks = by_length(sequences, costs, subject), []
         for batch in batches:
             arguments = {
                 "sequences": [sequences[index] for index in batch],

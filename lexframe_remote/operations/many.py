@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from ..errors import InputError, warn
 from ..fitting.supply import Fitted
 from ..support.progress import SECONDS_BETWEEN_LINES, duration_text
+from ..text.places import common_start
 from ..text.resolving import Resolved, Spelt, listed_prompts, naming_origin
 from .plan import Plan
 
@@ -116,8 +117,11 @@ class Many(Generic[Checked]):
         window: list[Checked] = []
         tokens = numbers = 0
         for entry in entries:
+            ids = entry.resolved.ids
+            # What a prompt shares with the one before costs little, but still travels and is held.
+            shared = common_start(ids, window[-1].resolved.ids) * 7 // 8 if window else 0
             window.append(entry)
-            tokens, numbers = tokens + len(entry.resolved.prompt), numbers + entry.numbers
+            tokens, numbers = tokens + len(ids) - shared, numbers + entry.numbers
             is_full = len(window) >= WINDOW_PROMPTS[place] or tokens >= WINDOW_TOKENS[place]
             if is_full or numbers >= self.window_numbers[place]:
                 yield window

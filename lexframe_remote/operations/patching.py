@@ -68,7 +68,10 @@ class Patcher(Many[Pair]):
             + self.variants * len(entry.source_positions)
             for entry, ids in zip(entries, sources, strict=True)
         ]
-        batches, tasks = by_length(costs, self.subject), []
+        batches, tasks = (
+            by_length([entry.resolved.ids for entry in entries], costs, self.subject),
+            [],
+        )
         for batch in batches:
             pairs = [_paired(entries[index]) for index in batch]
             arguments = {

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..backends.base import Subject
+from ..engine.anchors import needed
 from ..engine.programs.reading import read
 from ..engine.programs.vectors import read_states
 from ..fitting.settings import resolve_settings
@@ -26,6 +27,7 @@ from .plan import Outcome, Plan, as_asked
 from .spelling import Doubt, doubts_about
 
 LONG_WORK_PASSES = 100
+LONG_WORK_OPERATIONS = 10**12  # about ten seconds on a laptop
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,7 @@ class Reader(Many[ReadEntry]):
             shape["mixer_chunk"] > 1 for start in set(self.layers) for shape in shapes[start:]
         )
         orders = [method_named(name).order or 0 for name in self.methods]
+        self._tell_of_quick(items)
         streams_below = max(max(orders) - 1, 0)
         passes = 0
         for item in items if any(orders) else ():
@@ -158,6 +161,22 @@ class Reader(Many[ReadEntry]):
             self.subject.reporter.say_once(
                 "This model's recurrent mixers run the whole prompt for each position: about "
                 f"{passes:,} forward passes a prompt. Fewer positions or layers are quicker."
+            )
+
+    def _tell_of_quick(self, items: list[Item]) -> None:
+        """Where it would save half of a long wait."""
+        if "order1" not in self.methods or "quick" in self.methods:
+            return
+        depth, anchors = self.subject.depth, resolve_settings(self.subject, ["quick"]).anchors
+        exact = sum(depth - layer for layer in set(self.layers))
+        saved = exact - sum(depth - layer for layer in needed(anchors, depth, self.layers))
+        prefixes = sum(max(item.positions) + 1 for item in items)
+        rows = prefixes + sum(len(item.positions) for item in items)
+        operations = 2 * self.subject.architecture["parameters"] * exact * rows / depth
+        if operations > LONG_WORK_OPERATIONS and 2 * saved * prefixes > exact * rows:
+            self.subject.reporter.say_once(
+                f"Order 1 takes about {exact * rows / depth / prefixes:.0f} forward passes a "
+                'prompt here. The method "quick" comes close to it, in under half of that.'
             )
 
 

@@ -31,7 +31,9 @@ class Info:
     remote: bool = False
     version: str = VERSION
     route: str = "opened"
-    carriers: tuple[tuple[str, float | None], ...] = ()  # each text, with its scale if broadcast
+    carrier: str | None = None
+    carrier_scale: float | None = None  # of a broadcast
+    anchors: tuple[int, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         calibration = {"rank": self.calibration_rank, "fingerprint": self.calibration_fingerprint}
@@ -49,8 +51,8 @@ class Info:
 
     def of_method(self) -> dict[str, Any]:
         """As JSON, what only some methods have."""
-        carriers = [{"text": text, "scale": scale} for text, scale in self.carriers]
-        return {"carriers": carriers} if carriers else {}
+        names = ("carrier", "carrier_scale", "anchors")
+        return {name: jsonable(getattr(self, name)) for name in names if getattr(self, name)}
 
 
 class Result(Frozen):
@@ -120,7 +122,8 @@ class Measured(Plottable):
             info.method,
             info.calibration_fingerprint,
             info.lens_fingerprint,
-            info.carriers,
+            info.carrier,
+            info.anchors,
         ]
         return [type(self), *made, bool(info.edits), self.layers.tolist()]
 

@@ -218,7 +218,8 @@ class Comparison(dict[str, Reading], Plottable):
     def info(self) -> Info:  # type: ignore[override]
         infos = [reading.info for reading in self.values()]
         calibrated = next((info for info in infos if info.calibration_fingerprint), infos[0])
-        return replace(calibrated, method=",".join(self), lens_fingerprint=None, carriers=())
+        own: Any = {"lens_fingerprint": None, "carrier": None, "carrier_scale": None, "anchors": ()}
+        return replace(calibrated, method=",".join(self), **own)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for reading in self.values():

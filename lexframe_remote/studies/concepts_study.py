@@ -19,7 +19,9 @@ from ..text.tokens import Vocabulary
 from .concept_items import ConceptItem, concept_sets
 from .statistics import bootstrap
 
-DEFAULT_METHODS = ("logit", "carrier", "broadcast", "concept")
+DEFAULT_METHODS = ("logit", "carrier", "broadcast")
+# As shares of the depth: 4, 7, .. 28 of 30.
+DEFAULT_LAYERS = np.linspace(4, 28, 9) / 30
 STATISTICS = ("recall", "control")
 
 
@@ -43,9 +45,8 @@ def concepts(
     of the item half a set away. A word with no one-token spelling is a miss. Sets weigh alike.
     """
     chosen = resolve_methods(methods or DEFAULT_METHODS)
-    read = sorted(
-        set(resolve_layers(range(1, frame.depth) if layers is None else layers, frame.depth))
-    )
+    usual = (DEFAULT_LAYERS * frame.depth).round().clip(1, max(1, frame.depth - 1)).astype(int)
+    read = sorted(set(resolve_layers(usual if layers is None else layers, frame.depth)))
     k, seed, resamples = (
         whole_number(k, "k"),
         whole_number(seed, "seed", 0),
@@ -87,7 +88,7 @@ def concepts(
         "k": k,
         "layers": read,
         "methods": chosen,
-        "carriers": {method: reading.info.carriers for method, reading in comparison.items()},
+        "of_methods": {method: reading.info.of_method() for method, reading in comparison.items()},
         "lenses": {method: reading.info.lens_fingerprint for method, reading in comparison.items()},
         "seed": seed,
         "resamples": resamples,

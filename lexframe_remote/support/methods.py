@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from ..errors import InputError
 from .selection import is_integer
 
-NATIVE_ORDER = -1
+NATIVE_ORDER, QUICK_ORDER = -1, -2
 
 
 class Carrier(NamedTuple):
@@ -21,23 +21,23 @@ class Carrier(NamedTuple):
     scale: float | None = None
 
 
-# Model-written.
-ECHO = Carrier("lamp lamp\n472 472\ngreen green\nhello hello\nriver river\n?")
-BROADCAST = Carrier("We talked for a while about the", 0.1)
+# Model-written, and chosen by their recall on SmolLM2-135M. Pairs make a model repeat what it has.
+CARRIER = Carrier("lamp lamp\nOslo Oslo\n63 63\nsadness sadness\nsailing sailing\nit")
+BROADCAST = Carrier("oak oak\nthe the\nthing thing\nof of\nRelated words: item, and", 0.1)
 
 
 @dataclass(frozen=True)
 class Method:
     """``order`` is None where no layer is run. ``fitted`` is what must be fitted to the model.
 
-    ``carriers`` are the texts into which it moves a state.
+    ``carrier`` is the text into which it moves a state.
     """
 
     title: str
     order: int | None = None
     fitted: Literal["calibration", "lens"] | None = None
     only_attributes: bool = False
-    carriers: tuple[Carrier, ...] = ()
+    carrier: Carrier | None = None
 
 
 METHODS = {
@@ -45,9 +45,9 @@ METHODS = {
     "jacobian": Method("Jacobian lens", fitted="lens"),
     "tuned": Method("tuned lens", fitted="lens"),
     "native": Method("native", NATIVE_ORDER),
-    "carrier": Method("carrier", carriers=(ECHO,)),
-    "broadcast": Method("broadcast", carriers=(BROADCAST,)),
-    "concept": Method("concept", carriers=(ECHO, BROADCAST)),
+    "quick": Method("quick", QUICK_ORDER, "calibration"),
+    "carrier": Method("carrier", carrier=CARRIER),
+    "broadcast": Method("broadcast", carrier=BROADCAST),
     "direct": Method("direct", only_attributes=True),
 }
 LENS_METHODS = tuple(name for name, method in METHODS.items() if method.fitted == "lens")
@@ -71,7 +71,7 @@ def needs_calibration(name: str) -> bool:
 
 
 def require_transport(name: str, use: str) -> str:
-    if method_named(name).carriers:
+    if method_named(name).carrier:
         raise InputError(
             f"The {name} method reads a state in another text, so it has no {use} in this one. "
             "Choose an order or a lens."

@@ -17,6 +17,7 @@ GLYPHS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 # Controls, invisible formatting, unassigned code points and unusual spaces.
 ESCAPED_CATEGORIES = ("C", "Z")
 ORDERS_NOTE = "Order 0 is what the state holds; order 1 is what it can draw from its prefix."
+QUICK_NOTE = "Quick is near order 1: between its anchors, it sees a little of a later prefix."
 CARRIER_NOTE = "A state that is read in another text shows what it is about, not what comes next."
 WORDS_NOTE = "Only words are listed; probabilities and ranks are among all tokens."
 
@@ -64,13 +65,14 @@ def method_title(method: str | None) -> str:
 
 
 def is_about_words(reading: Reading) -> bool:
-    return bool(reading.words_only or reading.info.carriers)
+    return bool(reading.words_only or reading.info.carrier)
 
 
 def notes_on(comparison: Comparison) -> list[str]:
     applies = {
         ORDERS_NOTE: any(method.startswith("order") for method in comparison),
-        CARRIER_NOTE: any(reading.info.carriers for reading in comparison.values()),
+        QUICK_NOTE: "quick" in comparison,
+        CARRIER_NOTE: any(reading.info.carrier for reading in comparison.values()),
         WORDS_NOTE: comparison.first.words_only,
     }
     return [note for note, does in applies.items() if does]

@@ -30,7 +30,7 @@ def attribute(
 ) -> None:
     """Show how much each layer's attention and MLP add to a token."""
     options = aim.keywords(given.token) | {
-        "method": how.name,
+        **how.keywords(),
         "position": given.positions(position, -1),
         "linear": linear,
         "source": None if source is None else chatting.prompt(source),

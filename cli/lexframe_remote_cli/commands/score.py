@@ -44,7 +44,7 @@ def score(
         raise lfr.InputError("An answer follows the whole prompt. Leave --at out.")
     options = {
         "answer": target and given.token(target),
-        "method": how.name,
+        **how.keywords(),
         "layers": layers,
         "carrier": carrier,
         "edits": ablating.edits(-1),

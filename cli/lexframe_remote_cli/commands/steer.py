@@ -37,7 +37,7 @@ def steer(
 
     chosen = frame.depth // 2 if chosen is None else chosen
     result = frame.steer(
-        text, toward=toward, layer=chosen, direction=direction, method=how.name, solver=solver
+        text, toward=toward, layer=chosen, direction=direction, solver=solver, **how.keywords()
     )
     continuations = {
         name: frame.generate(text, edits=edits, max_new_tokens=max_new_tokens).text

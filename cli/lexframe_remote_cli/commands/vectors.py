@@ -45,7 +45,7 @@ def vectors(
     }
     found = _alive(lfr.load_vectors(file, features=features))
     output.show(
-        where.open().read_vectors(found, method=how.name, **options, **words.chosen_words())
+        where.open().read_vectors(found, **how.keywords(), **options, **words.chosen_words())
     )
 
 

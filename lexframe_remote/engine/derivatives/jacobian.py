@@ -48,7 +48,7 @@ def pull_back(
         weights.routes.add("autograd")
     order = network.orders[method]
     kept_bytes = 4 * network.width * (3 * len(cotangents) + 2 * network.depth * rows.length)
-    for group in start_groups(network, len(starts), rows, [] if order is None else [order]):
+    for group in start_groups(network, truth, starts, rows, [] if order is None else [order]):
         for at in spans(len(starts[group]), network.limits["stream_bytes"] // kept_bytes):
             some = starts[group][at]
             x = torch.stack([rows.take(truth.states[layer]).to(cotangents) for layer in some])

@@ -15,6 +15,8 @@ from ..rows import Rows, spans
 
 # With fewer rows a sequence, copying the prefix for the fused kernel costs more than it saves.
 FUSED_FROM_ROWS = 24
+# Sequences with very different numbers of rows go apart, if that spares this many.
+PADDING_WORTH_A_CALL = 32
 # Fused kernels want a head width that is a multiple of eight.
 EXTRA_WIDTH = 8
 # A score can pass float16's range, so it travels as a multiple of this power of two.
@@ -29,6 +31,14 @@ def attend(
     most_scores: int,
 ) -> torch.Tensor:
     """The heads' outputs side by side, [S, N, H * D], before the output projection."""
+    if len(rows.positions) * rows.most > max(2 * rows.count, rows.count + PADDING_WORTH_A_CALL):
+        mixed = torch.empty_like(own[0]).flatten(2)
+        for members, places, some in rows.by_size():
+            before = tuple(part[:, :, : some.length][:, members] for part in prefix)
+            mixed[:, places] = attend(
+                tuple(part[:, places] for part in own), before, some, layer, most_scores
+            )
+        return mixed
     q, k, v = (rows.pad(part).unflatten(3, (own[1].shape[2], -1)) for part in own)
     keys, values = (part[:, :, : rows.length].transpose(2, 3) for part in prefix)
     positions = rows.pad(rows.index("position", q)[None])[0]

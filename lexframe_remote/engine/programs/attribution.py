@@ -14,6 +14,7 @@ from ..derivatives.vocabulary import Directions
 from ..forward import Truth, wanted_pass
 from ..network import Network
 from ..rows import Rows
+from ..sharing import shared_pass
 from ..targets import Targets, last_rows
 from ..writes import at_scale_of
 
@@ -37,9 +38,12 @@ def attribute(
     layers = list(range(1, network.depth + 1))
     baseline: Any = (0, 0)
     if sources is not None:
-        truth = yield wanted_pass(sources, [0], layers, layers if heads else [])
+        truth = yield from shared_pass(
+            network, wanted_pass(sources, [0], layers, layers if heads else [])
+        )
         baseline = _pieces(network, truth, heads)
-    truth = yield wanted_pass(sequences, [0, *layers], layers, layers if heads else [])
+    wanted = wanted_pass(sequences, [0, *layers], layers, layers if heads else [])
+    truth = yield from shared_pass(network, wanted)
     embedding, writes = (
         ours - theirs for ours, theirs in zip(_pieces(network, truth, heads), baseline, strict=True)
     )

@@ -28,7 +28,7 @@ def directions(
     gram: dict[str, Any],
 ) -> Work[Answer]:
     """Basis vectors, or readouts where there is no solver: [layer, token, d]."""
-    truth = yield wanted_pass([ids], range(layers[0], network.depth + 1))
+    truth = yield wanted_pass([ids], network.layers_from(layers[0]))
     return (yield from _vectors(network, truth, position, tokens, layers, method, solver, gram))
 
 
@@ -45,7 +45,7 @@ def steer(
     top_k: int,
 ) -> Work[Answer]:
     """Move toward the likeliest member and away from the top token, in the complete model."""
-    truth = yield wanted_pass([ids], range(layer, network.depth + 1))
+    truth = yield wanted_pass([ids], network.layers_from(layer))
     log_before = truth.output(network, Rows([[position]]))[0]
     top, runner_up = log_before.topk(2).indices.tolist()
     toward = max(members, key=lambda token: float(log_before[token]), default=runner_up)

@@ -1,4 +1,8 @@
-"""Continue a prompt under edits. Each token takes a whole pass: the sandbox breaks caches."""
+"""Continue a prompt under edits.
+
+A new token runs alone, over the model's own cache, unless an edit must see the whole text: a user's
+function, or the ablation of a source.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +32,13 @@ def generate(
     random = torch.Generator("cpu").manual_seed(seed)
     new: list[int] = []
     network.expect(max_new_tokens)
+    sees_all = bool(functions) or any(edit["kind"] == "unread" for edit in edits)
+    pasts: Any = None
+    if network.cache_name and not sees_all:
+        pasts = ({"cache": None, "length": 0}, {"cache": None, "length": 0})
     while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):
-        truth = yield from edited_pass(network, [ids + new], [], edits, functions)
-        log_probs = truth.output(network, Rows([[len(ids) + len(new) - 1]]))[0].cpu()
+        truth = yield from edited_pass(network, [ids + new], [], edits, functions, pasts)
+        log_probs = truth.output(network, Rows([[len(ids) + len(new) - 1 - truth.offset]]))[0].cpu()
         if temperature > 0:
             probs = ((log_probs - log_probs.max()) / temperature).softmax(-1)
             new.append(int(torch.multinomial(probs, 1, generator=random)))

@@ -23,6 +23,7 @@ from ..network import Network
 from ..recurrence import typical_output
 from ..rows import Rows, spans
 from ..scheduling import row_bytes
+from ..sharing import shared_pass
 from ..targets import Targets, last_rows
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def ledger(
 ) -> Work[Answer]:
     """At each last token. Sources are [layer, head or 1, every position of every sequence]."""
     layers = list(range(1, network.depth + 1))
-    truth = yield wanted_pass(sequences, [0, *layers], mixers=layers)
+    truth = yield from shared_pass(network, wanted_pass(sequences, [0, *layers], mixers=layers))
     rows, weights = last_rows(truth), Weights(network)
     aims = Targets(network, truth, targets, rows)
     path = Path(network, truth, aims, [0, *MIDPOINTS])

@@ -38,7 +38,7 @@ def read(
     """
     edits = yield from with_sources(network, edits)
     transported = any(network.orders[method] is not None for method in methods)
-    needed = range(layers[0], network.depth + 1) if transported else layers
+    needed = network.layers_from(layers[0]) if transported else layers
     truth = yield from edited_pass(network, sequences, needed, edits, functions)
 
     rows = Rows(positions)

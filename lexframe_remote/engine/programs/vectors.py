@@ -45,7 +45,7 @@ def read_vectors(
     is_listed: torch.Tensor | None,
 ) -> Work[Answer]:
     """Add each vector at ``scale`` times |x|, or without a scale put it in place of x."""
-    truth = yield wanted_pass([ids], range(layer, network.depth + 1))
+    truth = yield wanted_pass([ids], network.layers_from(layer))
     x = truth.states[layer][0, position].float()
     vectors = vectors.to(x)
     if scale is not None:
