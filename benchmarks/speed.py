@@ -46,13 +46,16 @@ HEADER = (
 
 @dataclass
 class Case:
-    """``difference`` takes our answer and the peer's, and is relative to the peer's size."""
+    """``difference`` takes our answer and the peer's, and is relative to the peer's size.
+
+    The peer is the authors' package, unless the name says otherwise.
+    """
 
     name: str
     ours: Callable[[], Any]
     peers: Callable[[], Any]
     difference: Callable[[Any, Any], float] | None
-    operations: float
+    operations: float | None
     floor: float | None = None
 
 
@@ -127,6 +130,67 @@ def main_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
     ]
 
 
+def saving_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
+    text, ids = (
+        prompt_of(frame.tokenizer, 128),
+        frame.tokenize(prompt_of(frame.tokenizer, 1700)).ids,
+    )
+    apart = [ids[102 * i : 102 * (i + 1)].tolist() for i in range(16)]
+    alike = [apart[0][:96] + each[96:] for each in apart]
+    start = torch.tensor(ids[None, :64], device=model.device)
+    quick = partial(frame.read, text, method="quick")
+    return [
+        Case(
+            "Quick, the last of 128 tokens, beside our order 1",
+            quick,
+            partial(frame.read, text),
+            None,
+            None,
+            3,
+        ),
+        Case(
+            "Quick, all of 128 tokens",
+            partial(quick, positions="all"),
+            partial(peer.view, text, k=5),
+            None,
+            None,
+            2.6,
+        ),
+        Case(
+            "16 prompts of 102 tokens with 96 in common, beside ours with none",
+            lambda: frame.read_many(alike)[0].kl,
+            lambda: frame.read_many(apart)[0].kl,
+            relative,
+            None,
+            5,
+        ),
+        Case(
+            "Generate 100 tokens after 64, beside transformers",
+            lambda: frame.generate(ids[:64], max_new_tokens=100).ids,
+            lambda: model.generate(start, max_new_tokens=100, do_sample=False, pad_token_id=0)[
+                0, 64:
+            ],
+            lambda ours, peers: float(ours.tolist() != peers.tolist()),
+            None,
+            0.7,
+        ),
+    ]
+
+
+def patching_by_length(frame: Any) -> None:
+    """The source differs at its second token, so that nearly every position must run."""
+    ids = frame.tokenize(prompt_of(frame.tokenizer, 400)).ids.tolist()
+    print_header("Patch with heads", "Tokens", "Seconds")
+    for name, where, lengths in [
+        ("The last position, every layer", {"positions": -1}, (20, 40, 200, 400)),
+        ("Every position, layers 10 and 20", {"layers": [10, 20]}, (8, 16, 32, 80)),
+    ]:
+        for length in lengths:
+            source = [ids[0], 5, *ids[2:length]]
+            work = partial(frame.patch, ids[:length], source=source, heads=True, **where)
+            print_row(name, length, seconds(work)[0])
+
+
 def race(case: Case, measure_rate: Callable[[], float], repeats: int) -> bool:
     """The two and the rate take turns, so that a busy moment of the machine falls on all."""
     turns = [(seconds(case.ours), seconds(case.peers), measure_rate()) for _ in range(repeats)]
@@ -141,8 +205,8 @@ def race(case: Case, measure_rate: Callable[[], float], repeats: int) -> bool:
         peers / ours,
         case.floor or "",
         "" if difference is None else f"{100 * difference:.2g}%",
-        round(case.operations / 1e9),
-        f"{case.operations / ours / rate:.0%} of {rate / 1e9:.0f}",
+        round(case.operations / 1e9) if case.operations else "",
+        f"{case.operations / ours / rate:.0%} of {rate / 1e9:.0f}" if case.operations else "",
     )
     return holds
 
@@ -207,7 +271,9 @@ def race_in_bfloat16(calibration: lfr.Calibration, device: str, repeats: int) ->
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["floors", "more", "batch", "routes", "bfloat16"]
+        "parts",
+        nargs="*",
+        default=["floors", "savings", "more", "batch", "patch", "routes", "bfloat16"],
     )
     parser.add_argument("--repeats", type=int, default=3, help="of each case")
     parser.add_argument("--device", default="cpu")
@@ -220,12 +286,16 @@ def main() -> int:
     print(f"float32, {torch.get_num_threads()} threads")
     print_header(*HEADER)
     cases = main_cases(frame, peer, twin) if "floors" in options.parts else []
+    if "savings" in options.parts:
+        cases += saving_cases(frame, peer, twin)
     if "more" in options.parts:
         cases += [reading(frame, peer, 16, 1, every) for every in (False, True)]
         cases.append(reading(frame, open_peer(twin, tokenizer, 2), 128, 2, every=False))
     held = [race(case, rate, options.repeats) for case in cases]
     if "batch" in options.parts:
         batch_against_loop(frame)
+    if "patch" in options.parts:
+        patching_by_length(frame)
     if "routes" in options.parts:
         routes_side_by_side(frame, options.repeats)
     if "bfloat16" in options.parts:

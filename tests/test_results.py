@@ -119,5 +119,7 @@ def test_stored_files_of_version_2_open_whole():
     results = lfr.load(STORED / "v2" / "several.result")
     for result, then in zip(results, expected["results"], strict=True):
         assert {key: result.to_json()[key] for key in then} == then
+    book = lfr.load(STORED / "v2" / "ledger.result").to_json()
+    assert {key: book[key] for key in expected["ledger"]} == expected["ledger"]
     frame.use_calibration(STORED / "v2" / "heads.calibration")
     np.testing.assert_allclose(frame.read("abc", layers=1).kl, expected["kl"], atol=1e-5)

@@ -1,7 +1,7 @@
 """Sort every causal type of transformers into right, refused and wrong. Run by `make zoo`.
 
-Right means equal to hooks on transformers' own pass: the calibration, orders 0 to 2, native, and
-attribution where the model has writes.
+Right means equal to hooks on transformers' own pass: the calibration, orders 0 to 2, native,
+attribution where the model has writes, cached generation, and prompts that share their start.
 """
 
 import os
@@ -53,6 +53,16 @@ def assert_right(frame, model):
         assert_allclose(reference.whole_distribution(every[method]), expected, atol=1e-4)
         assert_allclose(reference.whole_distribution(one[method]), expected[:, -1:], atol=1e-4)
     assert_allclose(expected[0], logits[0].softmax(-1), atol=1e-4)
+
+    new = frame.generate(IDS, max_new_tokens=4, temperature=1, seed=0).ids.tolist()
+    random = torch.Generator().manual_seed(0)
+    for probs in reference.run(model, IDS + new)[1][0, len(IDS) - 1 : -1].softmax(-1):
+        assert new.pop(0) == torch.multinomial(probs, 1, generator=random)
+
+    alike = [[*IDS * 3, token] for token in (5, 6, 7)]
+    last = frame.read_many(alike, method="native", layers=1, top_k=VOCABULARY)[-1]
+    expected = reference.run(model, alike[-1])[1][:, -1:].softmax(-1)
+    assert_allclose(reference.whole_distribution(last), expected, atol=1e-4)
 
     with suppress(lfr.InputError):  # some models have no writes, and say so
         direct = frame.attribute(IDS, method="direct")

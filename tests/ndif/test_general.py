@@ -23,6 +23,10 @@ OPERATIONS = [
     lambda f: f.attribute(IDS, method="direct").effects,
     lambda f: f.patch(IDS, source=SOURCE, part="attention", heads=True).head_effects,
     lambda f: f.generate(IDS, edits=EDITS, max_new_tokens=3).ids,
+    lambda f: [
+        each.probs for each in f.compare(IDS, methods="carrier,broadcast,quick", anchors=2).values()
+    ],
+    lambda f: [each.kl for each in f.read_many([IDS, [*IDS[:-1], 5]], positions="all")],
 ]
 
 
@@ -41,6 +45,9 @@ def test_agrees(kind, tmp_path):
     frames[1].use_calibration(hosted)
     for operation in OPERATIONS:
         assert_allclose(*map(operation, frames), atol=1e-3)
+    there, here = (frame.ledger(IDS) for frame in frames)
+    for field in ("steps", "sources", "sinks"):
+        assert_allclose(getattr(there, field), getattr(here, field), atol=0.02)
     there, here = (frame.readout(IDS, [5], layers=2) for frame in frames)
     assert "central differences" in there.info.derivatives and there.info.route == "general"
     assert np.linalg.norm(there.vectors - here.vectors) < 0.01 * np.linalg.norm(here.vectors)

@@ -69,6 +69,11 @@ OPERATIONS = {
     "generation": lambda f: (
         f.generate(IDS, edits=EDITS, max_new_tokens=4, temperature=1, seed=0).ids
     ),
+    "ledger": lambda f: f.ledger(IDS, heads=True).head_sources,
+    "ablated sources": lambda f: f.read(IDS, edits=[lfr.Ablate(2, "attention", sources=[1, 9])]).kl,
+    "carriers and quick": lambda f: [
+        each.probs for each in f.compare(IDS, methods="carrier,broadcast,quick", anchors=2).values()
+    ],
 }
 
 
@@ -87,6 +92,13 @@ def test_500_prompts_take_one_request(pair):
     ]
     assert_allclose(*found, atol=1e-3)
     assert requests_of(pair[0]) == before + 1
+
+
+def test_a_shared_start_equals_local_single_calls(pair):
+    prompts = [IDS + random_ids(1 + seed, seed) for seed in range(3)]
+    together = pair[0].read_many(prompts, order=2, positions="all")
+    for prompt, reading in zip(prompts, together, strict=True):
+        assert_allclose(reading.kl, pair[1].read(prompt, order=2, positions="all").kl, atol=1e-3)
 
 
 def test_batches_equal_local_single_calls(pair):
