@@ -28,7 +28,7 @@ from shared import (
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.engine.layers.shortcuts import times_transposed
+from lexframe_remote.engine.products import linear
 
 TOLERANCE = 0.08
 BASIS_LAYER = 15
@@ -59,6 +59,7 @@ class Case:
     floor: float | None = None
 
 
+@torch.no_grad()
 def matrix_rate(dtype: torch.dtype, device: str) -> float:
     """The best rate of any product tried, in operations a second."""
     rates = []
@@ -66,7 +67,7 @@ def matrix_rate(dtype: torch.dtype, device: str) -> float:
         x, weight = (torch.randn(n, inputs, dtype=dtype, device=device) for n in (rows, outputs))
         products = [lambda x=x, weight=weight: x @ weight.T]
         if device == "cpu" and dtype == torch.float32:
-            products.append(lambda x=x, weight=weight: times_transposed(x, weight))
+            products.append(lambda x=x, weight=weight: linear(x, weight))
         best = min(seconds(product)[0] for product in products for _ in range(12))
         rates.append(2 * rows * inputs * outputs / best)
     return max(rates)

@@ -20,7 +20,8 @@ from tiny_models import (
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.engine.layers import shortcuts
+from lexframe_remote.engine import products
+from lexframe_remote.engine.layers import opened
 
 EVERYTHING = {"positions": "all", "top_k": VOCABULARY}
 ORDERS = ["order0", "order1", "order2"]
@@ -46,8 +47,9 @@ def test_orders_match_the_reference(each_family, length):
 def test_a_reading_of_many_rows_matches_the_reference(onednn, monkeypatch):
     """Enough rows to take the large form of every product, with each library that serves it."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
     frame, model = calibrated("llama")
-    ids = random_ids(shortcuts.FEW_ROWS // 2 + 1)
+    ids = random_ids(opened.FEW_ROWS // 2 + 1)
     states = reference.run(model, ids)[0][:, 0]
     finals = [reference.transport(model, states, k, 1, frame.calibration) for k in (0, 1)]
     found = frame.read(ids, layers=[0, 1], **EVERYTHING)
@@ -60,15 +62,28 @@ def test_many_lengths_make_few_sizes_of_product(monkeypatch):
     sizes = set()
 
     def recorded(x, weight, *_):
-        sizes.add(len(x))
+        sizes.add((len(x), len(weight)))
         return x @ weight.T
 
-    monkeypatch.setattr(shortcuts, "has_onednn", lambda: True)
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", recorded, raising=False)
     frame, _ = calibrated("llama")
+    monkeypatch.setattr(products, "has_onednn", lambda: True)
+    monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", recorded, raising=False)
     for length in range(100, 112):
         frame.read(random_ids(length), layers=[0, 1, 2], positions="all")
-    assert 0 < len(sizes) <= 6
+    assert 0 < len({rows for rows, _ in sizes}) <= 8
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 7), (33,), (2, 50)])
+def test_our_product_is_torchs(shape):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(*shape, 300), torch.randn(260, 300), torch.randn(260)
+    with torch.no_grad():
+        assert_allclose(products.linear(x, weight, bias), x @ weight.T + bias, atol=1e-4)
+        _, change = torch.func.jvp(lambda x: products.linear(x, weight), (x,), (2 * x,))
+        assert_allclose(change, 2 * x @ weight.T, atol=2e-4)
+    products.linear(x.requires_grad_(), weight).sum().backward()
+    assert_allclose(x.grad, weight.sum(0).expand_as(x), atol=1e-4)
 
 
 def test_identities(each_family):

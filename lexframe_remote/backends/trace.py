@@ -6,15 +6,17 @@ import inspect
 import pkgutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from typing import Any
 
 import nnsight
+import torch
 
 from .. import engine
 from ..engine.driver import Driver
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
+from ..engine.products import linear
 from ..engine.types import Reply, Request
 from ..errors import LexFrameError, first_line
 from ..models.watch import evaluating
@@ -24,8 +26,17 @@ from ..version import RUN_WITH
 TURN = threading.RLock()
 
 
+class QuickProducts(torch.overrides.TorchFunctionMode):
+    """Gives the model's own layers our product, in this thread and without changing a module."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (linear if func is torch.nn.functional.linear else func)(*args, **(kwargs or {}))
+
+
 def run_here(model: Any, request: Request) -> Reply:
-    with TURN, evaluating(module_of(model)):
+    module = module_of(model)
+    gains = module.device.type == "cpu" and module.dtype == torch.float32
+    with TURN, evaluating(module), QuickProducts() if gains else nullcontext():
         return _trace(model, request, None)
 
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import torch
 
+from .products import linear
+
 INT8_LIMIT = 127
 
 
@@ -23,9 +25,9 @@ def apply_map(affine: dict[str, torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     place(affine, x.device)
     x, bias = x.float(), affine["bias"].float()
     if "matrix" in affine:
-        return torch.nn.functional.linear(x, affine["matrix"].float(), bias)
+        return linear(x, affine["matrix"].float(), bias)
     if "down" in affine:
-        components = torch.nn.functional.linear(x, affine["down"].float()) * affine["scale"]
+        components = linear(x, affine["down"].float()) * affine["scale"]
         return components @ affine["up"].float() + bias
     return bias.expand_as(x).clone()
 

@@ -14,7 +14,7 @@ from ..support.methods import method_named
 from ..support.selection import plain, resolve_layers, whole_number
 from ..text.resolving import naming_origin, resolve
 
-DEFAULT_ANCHORS, ANCHOR_POWER = 4, 1.5
+DEFAULT_ANCHORS, ANCHOR_POWER = 3, 1.5
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ from ..network import Network
 from ..rows import Rows, spans
 from .attention import attend
 from .norms import plain_norm
-from .shortcuts import FEW_ROWS, quicker_part
+from .shortcuts import quicker_part
 
 if TYPE_CHECKING:
     from ..types import Limits, OpenedSettings, Prefix, Projected
 
 GPTJ_ROTARY_BASE = 10_000.0
+# A stream of fewer rows would spend its time on reading the weights.
+FEW_ROWS = 256
 
 
 class Block:

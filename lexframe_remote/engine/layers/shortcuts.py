@@ -1,4 +1,4 @@
-"""Quicker forms of the same modules, for float32 weights that this process holds on a CPU.
+"""Quicker forms of the same modules, for weights that this process holds on a CPU.
 
 A module's quicker form is None where it does not apply, and the module is then called as usual.
 The check at first use covers these too.
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..nnsight_internals import module_of
+from ..products import linear, padded
 from ..rows import spans
-from ..torch_internals import has_onednn, is_hooked, onednn_product
+from ..torch_internals import is_hooked
 
 if TYPE_CHECKING:
     from ..types import MlpSettings
@@ -20,25 +21,14 @@ if TYPE_CHECKING:
 # Sizes at which a product's operands stay in the processor's cache.
 ROWS_IN_CACHE = 1536
 OUTPUTS_IN_CACHE = 2048
-# With fewer rows than this, BLAS is quicker with the weight on the left.
-FEW_ROWS = 256
 # Rows that lie a multiple of 4 kB apart compete for the same lines of the cache.
 ROW_PADDING = 16
-# oneDNN compiles for each new size and keeps half a megabyte of it, so it sees only multiples.
-ROW_STEP = 32
-
-
-def times_transposed(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """``x @ weight.T``, by oneDNN on x86. MKL runs at half its rate for some numbers of rows."""
-    if len(x) < ROW_STEP or not has_onednn():
-        return x @ weight.T
-    return onednn_product(_padded(x), weight.contiguous())[: len(x)]
 
 
 def quicker_part(role: str, envoy: Any, mlp: MlpSettings) -> Any:
     if role == "mlp":
         return gated_mlp(envoy, mlp)
-    return rms_norm(envoy) if role.endswith("norm") else linear(envoy)
+    return rms_norm(envoy) if role.endswith("norm") else projection(envoy)
 
 
 def rms_norm(envoy: Any) -> Any:
@@ -47,7 +37,7 @@ def rms_norm(envoy: Any) -> Any:
     is_usual = _is_from_transformers(module) and type(module).__name__.endswith("RMSNorm")
     epsilon = getattr(module, "variance_epsilon", None)
     gain = _plain_weight(module) if is_usual and epsilon is not None else None
-    if gain is None:
+    if gain is None or gain.dtype != torch.float32:
         return None
 
     def norm(x: torch.Tensor) -> torch.Tensor:
@@ -57,17 +47,9 @@ def rms_norm(envoy: Any) -> Any:
     return norm
 
 
-def linear(envoy: Any) -> Any:
+def projection(envoy: Any) -> Any:
     weight = _held_weight(module_of(envoy))
-    if weight is None:
-        return None
-
-    def product(x: torch.Tensor) -> torch.Tensor:
-        flat = x.reshape(-1, x.shape[-1])
-        out = (weight @ flat.T).T.contiguous() if len(flat) < FEW_ROWS else flat @ weight.T
-        return out.view(*x.shape[:-1], -1)
-
-    return product
+    return None if weight is None else lambda x: linear(x, weight)
 
 
 def gated_mlp(envoy: Any, settings: MlpSettings) -> Any:
@@ -82,16 +64,12 @@ def gated_mlp(envoy: Any, settings: MlpSettings) -> Any:
 
     def mlp(x: torch.Tensor) -> torch.Tensor:
         flat = x.reshape(-1, x.shape[-1])
-        if len(flat) < FEW_ROWS:
-            hidden = torch.nn.functional.silu(gate @ flat.T, inplace=True).mul_(up @ flat.T)
-            return (down @ hidden).T.contiguous().view(x.shape)
-        out = torch.empty_like(flat)
+        pieces = []
         for at in spans(len(flat), ROWS_IN_CACHE):
-            rows = _padded(flat[at])
-            hidden = torch.nn.functional.silu(times_transposed(rows, gate), inplace=True)
-            hidden *= times_transposed(rows, up)
-            out[at] = times_transposed(hidden, down)[: at.stop - at.start]
-        return out.view(x.shape)
+            rows = padded(flat[at])
+            hidden = torch.nn.functional.silu(linear(rows, gate), inplace=True)
+            pieces.append(linear(hidden.mul_(linear(rows, up)), down)[: at.stop - at.start])
+        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(x.shape)
 
     return mlp
 
@@ -104,18 +82,14 @@ def head(envoy: Any, x: torch.Tensor, buffers: dict[str, torch.Tensor] | None) -
     flat, buffers = x.reshape(-1, x.shape[-1]), {} if buffers is None else buffers
     if len(buffers.get("logits", ())) < len(flat):
         buffers.pop("logits", None)
-        buffers["logits"] = flat.new_empty(len(flat), len(weight) + ROW_PADDING)
+        buffers["logits"] = flat.new_empty(
+            len(flat), len(weight) + ROW_PADDING, dtype=torch.float32
+        )
     out = buffers["logits"][: len(flat), : len(weight)]
-    rows = _padded(flat)
+    rows = padded(flat)
     for at in spans(len(weight), OUTPUTS_IN_CACHE):
-        out[:, at] = times_transposed(rows, weight[at])[: len(flat)]
+        out[:, at] = linear(rows, weight[at])[: len(flat)]
     return out.view(*x.shape[:-1], -1)
-
-
-def _padded(x: torch.Tensor) -> torch.Tensor:
-    """Rows that enter several products are padded beforehand, so that they are copied once."""
-    missing = -len(x) % ROW_STEP if len(x) > ROW_STEP else 0
-    return torch.nn.functional.pad(x, (0, 0, 0, missing)) if missing else x.contiguous()
 
 
 def _held_weight(module: Any) -> torch.Tensor | None:
@@ -125,7 +99,10 @@ def _held_weight(module: Any) -> torch.Tensor | None:
 
 def _plain_weight(module: Any) -> torch.Tensor | None:
     weight = module.weight
-    is_plain = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32
+    is_plain = type(weight) is torch.nn.Parameter and weight.dtype in (
+        torch.float32,
+        torch.bfloat16,
+    )
     is_usable = is_plain and weight.device.type == "cpu" and not is_hooked(module)
     return weight.detach() if is_usable else None
 
