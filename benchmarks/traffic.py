@@ -21,6 +21,11 @@ IDS, SOURCE = list(range(10, 42)), list(range(50, 82))
 OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
     "Reading: logit lens, orders 0 and 1": lambda f: f.compare(IDS),
     "The same at all positions": lambda f: f.compare(IDS, positions="all"),
+    "Order 1 alone": lambda f: f.read(IDS),
+    "Quick": lambda f: f.read(IDS, method="quick"),
+    "Carrier": lambda f: f.read(IDS, method="carrier"),
+    "Broadcast": lambda f: f.read(IDS, method="broadcast"),
+    "Ledger": lambda f: f.ledger(IDS),
     "Attribution": lambda f: f.attribute(IDS),
     "Direct attribution with heads": lambda f: f.attribute(IDS, method="direct", heads=True),
     "Patching, 2 positions": lambda f: f.patch(IDS, source=SOURCE, positions=[8, -1]),
