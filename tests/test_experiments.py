@@ -1,6 +1,7 @@
 """Data sets on the command line: the field's files, bad rows, summaries and resuming."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -77,7 +78,8 @@ def test_a_killed_run_resumes_to_the_same_files(lexframe, folder):
     line = f"attribute --input in.txt --json --csv out.csv --summary --model {folder}"
     unbroken = lexframe(line).stdout, Path("out.csv").read_bytes()
     command = [sys.executable, "-m", "lexframe_remote_cli", *line.split()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # as here, or sums round otherwise
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=one_thread) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGKILL)
     assert "other settings" in lexframe(f"{line} --resume --order 0", status=2).stderr

@@ -33,7 +33,7 @@ def test_the_engine_can_travel(path):
         assert (
             level <= depth
             if level
-            else name in ("__future__", "collections.abc", "typing", "math", "torch")
+            else name in ("__future__", "collections.abc", "contextlib", "typing", "math", "torch")
         )
     for node in ast.walk(ast.parse(path.read_text())):
         assert not getattr(node, "decorator_list", None)

@@ -59,7 +59,7 @@ def assert_right(frame, model):
     for probs in reference.run(model, IDS + new)[1][0, len(IDS) - 1 : -1].softmax(-1):
         assert new.pop(0) == torch.multinomial(probs, 1, generator=random)
 
-    alike = [[*IDS * 3, token] for token in (5, 6, 7)]
+    alike = [[*IDS * 2, token] for token in (5, 6, 7)]
     last = frame.read_many(alike, method="native", layers=1, top_k=VOCABULARY)[-1]
     expected = reference.run(model, alike[-1])[1][:, -1:].softmax(-1)
     assert_allclose(reference.whole_distribution(last), expected, atol=1e-4)

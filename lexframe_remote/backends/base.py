@@ -150,6 +150,7 @@ class Subject:
             "orders": {"native": NATIVE_ORDER} | supplies["orders"],
             "cache_name": self.cache_name(),
             "on_progress": None,
+            "after_pass": None,
         }
 
     def tokenize(self, prompt: Any) -> Tokenized:

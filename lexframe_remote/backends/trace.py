@@ -32,12 +32,21 @@ class QuickProducts(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (linear if func is torch.nn.functional.linear else func)(*args, **(kwargs or {}))
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """It costs each operation some microseconds, which the engine's many small ones feel."""
+        self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            self.__enter__()
+
 
 def run_here(model: Any, request: Request) -> Reply:
     module = module_of(model)
     gains = module.device.type == "cpu" and module.dtype == torch.float32
-    with TURN, evaluating(module), QuickProducts() if gains else nullcontext():
-        return _trace(model, request, None)
+    with TURN, evaluating(module), QuickProducts() if gains else nullcontext() as mode:
+        return _trace(model, {**request, "after_pass": mode and mode.paused}, None)
 
 
 def pack(model: Any, request: Request, has_functions: bool) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,7 +29,7 @@ class Driver:
             "dtype": "",
             "is_sandboxed": self.network.is_sandboxed(),
         }
-        self._steps = self._run(request)
+        self._steps, self._after_pass = self._run(request), request["after_pass"]
         self.wanted: Any = next(self._steps)
 
     def inputs(self) -> dict[str, torch.Tensor]:
@@ -55,6 +56,7 @@ class Driver:
         truth = observe(self.network, self.wanted) if self.wanted["observed"] else None
         # A server runs its jobs under autocast, which would round our float32 arithmetic.
         with (
+            self._after_pass() if truth and self._after_pass else nullcontext(),
             torch.no_grad(),
             torch.autocast("cuda", enabled=False),
             torch.autocast("cpu", enabled=False),

@@ -37,7 +37,11 @@ def padded(x: torch.Tensor) -> torch.Tensor:
 
 def _suits_onednn(x: Any, weight: Any, bias: Any) -> bool:
     """Its product knows no derivative of either kind, and no autocast."""
-    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not has_onednn():
+    if (
+        weight.numel() < LEAST_WEIGHTS
+        or torch.is_grad_enabled()
+        or torch.is_autocast_enabled("cpu")
+    ):
         return False
     are_plain = all(
         type(each) in (torch.Tensor, torch.nn.Parameter)
@@ -48,4 +52,4 @@ def _suits_onednn(x: Any, weight: Any, bias: Any) -> bool:
         for each in ((x, weight) if bias is None else (x, weight, bias))
     )
     is_matrix = are_plain and weight.dim() == 2 and weight.is_contiguous()
-    return is_matrix and weight.numel() >= LEAST_WEIGHTS and x.numel() > 0
+    return is_matrix and x.numel() > 0 and has_onednn()

@@ -198,6 +198,7 @@ class Request(Supplies):
     programs: list[tuple[Program, dict[str, Any]]]
     cache_name: str | None  # where the model's own cache can be relied on
     on_progress: Callable[[float], None] | None
+    after_pass: Callable[[], Any] | None  # a context for the work that follows an observed pass
 
 
 class Reply(TypedDict):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -37,7 +37,7 @@ def vectors(
     check_indices(features, "feature")
     if output.plot:
         raise InputError("Vectors have no picture. Leave --plot out.")
-    options = {
+    options: dict[str, Any] = {
         "layer": layer and parse_layer(layer),
         "prompt": prompt,
         "scale": scale,
@@ -50,7 +50,7 @@ def vectors(
 
 
 def _alive(found: lfr.Vectors) -> lfr.Vectors:
-    is_alive = found.vectors.any(1)
+    is_alive = abs(found.vectors).max(1) > 0
     if is_alive.all() or not is_alive.any():
         return found
     first = found.names[is_alive.argmin()]

@@ -23,6 +23,7 @@ ROWS_IN_CACHE = 1536
 OUTPUTS_IN_CACHE = 2048
 # Rows that lie a multiple of 4 kB apart compete for the same lines of the cache.
 ROW_PADDING = 16
+DTYPES = (torch.float32, torch.bfloat16)
 
 
 def quicker_part(role: str, envoy: Any, mlp: MlpSettings) -> Any:
@@ -48,8 +49,9 @@ def rms_norm(envoy: Any) -> Any:
 
 
 def projection(envoy: Any) -> Any:
-    weight = _held_weight(module_of(envoy))
-    return None if weight is None else lambda x: linear(x, weight)
+    module = module_of(envoy)
+    weight = _plain_weight(module) if type(module) is torch.nn.Linear else None
+    return None if weight is None else lambda x: linear(x, weight, module.bias)
 
 
 def gated_mlp(envoy: Any, settings: MlpSettings) -> Any:
@@ -99,10 +101,7 @@ def _held_weight(module: Any) -> torch.Tensor | None:
 
 def _plain_weight(module: Any) -> torch.Tensor | None:
     weight = module.weight
-    is_plain = type(weight) is torch.nn.Parameter and weight.dtype in (
-        torch.float32,
-        torch.bfloat16,
-    )
+    is_plain = type(weight) is torch.nn.Parameter and weight.dtype in DTYPES
     is_usable = is_plain and weight.device.type == "cpu" and not is_hooked(module)
     return weight.detach() if is_usable else None
 

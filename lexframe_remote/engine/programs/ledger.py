@@ -86,7 +86,8 @@ class Path:
 
     def run(self, nudges: Any = None) -> Work[torch.Tensor]:
         """Final states [layer, N, d]. ``nudges`` [layer, N, d] are added to the mixers' outputs."""
-        network, begun = self.network, []
+        network = self.network
+        begun: list[torch.Tensor] = []
         for layer in (yield from open_layers(network, self.truth, range(1, network.depth + 1), 1)):
             joining = self.rows.take(self.truth.states[layer.number - 1])[None]
             x = torch.cat([each.to(network.devices[layer.number]) for each in (*begun, joining)])
