@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from any_model import tiny_any
 from conftest import calibrated
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -233,3 +234,15 @@ def test_a_new_token_runs_alone_unless_a_function_must_see_the_text(frame):
         work_of(lambda: frame.generate(IDS, max_new_tokens=3, edits=[lambda _: None]))[0]
         == 3 * len(IDS) + 3
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_used"),
+    [("gpt_oss", True), ("qwen3_5_text", True), ("moshi", False), ("recurrent_gemma", False)],
+)
+def test_a_cache_is_used_only_where_it_gives_the_plain_pass(kind, is_used):
+    model = tiny_any(kind, **({"sliding_window": 3000} if kind == "moshi" else {}))
+    frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer(), progress=False)
+    fingerprint = frame.fingerprint
+    frame.generate("abc", max_new_tokens=2)
+    assert bool(frame._subject.cache_name()) == is_used and frame.fingerprint == fingerprint

@@ -21,7 +21,7 @@ from tiny_models import (
 
 import lexframe_remote as lfr
 from lexframe_remote.engine import products
-from lexframe_remote.engine.layers import opened
+from lexframe_remote.engine.layers import opened, shortcuts
 
 EVERYTHING = {"positions": "all", "top_k": VOCABULARY}
 ORDERS = ["order0", "order1", "order2"]
@@ -71,7 +71,7 @@ def test_many_lengths_make_few_sizes_of_product(monkeypatch):
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", recorded, raising=False)
     for length in range(100, 112):
         frame.read(random_ids(length), layers=[0, 1, 2], positions="all")
-    assert 0 < len(sizes) <= 12
+    assert 128 in sizes and not any(size % 8 for size in sizes - {1, VOCABULARY})
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (3, 7), (33,), (2, 50)])
@@ -222,3 +222,12 @@ def test_streaming_reads_ahead_by_a_bounded_amount(frame):
     first = next(frame.iter_compare(prompts, methods=["order1"]))
     assert len(taken) <= 64
     assert_allclose(first["order1"].probs, frame.read(random_ids(3, 0)).probs, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo3", "qwen3"])
+def test_the_quicker_norm_rounds_as_the_models_does(family):
+    model = tiny_model(family).bfloat16()
+    norm, x = lfr.LexFrame(model, tokenizer=tiny_tokenizer()).model.model.norm, torch.randn(99, 32)
+    with torch.no_grad():
+        ours, own = shortcuts.rms_norm(norm)(x.bfloat16()), model.model.norm(x.bfloat16())
+    assert (ours == own).float().mean() > 0.99

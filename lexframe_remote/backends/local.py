@@ -18,7 +18,8 @@ from ..engine.torch_internals import is_sharded
 from ..engine.types import Architecture, Feature, Reply, Request
 from ..errors import InputError, LexFrameError, first_line, warn
 from ..models import hub, loading
-from ..models.architecture import cache_name, describe
+from ..models.architecture import describe
+from ..models.caches import reliable_cache
 from ..models.identity import Identity, first_broken_weight
 from ..models.structure import unreadable
 from ..models.watch import Watch
@@ -33,6 +34,7 @@ class LocalSubject(Subject):
         self._given: Any = None
         self._turns = 0
         self._has_looked = False
+        self._cache: tuple[int, str | None] = (-1, None)
         if isinstance(model, str | os.PathLike):
             source = hub.locate(os.fspath(model), options.revision)
             config = source.config()
@@ -72,7 +74,11 @@ class LocalSubject(Subject):
         return module_of(self._given).parameters() if self._given else iter(())
 
     def cache_name(self) -> str | None:
-        return cache_name(self._watch.module)
+        watch = self._watch
+        if self._cache[0] != watch.changes:
+            with self.turn():
+                self._cache = watch.changes, reliable_cache(watch.module, self.architecture)
+        return self._cache[1]
 
     def is_on_own_cpu(self) -> bool:
         return bool(self._watch.module.device.type == "cpu")

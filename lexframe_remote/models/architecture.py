@@ -157,11 +157,3 @@ def _max_length(config: Any) -> int:
             name = "original_max_position_embeddings"
             lengths += [rotary.get(name), getattr(config, name, None)]
     return min(length for length in lengths if isinstance(length, int) and length > 0)
-
-
-def cache_name(model: Any) -> str | None:
-    """Of the argument and the output. Models of older designs keep caches of their own kinds."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    parameters = inspect.signature(type(base).forward).parameters
-    found = next((name for name in ("cache", "past_key_values") if name in parameters), None)
-    return found if "position_ids" in parameters and "logits_to_keep" in parameters else None

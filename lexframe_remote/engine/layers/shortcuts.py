@@ -38,12 +38,16 @@ def rms_norm(envoy: Any) -> Any:
     is_usual = _is_from_transformers(module) and type(module).__name__.endswith("RMSNorm")
     epsilon = getattr(module, "variance_epsilon", None)
     gain = _plain_weight(module) if is_usual and epsilon is not None else None
-    if gain is None or gain.dtype != torch.float32:
+    if gain is None:
         return None
+    rounds_last = type(module).__name__.startswith("Olmo")
 
     def norm(x: torch.Tensor) -> torch.Tensor:
-        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
-        return (x * (mean_square + epsilon).rsqrt()).mul_(gain)
+        wide = x.float()
+        mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1]
+        scale = (mean_square + epsilon).rsqrt()
+        scaled = wide * scale if wide is x or x.requires_grad else wide.mul_(scale)
+        return scaled.mul_(gain).to(x.dtype) if rounds_last else scaled.to(x.dtype).mul_(gain)
 
     return norm
 
