@@ -32,6 +32,8 @@ from lexframe_remote.engine.products import linear
 
 TOLERANCE = 0.08
 BASIS_LAYER = 15
+# Short work takes more turns, since one busy moment is a large share of it.
+LEAST_SECONDS = 30
 HEADER = (
     "Work",
     "Ours (s)",
@@ -194,7 +196,9 @@ def patching_by_length(frame: Any) -> None:
 
 def race(case: Case, measure_rate: Callable[[], float], repeats: int) -> bool:
     """The two and the rate take turns, so that a busy moment of the machine falls on all."""
-    turns = [(seconds(case.ours), seconds(case.peers), measure_rate()) for _ in range(repeats)]
+    turns: list[Any] = []
+    while len(turns) < repeats or sum(a[0] + b[0] for a, b, _ in turns) < LEAST_SECONDS:
+        turns.append((seconds(case.ours), seconds(case.peers), measure_rate()))
     ours, peers = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
     rate = statistics.median(turn[2] for turn in turns)
     difference = case.difference(turns[-1][0][1], turns[-1][1][1]) if case.difference else None

@@ -46,8 +46,10 @@ class Between(Stream):
     def offer(self, starts: int) -> Prefix:
         begun, shares = len(self.anchored.prefix[0]), self.shares[:starts]
         shares = torch.cat([shares[:, :begun], shares[:, begun:].sum(1, keepdim=True)], dim=1)
-        parts = map(torch.cat, zip(self.anchored.prefix, self.true.prefix, strict=True))
-        return tuple(
-            torch.tensordot(shares.to(part.device), part.float(), 1).to(part.dtype)
-            for part in parts
-        )
+        blends = []
+        for pair in zip(self.anchored.prefix, self.true.prefix, strict=True):
+            # Stored by head, as attention reads them, which spares a copy of every blend.
+            part = torch.cat([each.transpose(2, -2) for each in pair])
+            blend = torch.tensordot(shares.to(part.device), part.float(), 1)
+            blends.append(blend.to(part.dtype).transpose(2, -2))
+        return tuple(blends)

@@ -6,7 +6,6 @@ A set's logit is the logsumexp of its members', read before any soft cap. Most s
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
@@ -62,7 +61,7 @@ class Targets:
         self, x: torch.Tensor, owners: torch.Tensor, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Final states [..., d], and each one's sequence -> [...]."""
-        return self._in_chunks(x, owners, partial(self.from_logits, weights=weights))
+        return self._in_chunks(x, owners, lambda *chunk: self.from_logits(*chunk, weights=weights))
 
     def log_probabilities_from(self, logits: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """[n, V] -> [n], after any soft cap. A contrast is the difference of two."""

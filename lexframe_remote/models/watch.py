@@ -25,6 +25,8 @@ from .structure import unreadable
 SUMS_PER_TENSOR = 4099
 # Relative changes of the logits: above what reruns differ by, and above rounding to bfloat16.
 RERUN_NOISE, ROUNDING_NOISE = 1e-5, 0.05
+# Its mode, weights, children and hooks, which do not count or are stamped apart.
+MODULES_OWN = frozenset(vars(torch.nn.Module()))
 Plain = bool | int | float | str | None
 
 
@@ -46,7 +48,10 @@ class Watch:
 
     def look(self, nnsight_edits: int) -> None:
         self.modules = self._modules()
-        sums = [_sums_of(tensor) for tensor in self.module.state_dict().values()]
+        tensors = self.module.state_dict(keep_vars=True).values()
+        distinct = {id(each): each for each in tensors}  # a tied weight is read once
+        sums_by_id = {key: _sums_of(each) for key, each in distinct.items()}
+        sums = [sums_by_id[id(each)] for each in tensors]
         hooks = [list(table) for table in self._hook_tables()]
         # What a hook does can change with a variable of the caller's, which no stamp shows.
         hooked = self._logits() if any(hooks) else None
@@ -122,6 +127,7 @@ def evaluating(module: Any) -> Iterator[None]:
 
 def _sums_of(tensor: Any) -> bytes | None:
     """Exact sums over a tensor's bits, since a write through ``.data`` shows nowhere else."""
+    tensor = tensor.detach() if isinstance(tensor, torch.Tensor) else tensor
     if type(tensor) is not torch.Tensor or tensor.is_meta or tensor.is_quantized:
         return None
     raw = tensor.reshape(-1).view(torch.uint8)
@@ -138,8 +144,10 @@ def _settings(module: Any) -> list[Any]:
     """Its plain attributes, such as a scale or which adapter is on, and its own ``forward``."""
     found: list[Any] = [vars(module).get("forward")]
     for name, value in vars(module).items():
+        if name in MODULES_OWN:
+            continue
         items = value.values() if type(value) is dict else value if type(value) is list else [value]
-        if name != "training" and all(isinstance(item, Plain) for item in items):
+        if all(isinstance(item, Plain) for item in items):
             found.append((name, repr(value)))
     return found
 

@@ -58,13 +58,18 @@ class Reporter:
 
     @contextmanager
     def bar_if_slow(self, title: str) -> Iterator[Callable[[float], None] | None]:
-        """Yields a function that takes the share done. Quick work shows nothing."""
-        began, reach = time.monotonic(), None
+        """Yields a function that takes the share done. Quick work shows nothing.
+
+        The pace counts from the first report, since what precedes it is done only once.
+        """
+        first, reach = None, None
 
         def report(share: float) -> None:
-            nonlocal reach
-            if reach is None and share < 1 and time.monotonic() - began > SECONDS_BEFORE_A_BAR:
-                left = (time.monotonic() - began) * (1 - share) / max(share, 1e-6)
+            nonlocal first, reach
+            first = first or (time.monotonic(), share)
+            taken, gained = time.monotonic() - first[0], share - first[1]
+            if reach is None and gained > 0 and taken > SECONDS_BEFORE_A_BAR:
+                left = taken * (1 - share) / gained
                 if left > SECONDS_BEFORE_A_BAR:
                     named = f"{title}, about {duration_text(left)} more"
                     reach = stack.enter_context(self.bar(named, 1000, int(1000 * share)))
