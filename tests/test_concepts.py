@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from tiny_models import DEPTH, VOCABULARY, WIDTH, random_ids, tiny_model, tiny_tokenizer
 
 import lexframe_remote as lfr
+from lexframe_remote.studies.concept_items import concept_sets
 
 IDS, TEXT = random_ids(6), random_ids(11, seed=3)
 EVERYTHING = {"positions": [0, 3, 5], "top_k": VOCABULARY}
@@ -170,6 +171,18 @@ def test_recall_is_counted_from_the_ranks_at_each_items_own_position(frame, tmp_
         ["newline"],
         ["last"],
     ]
+
+
+def test_a_target_continues_its_prompt_as_an_answer_does(frame):
+    """Glued on, "x" would turn the one token " Paris" into bytes, and an earlier one be read."""
+    items = [
+        lfr.Prompt(
+            f"{name} of Paris", columns={"target": "x", "intermediates": "city", "set": cell}
+        )
+        for name, cell in [("Mary", "hops"), ("John", " hops ")]
+    ]
+    (found,) = concept_sets(frame, items, None).values()
+    assert [each.ids for each in found] == [frame.tokenize(each).ids.tolist() for each in items]
 
 
 def test_the_study_as_a_command(lexframe, folder, tmp_path):

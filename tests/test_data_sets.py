@@ -126,7 +126,10 @@ def test_a_score_is_transformers_own(each_family):
 
 
 def test_intervals_are_scipys(frame):
-    prompts = [lfr.Prompt(random_ids(5, i), target=7, columns={"half": i % 2}) for i in range(30)]
+    halves = [0, 1, "0", " 1 "]
+    prompts = [
+        lfr.Prompt(random_ids(5, i), target=7, columns={"half": halves[i % 4]}) for i in range(30)
+    ]
     results = frame.attribute_many(prompts, heads=True)
     summary = lfr.summarise(iter(results), by="half", resamples=4000)
     for part, some in [(summary, results), (summary.groups["1"], results[1::2])]:

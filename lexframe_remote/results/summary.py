@@ -218,7 +218,7 @@ class Summariser:
                 f"A prompt has no column {self.by!r}; it has {', '.join(columns) or 'none'}. "
                 "Name one of those."
             )
-        return None if self.by is None else str(columns[self.by])
+        return None if self.by is None else str(columns[self.by]).strip()
 
     def _of(self, kept: list[dict[str, dict[str, Any]]], seen: int) -> Summary:
         tracked = tuple(min(names) if len(names) == 1 else VARYING for names in self.names)

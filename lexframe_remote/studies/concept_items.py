@@ -13,6 +13,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..frame import LexFrame
+from ..text.answers import needs_space
 from ..text.inputs.prompt_files import read_prompts
 from ..text.inputs.records import matching_fields
 from ..text.places import common_start
@@ -49,7 +50,7 @@ def concept_sets(
     """By the column "set", or else by file."""
     sets: dict[str, list[Prompt]] = {}
     for name, prompt in _named_prompts(given, file_options):
-        sets.setdefault(str(_cell(prompt, "set") or name), []).append(prompt)
+        sets.setdefault(str(_cell(prompt, "set") or name).strip(), []).append(prompt)
     if not sets:
         raise InputError("No prompt is given. Give a file, or a list of prompts.")
     return {name: _items(frame, name, prompts, read_at) for name, prompts in sets.items()}
@@ -104,7 +105,8 @@ def _up_to(frame: LexFrame, prompt: Prompt, place: str) -> list[int]:
     if place == "target":
         if not (target := _cell(prompt, "target")) or not isinstance(prompt.text, str):
             raise InputError("it needs a text and a target to be read before. Give --read-at last.")
-        joined = frame.tokenize(prompt.text + target).ids.tolist()
+        space = " " if needs_space(prompt.text, target) else ""
+        joined = frame.tokenize(prompt.text + space + target).ids.tolist()
         ids = ids[: common_start(ids, joined)]
         if not ids:
             raise InputError("no token comes before the target. Lengthen the prompt.")
