@@ -164,6 +164,9 @@ def test_recall_is_counted_from_the_ranks_at_each_items_own_position(frame, tmp_
     )
     control = (hits("Mary is of", city).any() + hits("John is (", paris).any() / 2) / 2
     assert study.details["sets"]["hops"]["logit"]["control"]["mean"] == control
+    others = [hits(f"a\n{c},\n", lfr.Word(w)).any() for c in "xyz" for w in "xyz" if w != c]
+    control = study.details["sets"]["renamed"]["logit"]["control"]["mean"]
+    assert 0 < control == pytest.approx(np.mean(others))
     counts = study.details["counts"]
     assert [each["without_a_token"] for each in counts.values()] == [1, 0, 0]
     assert [list(each["read_at"]) for each in counts.values()] == [

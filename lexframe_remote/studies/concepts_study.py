@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..support.methods import resolve_methods
 from ..support.selection import READ_AT, Indices, one_of, resolve_layers, whole_number
 from ..support.storage import digest
 from ..text.prompts import Prompt
-from ..text.token_sets import AnyOf, Word
+from ..text.token_sets import Word
 from ..text.tokens import Vocabulary
 from .concept_items import ConceptItem, concept_sets
 from .statistics import bootstrap
@@ -23,6 +24,7 @@ DEFAULT_METHODS = ("logit", "carrier", "broadcast")
 # As shares of the depth: 4, 7, .. 28 of 30.
 DEFAULT_LAYERS = np.linspace(4, 28, 9) / 30
 STATISTICS = ("recall", "control")
+Spellings = dict[tuple[str, ...], list[int]]
 
 
 def concepts(
@@ -42,7 +44,7 @@ def concepts(
     """Recall at k: the share of an item's words whose best rank over the layers is at most k.
 
     ``items`` are files, or prompts whose columns hold "intermediates". The control scores the words
-    of the item half a set away. A word with no one-token spelling is a miss. Sets weigh alike.
+    of every other item of the set. A word with no one-token spelling is a miss. Sets weigh alike.
     """
     chosen = resolve_methods(methods or DEFAULT_METHODS)
     usual = (DEFAULT_LAYERS * frame.depth).round().clip(1, max(1, frame.depth - 1)).astype(int)
@@ -55,36 +57,30 @@ def concepts(
     place = read_at and one_of(read_at, READ_AT, "position")
     sets = concept_sets(frame, items, place, column=column, encoding=encoding)
     spelt = _spellings(frame, sets)
-    pairs = [
-        (item, each[(i + len(each) // 2) % len(each)])
-        for each in sets.values()
-        for i, item in enumerate(each)
-    ]
-    prompts = [
-        Prompt(item.ids, track=[spelt[word] for word in item.words + other.words if word in spelt])
-        for item, other in pairs
-    ]
+    listed = [item for each in sets.values() for item in each]
+    prompts = [Prompt(item.ids) for item in listed]
+    most = min(k, len(frame.tokenizer))
     compared = frame.stream(
-        "compare", prompts, methods=chosen, layers=read, top_k=1, carrier=carrier
+        "compare", prompts, methods=chosen, layers=read, top_k=most, carrier=carrier
     )
-    shares: dict[str, list[Any]] = {method: [] for method in chosen}
-    for (item, other), comparison in zip(pairs, compared, strict=True):
+    tops: dict[str, list[Any]] = {method: [] for method in chosen}
+    for comparison in compared:
         for method, reading in comparison.items():
-            own, control = (_found(reading, each, spelt, k) for each in (item, other))
-            shares[method].append([own, control if other is not item else control * np.nan])
+            tops[method].append(np.where(np.isnan(reading.kl), -1, reading.ids[:, 0]))
 
     ends = np.cumsum([len(each) for each in sets.values()])[:-1]
     whole: dict[str, Any] = {}
     by_set: dict[str, Any] = {name: {} for name in sets}
-    for method, found in shares.items():
-        parts = np.split(np.array(found), ends)
+    for method, found in tops.items():
+        by_sets = zip(sets.values(), np.split(np.array(found), ends), strict=True)
+        parts = [_shares(each, top, spelt) for each, top in by_sets]
         whole[method] = _intervals(parts, resamples, seed)
         for name, part in zip(sets, parts, strict=True):
             by_set[name][method] = _intervals([part], resamples, seed)
     settings = {
         "text": "bundled" if items is None else "given",
-        "text_fingerprint": digest([[item.ids, item.words] for item, _ in pairs]),
-        "items": len(pairs),
+        "text_fingerprint": digest([[item.ids, item.words] for item in listed]),
+        "items": len(listed),
         "k": k,
         "layers": read,
         "methods": chosen,
@@ -100,24 +96,34 @@ def concepts(
     return Study(comparison.info, "concepts", settings, read, whole, details)
 
 
-def _spellings(frame: LexFrame, sets: dict[str, list[ConceptItem]]) -> dict[tuple[str, ...], AnyOf]:
+def _spellings(frame: LexFrame, sets: dict[str, list[ConceptItem]]) -> Spellings:
     """Of the words that have one of one token."""
     vocabulary = Vocabulary(frame.tokenizer, len(frame.tokenizer))
     words = {word for items in sets.values() for item in items for word in item.words}
     found = {word: [each for text in word for each in Word(text).ids(vocabulary)] for word in words}
-    return {word: AnyOf(ids) for word, ids in found.items() if ids}
+    return {word: ids for word, ids in found.items() if ids}
 
 
-def _found(reading: Any, item: ConceptItem, spelt: dict[Any, AnyOf], k: int) -> np.ndarray:
-    """The share of the item's words that are found at each layer, and then at any."""
-    missed = np.full(len(reading.layers), np.inf)
-    hits = (
-        np.array(
-            [reading.rank(spelt[word])[:, 0] if word in spelt else missed for word in item.words]
-        )
-        <= k
-    )
-    return np.append(np.where(np.isnan(reading.kl[:, 0]), np.nan, hits.mean(0)), hits.any(1).mean())
+def _shares(items: list[ConceptItem], tops: np.ndarray, spelt: Spellings) -> np.ndarray:
+    """Top ids [item, layer, k] -> [item, own words or the others', each layer and then any]."""
+    weights: dict[Any, float] = defaultdict(float)
+    spells = defaultdict(set)
+    for item in items:
+        for word in item.words:
+            weights[word] += 1 / len(item.words)
+            for token in spelt.get(word, ()):
+                spells[token].add(word)
+
+    def of(item: ConceptItem, ids: np.ndarray) -> list[float]:
+        if (ids < 0).all():  # a layer that the lens lacks
+            return [np.nan, np.nan]
+        found = {word for token in ids.flat for word in spells.get(token, ())}
+        own = sum(word in found for word in item.words) / len(item.words)
+        others = max(0.0, math.fsum(weights[word] for word in found) - own)
+        return [own, others / (len(items) - 1) if len(items) > 1 else np.nan]
+
+    rows = [[of(item, ids) for ids in (*top, top)] for item, top in zip(items, tops, strict=True)]
+    return np.array(rows).swapaxes(1, 2)
 
 
 def _intervals(sets: list[np.ndarray], resamples: int, seed: int) -> dict[str, Any]:
@@ -136,7 +142,7 @@ def _intervals(sets: list[np.ndarray], resamples: int, seed: int) -> dict[str, A
     }
 
 
-def _counts(items: list[ConceptItem], spelt: dict[Any, AnyOf]) -> dict[str, Any]:
+def _counts(items: list[ConceptItem], spelt: Spellings) -> dict[str, Any]:
     words = [word for item in items for word in item.words]
     return {
         "items": len(items),

@@ -75,7 +75,7 @@ def _concept_sheets(study: Study, width: int) -> Iterator[Sheet]:
         ]
         for name, each in counts.items()
     ]
-    note = "The control scores another item's words. A word without a token counts as missed."
+    note = "The control scores the other items' words. A word without a token counts as missed."
     yield Sheet([], ["set", "items", "words", "without a token", "read at"], rows, [note], (0, 4))
 
 
