@@ -15,6 +15,7 @@ import transformers
 from shared import MODEL, print_header, print_row, sandbox
 
 import lexframe_remote as lfr
+from lexframe_remote.support.methods import BROADCAST, CARRIER, Carrier
 
 HEAD_WIDTHS, TRUE_HEAD_WIDTH = (2, 4, 6), 128
 IDS, SOURCE = list(range(10, 42)), list(range(50, 82))
@@ -23,8 +24,8 @@ OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
     "The same at all positions": lambda f: f.compare(IDS, positions="all"),
     "Order 1 alone": lambda f: f.read(IDS),
     "Quick": lambda f: f.read(IDS, method="quick"),
-    "Carrier": lambda f: f.read(IDS, method="carrier"),
-    "Broadcast": lambda f: f.read(IDS, method="broadcast"),
+    "Carrier": lambda f: f.read(IDS, method="carrier", carrier=carrier_ids(f, CARRIER)),
+    "Broadcast": lambda f: f.read(IDS, method="broadcast", carrier=carrier_ids(f, BROADCAST)),
     "Ledger": lambda f: f.ledger(IDS),
     "Attribution": lambda f: f.attribute(IDS),
     "Direct attribution with heads": lambda f: f.attribute(IDS, method="direct", heads=True),
@@ -36,6 +37,11 @@ OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
     "Basis or steering at layer 24": lambda f: f.basis(IDS, [5, 6], layers=24),
     "The same at order 0": lambda f: f.basis(IDS, [5, 6], layers=24, order=0),
 }
+
+
+def carrier_ids(frame: lfr.LexFrame, carrier: Carrier) -> list[int]:
+    """As many as the default text has, within a thin model's vocabulary."""
+    return IDS[: len(frame.tokenizer(carrier.text).input_ids)]
 
 
 def count(head_width: int, route: str) -> dict[str, tuple[int, int]]:
