@@ -26,7 +26,6 @@ OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
     "Quick": lambda f: f.read(IDS, method="quick"),
     "Carrier": lambda f: f.read(IDS, method="carrier", carrier=carrier_ids(f, CARRIER)),
     "Broadcast": lambda f: f.read(IDS, method="broadcast", carrier=carrier_ids(f, BROADCAST)),
-    "Ledger": lambda f: f.ledger(IDS),
     "Attribution": lambda f: f.attribute(IDS),
     "Direct attribution with heads": lambda f: f.attribute(IDS, method="direct", heads=True),
     "Patching, 2 positions": lambda f: f.patch(IDS, source=SOURCE, positions=[8, -1]),
@@ -34,6 +33,7 @@ OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
     "Vectors, 100 at layer 16": lambda f: f.read_vectors(
         np.ones((100, f.width)), layer=16, prompt=IDS
     ),
+    "Ledger": lambda f: f.ledger(IDS),
     "Basis or steering at layer 24": lambda f: f.basis(IDS, [5, 6], layers=24),
     "The same at order 0": lambda f: f.basis(IDS, [5, 6], layers=24, order=0),
 }
@@ -61,7 +61,8 @@ def count(head_width: int, route: str) -> dict[str, tuple[int, int]]:
     )
     frame.calibrate(torch.randint(10, 1000, (8, 64)), cache=False)
     counts = {}
-    for name, work in list(OPERATIONS.items())[: None if route == "opened" else -2]:
+    # The last three need derivatives, which the general route lacks on a bfloat16 server.
+    for name, work in list(OPERATIONS.items())[: None if route == "opened" else -3]:
         with sandbox.sandboxed() as traffic:
             work(frame)
         counts[name] = (traffic.calls, traffic.bytes // 2)  # counted in float32
@@ -81,4 +82,4 @@ if __name__ == "__main__":
     opened, general = at_true_size("opened"), at_true_size("general")
     print_header("32 tokens", "Module calls", "MB", "MB on the general route")
     for operation, cells in opened.items():
-        print_row(operation, *cells, general.get(operation, ("", "refused"))[1])
+        print_row(operation, *cells, general.get(operation, ("", ""))[1])

@@ -132,6 +132,15 @@ def test_without_gradients_through_modules_it_is_the_same(family, how):
     assert how in book.info.derivatives
 
 
+def test_differences_that_disagree_leave_the_steps_whole(monkeypatch):
+    frame = calibrated("olmo3", "general")[0]
+    monkeypatch.setattr("lexframe_remote.engine.derivatives.differences.STEPS", (4, 1, 1e-7))
+    with sandboxed(), pytest.warns(lfr.LexFrameWarning, match="unsplit"):
+        book = frame.ledger(IDS)
+    assert book.unsplit.all() and np.isnan(book.sources).all()
+    assert_allclose(book.steps, frame.ledger(IDS).steps, atol=1e-4)
+
+
 @pytest.mark.parametrize("route", ["auto", "general"])
 def test_a_batch_equals_its_single_calls(route):
     frame = calibrated("gpt2", route)[0]

@@ -77,7 +77,7 @@ def assemble_ledgers(outcome: Outcome) -> list[Ledger]:
     if not outcome.results[0]["has_slopes"]:
         warn(
             "The steps are unsplit: here the model's own layers give no gradients, and differences "
-            "in half precision would be wrong. For sources, run it on your own machine."
+            "are too coarse in this precision. For sources, run it on your own machine."
         )
     if any((book.error > LARGE_ERROR * max(1, np.abs(book.steps).max())).any() for book in ledgers):
         warn("Some layer's sources miss its step by over a tenth. Check the ledger's error.")

@@ -54,13 +54,18 @@ def by_differences(
         return found[method][0][0]
 
     most = network.limits["stream_bytes"] // (4 * row_bytes(network))
-    return (yield from central_differences(normed, x, x.square().mean().sqrt(), most)).T
+    found, disagreement = yield from central_differences(normed, x, x.square().mean().sqrt(), most)
+    require_derivative(
+        disagreement < LARGEST_DISAGREEMENT,
+        f"here it gives no gradients, and at this state differences disagree by {disagreement:.0%}",
+    )
+    return found.T
 
 
 def central_differences(
     function: Callable[[torch.Tensor], Work[torch.Tensor]], x: torch.Tensor, size: Any, most: int
-) -> Work[torch.Tensor]:
-    """[d, ...], of a function of points [M, d], along ``most`` coordinates at a time."""
+) -> Work[tuple[torch.Tensor, float]]:
+    """[d, ...] of a function of points [M, d], ``most`` at a time, and how the steps disagree."""
     estimates = []
     for step in STEPS:
         moves, rows = step * size * torch.eye(len(x), device=x.device), []
@@ -71,9 +76,4 @@ def central_differences(
             rows.append((plus - minus) / taken.view(-1, *[1] * (plus.dim() - 1)))
         estimates.append(torch.cat(rows))
     low, median, high = torch.stack(estimates).sort(0).values
-    disagreement = torch.minimum(median - low, high - median).norm() / median.norm()
-    require_derivative(
-        float(disagreement) < LARGEST_DISAGREEMENT,
-        f"here it gives no gradients, and at this state differences disagree by {disagreement:.0%}",
-    )
-    return median
+    return median, float(torch.minimum(median - low, high - median).norm() / median.norm())

@@ -15,7 +15,7 @@ import torch
 from ..attended import attended
 from ..checks.compare import relative_error, require_close
 from ..derivatives.copies import Weights
-from ..derivatives.differences import central_differences, has_gradients
+from ..derivatives.differences import LARGEST_DISAGREEMENT, central_differences, has_gradients
 from ..forward import Truth, wanted_pass
 from ..layers.opened import open_block
 from ..layers.routes import open_layers
@@ -161,7 +161,7 @@ def _gradients(
     return torch.stack(gradients[::-1])
 
 
-def _by_differences(path: Path) -> Work[torch.Tensor]:
+def _by_differences(path: Path) -> Work[torch.Tensor | None]:
     network, count = path.network, len(path.rows.positions)
     states = [last_rows(path.truth).take(path.truth.states[k]).cpu() for k in range(network.depth)]
     sizes = torch.stack(states).square().mean(-1).sqrt()
@@ -177,7 +177,8 @@ def _by_differences(path: Path) -> Work[torch.Tensor]:
 
     each = 2 * len(MIDPOINTS) * count * network.depth * row_bytes(network)
     origin, most = torch.zeros(network.width), network.limits["stream_bytes"] // each
-    return (yield from central_differences(values, origin, 1.0, most)).permute(1, 2, 0)
+    slopes, disagreement = yield from central_differences(values, origin, 1.0, most)
+    return slopes.permute(1, 2, 0) if disagreement < LARGEST_DISAGREEMENT else None
 
 
 def _split(
