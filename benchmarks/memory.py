@@ -3,7 +3,7 @@
 lengths   SmolLM2-135M, order 1, all layers and positions, from 128 to 1,280 tokens
 long      the same at 4,096 tokens, from layers 0, 28, 29 and 30
 stream    iter_compare over more and more prompts
-olmo      a random OLMo 3 of four layers and true width, under a server's budget
+olmo      a random OLMo 3 of two layers and true width, under a server's budget
 smollm3   one reading on SmolLM3-3B
 """
 

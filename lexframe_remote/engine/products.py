@@ -1,4 +1,8 @@
-"""A linear map by oneDNN, which on AMD's processors runs at up to twice the rate of torch's MKL."""
+"""A linear map by the quicker of torch's two libraries.
+
+On AMD's processors oneDNN runs at up to twice the rate of MKL, torch's default. On Intel's, MKL is
+the quicker by a tenth or more.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +10,12 @@ from typing import Any
 
 import torch
 
-from .torch_internals import has_onednn, onednn_product
+from .torch_internals import has_onednn, is_intel, onednn_product
 
 # With fewer rows than this, a product is quicker with the weight on the left.
 FEW_ROWS = 64
+# The same for MKL, which has a better way of its own for the fewest.
+FEW_MKL_ROWS = range(12, 49)
 # oneDNN compiles for each new size and keeps half a megabyte of it, so it sees only multiples.
 ROW_STEP, SMALL_ROW_STEP = 32, 8
 # A smaller weight saves less than the call costs.
@@ -18,10 +24,12 @@ LEAST_WEIGHTS = 2**16
 
 def linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor:
     """As ``torch.nn.functional.linear``, up to rounding."""
-    if not _suits_onednn(input, weight, bias):
+    if not _is_plain_product(input, weight, bias):
         return torch.nn.functional.linear(input, weight, bias)
     flat = input.reshape(-1, input.shape[-1])
-    if len(flat) < FEW_ROWS:
+    if is_intel():
+        out = (weight @ flat.T).T.contiguous() if len(flat) in FEW_MKL_ROWS else flat @ weight.T
+    elif len(flat) < FEW_ROWS:
         out = onednn_product(weight, padded(flat)).T[: len(flat)].contiguous()
     else:
         out = onednn_product(padded(flat), weight)[: len(flat)]
@@ -31,12 +39,12 @@ def linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor:
 def padded(x: torch.Tensor) -> torch.Tensor:
     """Rows that enter several products are padded beforehand, so that they are copied once."""
     step = ROW_STEP if len(x) > ROW_STEP else SMALL_ROW_STEP if len(x) > 1 else 1
-    missing = -len(x) % step
+    missing = 0 if is_intel() else -len(x) % step
     return torch.nn.functional.pad(x, (0, 0, 0, missing)) if missing else x.contiguous()
 
 
-def _suits_onednn(x: Any, weight: Any, bias: Any) -> bool:
-    """Its product knows no derivative of either kind, and no autocast."""
+def _is_plain_product(x: Any, weight: Any, bias: Any) -> bool:
+    """oneDNN's product knows no derivative of either kind, and no autocast."""
     if (
         weight.numel() < LEAST_WEIGHTS
         or torch.is_grad_enabled()

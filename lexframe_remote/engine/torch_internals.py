@@ -39,5 +39,10 @@ def has_onednn() -> bool:
     return bool(is_x86 and is_on and hasattr(torch.ops.mkldnn, "_linear_pointwise"))
 
 
+def is_intel() -> bool:
+    """An older torch does not say, which costs only speed."""
+    return "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+
+
 def onednn_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
