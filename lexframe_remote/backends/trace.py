@@ -17,6 +17,7 @@ from .. import engine
 from ..engine.driver import Driver
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
 from ..engine.products import linear
+from ..engine.torch_internals import is_intel
 from ..engine.types import Reply, Request
 from ..errors import LexFrameError, first_line
 from ..models.watch import evaluating
@@ -44,7 +45,7 @@ class QuickProducts(torch.overrides.TorchFunctionMode):
 
 def run_here(model: Any, request: Request) -> Reply:
     module = module_of(model)
-    gains = module.device.type == "cpu" and module.dtype == torch.float32
+    gains = module.device.type == "cpu" and module.dtype == torch.float32 and not is_intel()
     with TURN, evaluating(module), QuickProducts() if gains else nullcontext() as mode:
         return _trace(model, {**request, "after_pass": mode and mode.paused}, None)
 
