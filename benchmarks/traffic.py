@@ -29,7 +29,6 @@ OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
     "Attribution": lambda f: f.attribute(IDS),
     "Direct attribution with heads": lambda f: f.attribute(IDS, method="direct", heads=True),
     "Patching, 2 positions": lambda f: f.patch(IDS, source=SOURCE, positions=[8, -1]),
-    "Generating 5 tokens": lambda f: f.generate(IDS, max_new_tokens=5),
     "Vectors, 100 at layer 16": lambda f: f.read_vectors(
         np.ones((100, f.width)), layer=16, prompt=IDS
     ),

@@ -61,7 +61,9 @@ class Targets:
         self, x: torch.Tensor, owners: torch.Tensor, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Final states [..., d], and each one's sequence -> [...]."""
-        return self._in_chunks(x, owners, lambda *chunk: self.from_logits(*chunk, weights=weights))
+        return self._in_chunks(
+            x, owners, lambda logits, some: self.from_logits(logits, some, weights)
+        )
 
     def log_probabilities_from(self, logits: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """[n, V] -> [n], after any soft cap. A contrast is the difference of two."""

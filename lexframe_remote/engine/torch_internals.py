@@ -41,7 +41,8 @@ def has_onednn() -> bool:
 
 def is_intel() -> bool:
     """An older torch does not say, which costs only speed."""
-    return "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    can_say = hasattr(torch.cpu, "get_capabilities")
+    return can_say and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def onednn_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
