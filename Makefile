@@ -5,7 +5,13 @@ BIN := $(VENV)/bin
 SERVER := $(BIN)/python tests/ndif/ndif-cpu --env $(NDIF_ENV) --sandbox
 NDIF_TESTS := $(BIN)/python -m pytest -o addopts= tests/ndif
 
-.PHONY: demo test lint test-ndif test-ndif-families bench bench-ndif bench-first parity zoo server peer
+BIOME := npx --yes @biomejs/biome@2.6.11
+TSC := npx --yes --package typescript@7.1.2 tsc
+
+.PHONY: serve demo test test-combinations lint lint-page test-ndif test-ndif-families bench bench-ndif bench-first parity zoo server peer
+
+serve: $(VENV)/installed
+	$(BIN)/lexframe serve
 
 demo: $(VENV)/installed
 	$(BIN)/lexframe read "The Eiffel Tower is located in the city of"
@@ -13,14 +19,24 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q --numprocesses 2
 
+# Many more draws than `make test` takes, and new ones each time.
+test-combinations: $(VENV)/installed
+	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q --numprocesses 2 tests/test_combinations.py \
+	    tests/test_labels.py
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Only this needs Node. The page itself is served as it is written.
+lint-page:
+	$(BIOME) ci --error-on-warnings
+	$(TSC)
+
 # The real NDIF server, with an ordinary key. The last one has bfloat16 and a short time limit.
 test-ndif: server
-	$(SERVER) -- $(NDIF_TESTS)/test_sandbox.py
+	$(SERVER) -- $(NDIF_TESTS)/test_sandbox.py tests/ndif/test_page.py
 	$(SERVER) -- $(NDIF_TESTS)/test_general.py
 	$(SERVER) --dtype bfloat16 --timeout 25 -- $(NDIF_TESTS)/test_limits.py
 

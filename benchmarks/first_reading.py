@@ -53,7 +53,7 @@ def main(size: str, folder: str) -> None:
     # The share of the upload that these layers would have among 32.
     upload = budget.DEFAULT_UPLOAD * config.num_hidden_layers // 32
     frame = lfr.LexFrame(folder, remote=True, upload_budget=upload)
-    server = frame._subject.server
+    server = frame._backend.server
     steps = {
         "Starting the model, and the check": lambda: frame.read("a", method="logit"),
         "Calibration": lambda: frame.calibrate(sequences=128 if size == "thin" else None),

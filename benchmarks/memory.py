@@ -9,21 +9,26 @@ smollm3   one reading on SmolLM3-3B
 
 from __future__ import annotations
 
-import ctypes
 import multiprocessing
-import re
 import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from operations import Operations
-from shared import MODEL, load, open_frame, print_header, print_row, sandbox, seconds
+from shared import (
+    MODEL,
+    load,
+    open_frame,
+    print_header,
+    print_row,
+    sandbox,
+    seconds_and_peak,
+)
 from speed import matrix_rate
 
 import lexframe_remote as lfr
@@ -32,16 +37,8 @@ OLMO_3_7B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 1002
 
 
 def measure(name: str, work: Callable[[], Any]) -> Any:
-    def resident(field: str) -> int:
-        return 1024 * int(
-            re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
-        )
-
-    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would hide part of the peak
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
-    taken, result = seconds(work)
-    print_row(name, f"{taken:.1f}", f"{(resident('VmHWM') - before) / 1e9:.2f}")
+    taken, result, peak = seconds_and_peak(work)
+    print_row(name, f"{taken:.1f}", f"{peak / 1e9:.2f}")
     return taken, result
 
 
@@ -91,7 +88,7 @@ def smollm3(_: Any) -> None:
         layer: {name: np.full(shape, 0, np.float32) for name, shape in zeros.items()}
         for layer in range(1, frame.depth + 1)
     }
-    empty = lfr.Calibration(frame._subject.identity(), "float32", "none", 0, 0, frame.width)
+    empty = lfr.Calibration(frame._backend.identity(), "float32", "none", 0, 0, frame.width)
     frame.use_calibration(replace(empty, maps=maps))
     ids = frame.sequences(most=1)[0][:16]
     frame.read(ids[:2], layers=-3)

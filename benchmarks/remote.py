@@ -54,7 +54,7 @@ OPERATIONS: dict[str, tuple[Callable[[lfr.LexFrame], Any], Callable[[Any, Any], 
 def main() -> None:
     assert os.environ["NDIF_HOST"].startswith("http://127.0.0.1:"), "run it with make bench-ndif"
     hosted = lfr.LexFrame("smollm2", remote=True, progress=False)
-    server = hosted._subject.server
+    server = hosted._backend.server
     hosted.read("Warm up", method="logit")
     taken, calibration = seconds(lambda: hosted.calibrate(sequences=16, cache=False))
     local = lfr.LexFrame("smollm2", rank=calibration.rank, progress=False)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
+import re
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 import lexframe_remote as lfr
-from lexframe_remote.text.corpus import bundled_text
+from lexframe_remote.resolving.corpus import bundled_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TEST_TEXT = Path(lfr.__file__).parent / "data" / "held_out" / "prose.txt"
@@ -22,6 +26,26 @@ CALIBRATION_SEQUENCES = 32
 transformers.logging.disable_progress_bar()
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 sandbox = importlib.import_module("pretend_sandbox")
+
+
+@dataclass
+class Case:
+    """``difference`` takes our answer and the peer's, and is relative to the peer's size.
+
+    The peer is the authors' package, unless the name says otherwise.
+    """
+
+    name: str
+    ours: Callable[[], Any]
+    peers: Callable[[], Any]
+    difference: Callable[[Any, Any], float] | None
+    operations: float | None = None
+    floor: float | None = None
+    prepare: Callable[[], Any] = lambda: None  # before each turn, and not timed
+
+
+def relative(ours: Any, peers: Any) -> float:
+    return float(np.abs(ours - peers).mean() / np.abs(peers).mean())
 
 
 def load(name: str = MODEL, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Any:
@@ -64,6 +88,19 @@ def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - began, result
+
+
+def seconds_and_peak(work: Callable[[], Any]) -> tuple[float, Any, int]:
+    """With the most bytes that the process gained meanwhile. Needs Linux."""
+
+    def resident(field: str) -> int:
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", status)[0])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would hide part of the peak
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    return *seconds(work), resident("VmHWM") - before
 
 
 def print_row(*cells: Any) -> None:

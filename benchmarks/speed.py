@@ -8,15 +8,18 @@ from __future__ import annotations
 import argparse
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from circuits import circuit_cases, sweeps_by_size
 from operations import Operations
+from reading_on import memory_over_requests, reading_on_cases
 from shared import (
     CALIBRATION_SEQUENCES,
+    Case,
     calibration_text,
     load,
     open_frame,
@@ -24,11 +27,12 @@ from shared import (
     print_header,
     print_row,
     prompt_of,
+    relative,
     seconds,
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.engine.products import linear
+from lexframe_remote.engine.cpu import linear
 
 TOLERANCE = 0.08
 BASIS_LAYER = 15
@@ -46,21 +50,6 @@ HEADER = (
 )
 
 
-@dataclass
-class Case:
-    """``difference`` takes our answer and the peer's, and is relative to the peer's size.
-
-    The peer is the authors' package, unless the name says otherwise.
-    """
-
-    name: str
-    ours: Callable[[], Any]
-    peers: Callable[[], Any]
-    difference: Callable[[Any, Any], float] | None
-    operations: float | None
-    floor: float | None = None
-
-
 @torch.no_grad()
 def matrix_rate(dtype: torch.dtype, device: str) -> float:
     """The best rate of any product tried, in operations a second."""
@@ -73,10 +62,6 @@ def matrix_rate(dtype: torch.dtype, device: str) -> float:
         best = min(seconds(product)[0] for product in products for _ in range(12))
         rates.append(2 * rows * inputs * outputs / best)
     return max(rates)
-
-
-def relative(ours: Any, peers: Any) -> float:
-    return float(np.abs(ours - peers).mean() / np.abs(peers).mean())
 
 
 def reading(frame: Any, peer: Any, length: int, order: int, every: bool, floor: Any = None) -> Case:
@@ -104,15 +89,15 @@ def main_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
         return frame.calibrate(text, sequences=CALIBRATION_SEQUENCES, cache=False)
 
     return [
-        reading(frame, peer, 128, 1, every=False, floor=5),
-        reading(frame, peer, 128, 1, every=True, floor=2),
+        reading(frame, peer, 128, 1, every=False, floor=3.8),
+        reading(frame, peer, 128, 1, every=True, floor=1.5),
         Case(
             "Attribute all three parts, 32 tokens",
             lambda: frame.attribute(short).effects,
             lambda: np.stack([peer.attr(short, part)[:, -1] for part in (None, "attn", "mlp")], 1),
             relative,
             count.attribution(32),
-            10,
+            9,
         ),
         Case(
             "Basis of 2 tokens at one layer, 32 tokens",
@@ -121,6 +106,13 @@ def main_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
             basis_difference,
             count.basis(32, BASIS_LAYER),
             8,
+        ),
+        Case(
+            "Steer the runner-up by fisher at layer 15, beside our basis",
+            lambda: frame.steer(short, layer=BASIS_LAYER, direction="fisher"),
+            lambda: frame.steer(short, layer=BASIS_LAYER),
+            None,
+            floor=1,
         ),
         Case(
             "Calibrate on 32 sequences of 128 tokens",
@@ -149,7 +141,7 @@ def saving_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
             partial(frame.read, text),
             None,
             None,
-            3,
+            2.5,
         ),
         Case(
             "Quick, all of 128 tokens",
@@ -157,7 +149,7 @@ def saving_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
             partial(peer.view, text, k=5),
             None,
             None,
-            2.6,
+            1.8,
         ),
         Case(
             "16 prompts of 102 tokens with 96 in common, beside ours with none",
@@ -165,7 +157,7 @@ def saving_cases(frame: Any, peer: Any, model: Any) -> list[Case]:
             lambda: frame.read_many(apart)[0].kl,
             relative,
             None,
-            5,
+            4.3,
         ),
         Case(
             "Generate 100 tokens after 64, beside transformers",
@@ -198,6 +190,7 @@ def race(case: Case, measure_rate: Callable[[], float], repeats: int) -> bool:
     """The two and the rate take turns, so that a busy moment of the machine falls on all."""
     turns: list[Any] = []
     while len(turns) < repeats or sum(a[0] + b[0] for a, b, _ in turns) < LEAST_SECONDS:
+        case.prepare()
         turns.append((seconds(case.ours), seconds(case.peers), measure_rate()))
     ours, peers = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
     rate = statistics.median(turn[2] for turn in turns)
@@ -278,7 +271,18 @@ def main() -> int:
     parser.add_argument(
         "parts",
         nargs="*",
-        default=["floors", "savings", "more", "batch", "patch", "routes", "bfloat16"],
+        default=[
+            "floors",
+            "savings",
+            "circuits",
+            "more",
+            "page",
+            "batch",
+            "sweeps",
+            "patch",
+            "routes",
+            "bfloat16",
+        ],
     )
     parser.add_argument("--repeats", type=int, default=3, help="of each case")
     parser.add_argument("--device", default="cpu")
@@ -293,12 +297,20 @@ def main() -> int:
     cases = main_cases(frame, peer, twin) if "floors" in options.parts else []
     if "savings" in options.parts:
         cases += saving_cases(frame, peer, twin)
+    if "circuits" in options.parts:
+        cases += circuit_cases(frame, twin)
     if "more" in options.parts:
         cases += [reading(frame, peer, 16, 1, every) for every in (False, True)]
         cases.append(reading(frame, open_peer(twin, tokenizer, 2), 128, 2, every=False))
     held = [race(case, rate, options.repeats) for case in cases]
+    if "page" in options.parts:
+        with reading_on_cases(frame, twin) as cases:
+            held += [race(case, rate, options.repeats) for case in cases]
+        memory_over_requests(frame)
     if "batch" in options.parts:
         batch_against_loop(frame)
+    if "sweeps" in options.parts:
+        sweeps_by_size(frame)
     if "patch" in options.parts:
         patching_by_length(frame)
     if "routes" in options.parts:

@@ -7,7 +7,9 @@ degree in the width, which is then read off at the true one.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,10 +17,19 @@ import transformers
 from shared import MODEL, print_header, print_row, sandbox
 
 import lexframe_remote as lfr
-from lexframe_remote.support.methods import BROADCAST, CARRIER, Carrier
+from lexframe_remote.engine.steering import search
+from lexframe_remote.methods import BROADCAST, CARRIER, CarrierText
 
 HEAD_WIDTHS, TRUE_HEAD_WIDTH = (2, 4, 6), 128
 IDS, SOURCE = list(range(10, 42)), list(range(50, 82))
+
+
+def steer_in_rounds(rounds: int, frame: lfr.LexFrame) -> None:
+    """A thin random model is near every goal, so the number of rounds is forced."""
+    with mock.patch.multiple(search, MOST_ROUNDS=rounds, STRIDE=1e-3, SMALL_GAP=1e-9):
+        assert frame.steer(IDS, layer=24, direction="fisher").rounds == rounds
+
+
 OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
     "Reading: logit lens, orders 0 and 1": lambda f: f.compare(IDS),
     "The same at all positions": lambda f: f.compare(IDS, positions="all"),
@@ -32,13 +43,21 @@ OPERATIONS: dict[str, Callable[[lfr.LexFrame], Any]] = {
     "Vectors, 100 at layer 16": lambda f: f.read_vectors(
         np.ones((100, f.width)), layer=16, prompt=IDS
     ),
+    "A sweep of 32 windows of 5 MLPs": lambda f: f.sweep(
+        IDS, {k: lfr.Ablate(list(range(max(1, k - 4), k + 1)), "mlp") for k in range(1, 33)}
+    ),
+    "Paths to three queries of blocks 23 and 24": lambda f: f.paths(
+        IDS, source=SOURCE, to=["23.1.q", "23.4.q", "24.0.q"]
+    ),
     "Ledger": lambda f: f.ledger(IDS),
     "Basis or steering at layer 24": lambda f: f.basis(IDS, [5, 6], layers=24),
     "The same at order 0": lambda f: f.basis(IDS, [5, 6], layers=24, order=0),
+    "Fisher at layer 24, one round": partial(steer_in_rounds, 1),
+    "Fisher at layer 24, six rounds": partial(steer_in_rounds, 6),
 }
 
 
-def carrier_ids(frame: lfr.LexFrame, carrier: Carrier) -> list[int]:
+def carrier_ids(frame: lfr.LexFrame, carrier: CarrierText) -> list[int]:
     """As many as the default text has, within a thin model's vocabulary."""
     return IDS[: len(frame.tokenizer(carrier.text).input_ids)]
 
@@ -60,8 +79,8 @@ def count(head_width: int, route: str) -> dict[str, tuple[int, int]]:
     )
     frame.calibrate(torch.randint(10, 1000, (8, 64)), cache=False)
     counts = {}
-    # The last three need derivatives, which the general route lacks on a bfloat16 server.
-    for name, work in list(OPERATIONS.items())[: None if route == "opened" else -3]:
+    # The last five need derivatives, which the general route lacks on a bfloat16 server.
+    for name, work in list(OPERATIONS.items())[: None if route == "opened" else -5]:
         with sandbox.sandboxed() as traffic:
             work(frame)
         counts[name] = (traffic.calls, traffic.bytes // 2)  # counted in float32

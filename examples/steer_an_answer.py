@@ -6,8 +6,8 @@ frame = lfr.LexFrame("smollm2")
 prompt = "The Eiffel Tower is located in the city of"
 print("unsteered:", repr(frame.generate(prompt, max_new_tokens=12).text))
 
-for direction in ("readout", "basis"):
-    steered = frame.steer(prompt, toward=" London", layer=24, direction=direction)
+for direction in ("fisher", "readout", "basis"):
+    steered = frame.steer(prompt, toward=" London", layer=24, direction=direction, margin=0.1)
     if not steered.flipped:
         print(f"{direction}: no step up to |x| flips the answer")
         continue

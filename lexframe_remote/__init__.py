@@ -11,53 +11,62 @@ Names are imported on first use, so that the command's help needs no torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError, LexFrameError, LexFrameWarning, RemoteError
+from .context import Context
+from .errors import InputError, LexFrameError, LexFrameWarning, RemoteError, Stopped
 from .version import VERSION as __version__
 
 if TYPE_CHECKING:
     from . import studies
+    from .datasets.prompt_files import read_prompts
+    from .dictionaries.files import Vectors, load_vectors
+    from .edits import Ablate, Add, Contrast, Keep, Mask, Noise, Patch, Remove, Swap
     from .fitting.calibration import Calibration
     from .fitting.lens import Lens
     from .frame import LexFrame
     from .models.structure import Structure
     from .operations.jobs import Job
+    from .operations.reader import Reader
     from .results import load
     from .results.base import Info
-    from .results.interventions import Attribution, Generation, Patching, Steering
+    from .results.circuits import Attention, Paths, Sweep
+    from .results.interventions import Attribution, Generation, Patching
     from .results.ledger import Ledger
     from .results.readings import Comparison, Reading
     from .results.score import Score
+    from .results.steering import Steering
     from .results.study import Study
-    from .results.summary import Summary, summarise
+    from .results.summarising import summarise
+    from .results.summary import Summary
     from .results.vectors import Directions, VectorReading
     from .support.selection import block
     from .text.answers import Answer
-    from .text.edits import Ablate, Add, Contrast, Patch, Remove, Swap
-    from .text.inputs.prompt_files import read_prompts
-    from .text.places import At
+    from .text.positions import At
     from .text.prompts import Prompt
-    from .text.token_sets import AnyOf, Word
-    from .text.vector_files import Vectors, load_vectors
+    from .text.targets import AnyOf, Word
 
 _MODULES = {
     "text.answers": ["Answer"],
     "fitting.calibration": ["Calibration"],
-    "text.edits": ["Ablate", "Add", "Contrast", "Patch", "Remove", "Swap"],
-    "text.places": ["At"],
-    "text.token_sets": ["AnyOf", "Word"],
+    "edits": ["Ablate", "Add", "Contrast", "Keep", "Mask", "Noise", "Patch", "Remove", "Swap"],
+    "results.circuits": ["Attention", "Paths", "Sweep"],
+    "text.positions": ["At"],
+    "text.targets": ["AnyOf", "Word"],
     "results.ledger": ["Ledger"],
-    "text.vector_files": ["Vectors", "load_vectors"],
+    "dictionaries.files": ["Vectors", "load_vectors"],
     "results.score": ["Score"],
-    "results.summary": ["Summary", "summarise"],
+    "results.summary": ["Summary"],
+    "results.summarising": ["summarise"],
     "models.structure": ["Structure"],
     "frame": ["LexFrame"],
-    "text.inputs.prompt_files": ["read_prompts"],
+    "datasets.prompt_files": ["read_prompts"],
     "operations.jobs": ["Job"],
     "fitting.lens": ["Lens"],
     "text.prompts": ["Prompt"],
     "results.base": ["Info"],
     "results": ["load"],
-    "results.interventions": ["Attribution", "Generation", "Patching", "Steering"],
+    "results.interventions": ["Attribution", "Generation", "Patching"],
+    "results.steering": ["Steering"],
+    "operations.reader": ["Reader"],
     "results.readings": ["Comparison", "Reading"],
     "results.study": ["Study"],
     "results.vectors": ["Directions", "VectorReading"],
@@ -70,32 +79,41 @@ __all__ = [
     "Answer",
     "AnyOf",
     "At",
+    "Attention",
     "Attribution",
     "Calibration",
     "Comparison",
+    "Context",
     "Contrast",
     "Directions",
     "Generation",
     "Info",
     "InputError",
     "Job",
+    "Keep",
     "Ledger",
     "Lens",
     "LexFrame",
     "LexFrameError",
     "LexFrameWarning",
+    "Mask",
+    "Noise",
     "Patch",
     "Patching",
+    "Paths",
     "Prompt",
+    "Reader",
     "Reading",
     "RemoteError",
     "Remove",
     "Score",
     "Steering",
+    "Stopped",
     "Structure",
     "Study",
     "Summary",
     "Swap",
+    "Sweep",
     "VectorReading",
     "Vectors",
     "Word",

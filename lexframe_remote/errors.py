@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
-import sys
-import warnings
 from types import ModuleType
 
 
@@ -17,31 +14,38 @@ class InputError(LexFrameError, ValueError):
     """An argument or a file that cannot be used."""
 
 
+class UnknownOption(InputError, TypeError):
+    """A keyword that a call does not have."""
+
+
 class RemoteError(LexFrameError):
     """A failure of an NDIF server, or on the way to it.
 
     ``job_id`` is set where the server may still finish the job, and ``time_limit`` (seconds)
-    where it stopped the job for running too long.
+    where it stopped the job for running too long. ``retry_after`` (seconds) is set where the
+    account's quota of runtime is spent.
     """
 
     def __init__(
-        self, message: str, *, job_id: str | None = None, time_limit: float | None = None
+        self,
+        message: str,
+        *,
+        job_id: str | None = None,
+        time_limit: float | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.job_id = job_id
         self.time_limit = time_limit
+        self.retry_after = retry_after
+
+
+class Stopped(LexFrameError):
+    """A call whose ``Context`` was stopped."""
 
 
 class LexFrameWarning(UserWarning):
     """The result stands, but may not mean what the caller thinks."""
-
-
-def warn(message: str) -> None:
-    """Warn at the caller's own line, however deep in this package the cause was found."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, LexFrameWarning, stacklevel=level)
 
 
 def first_line(error: BaseException) -> str:

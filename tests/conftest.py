@@ -8,10 +8,12 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import functools
 import shlex
+import shutil
 
 import pytest
 import torch
 from hypothesis import settings
+from live_page import browsing
 from tiny_models import FAMILIES, random_sequences, save_tiny, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
@@ -21,12 +23,24 @@ from lexframe_remote_cli.main import app
 assert os.environ["NDIF_HOST"].startswith("http://127.0.0.1:")
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+settings.register_profile("long", deadline=None, database=None, max_examples=1500)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_home(tmp_path_factory):
-    os.environ["LEXFRAME_HOME"] = str(tmp_path_factory.mktemp("home"))
+    path = tmp_path_factory.mktemp("home")
+    os.environ["LEXFRAME_HOME"] = str(path)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def only_calibrations_outlive_a_test(shared_home):
+    """A cached lens is used unasked and a run resumes, so either would change a later test."""
+    yield
+    for kept in shared_home.iterdir():
+        if kept.name != "calibrations":
+            shutil.rmtree(kept)
 
 
 @pytest.fixture
@@ -83,3 +97,9 @@ def lexframe(tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def page(tmp_path_factory):
+    with browsing(tmp_path_factory.mktemp("browser")) as page:
+        yield page

@@ -10,7 +10,7 @@ import shlex
 from pathlib import Path
 
 import typer
-from tiny_models import save_tiny
+from tiny_models import save_tiny, tiny_tokenizer
 
 from lexframe_remote.models.aliases import ALIASES
 from lexframe_remote_cli.main import app
@@ -21,8 +21,12 @@ BLOCK = re.compile(r"(?:<!-- (long|remote) -->\n)?```(sh|python)\n(.*?)```", re.
 
 
 def stand_in_model(folder):
-    """As deep as SmolLM2-135M, so that the manual's layers exist."""
-    return save_tiny(folder, "llama", num_hidden_layers=30)
+    """As deep as SmolLM2-135M, so that the manual's layers exist. Each name is one token."""
+    save_tiny(folder, "llama", num_hidden_layers=30)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([" Alice", " Tom", " Emma", " Paul", " Kate", " James", " Anna", " Peter"])
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def prepare(model, monkeypatch):

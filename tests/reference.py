@@ -91,10 +91,11 @@ def run(model, ids, hooks=()):
     return torch.stack(states), logits
 
 
-def seen(model, ids, module):
+def seen(model, ids, module, hooks=()):
     """A module's input and output."""
     found = []
-    run(model, ids, [on_output(module, lambda *pair: found.extend(each.clone() for each in pair))])
+    watch = on_output(module, lambda *pair: found.extend(each.clone() for each in pair))
+    run(model, ids, [*hooks, watch])
     return found
 
 
@@ -117,14 +118,14 @@ def coefficients(model, x):
     return logits - logits.mean(-1, keepdim=True)
 
 
-def write(model, ids, layer, part, head=None):
+def write(model, ids, layer, part, head=None, hooks=()):
     """[position, d]"""
     if part == "layer":
-        return write(model, ids, layer, "attention") + write(model, ids, layer, "mlp")
+        return sum(write(model, ids, layer, each, None, hooks) for each in ("attention", "mlp"))
     if head is None:
-        return seen(model, ids, writer(model, layer, part))[1][0]
+        return seen(model, ids, writer(model, layer, part), hooks)[1][0]
     output = projection(model, layer)
-    mixed, whole = (each[0] for each in seen(model, ids, output))
+    mixed, whole = (each[0] for each in seen(model, ids, output, hooks))
     alone = torch.zeros_like(mixed).unflatten(-1, (model.config.num_attention_heads, -1))
     alone[:, head] = mixed.view_as(alone)[:, head]
     share, norm = output(alone.flatten(1)) - output(0 * mixed), writer(model, layer, "attention")

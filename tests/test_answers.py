@@ -99,7 +99,7 @@ def test_a_token_without_its_likelier_space_warns_once(name):
     model.lm_head.bias.data[tokenizer.convert_tokens_to_ids(["ĠParis", "Rome"])] = 12
     model.lm_head.bias.data[9] = 20
     frame = lfr.LexFrame(model, tokenizer=tokenizer)
-    frame._subject.vocabulary.single = lambda text: tokenizer.vocab.get(text.replace(" ", "Ġ"))
+    frame._backend.vocabulary.single = lambda text: tokenizer.vocab.get(text.replace(" ", "Ġ"))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         CALLS[name](frame, "city of", "Rome")

@@ -12,6 +12,7 @@ import zoo
 from any_model import tiny_any
 from conftest import calibrated
 from numpy.testing import assert_allclose
+from pretend_sandbox import sandboxed
 from reference import on_output, on_state, whole_distribution
 from test_edits import shifted
 from tiny_models import (
@@ -26,8 +27,7 @@ from tiny_models import (
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.engine.derivatives import jacobian
-from lexframe_remote.engine.layers.mixing import Mixer
+from lexframe_remote.engine.routes.mixing import Mixer
 from lexframe_remote.models.families import TESTED_TYPES
 
 IDS, SOURCE = random_ids(9), random_ids(9, seed=1)
@@ -122,16 +122,16 @@ def test_interventions_equal_hooks(kind):
 
 
 @pytest.mark.parametrize("kind", ["gemma4_text", "qwen3_5_text", "gpt_oss", "olmo_hybrid"])
-def test_readouts_equal_autograd_with_gradients_or_without(kind, monkeypatch):
+def test_readouts_equal_autograd_with_gradients_or_without(kind):
     frame, model = calibrated_any(kind)
     states = reference.run(model, IDS)[0][:, 0]
     moved = states[1].clone().requires_grad_()
     final = reference.transport(model, states, 1, 1, frame.calibration, moved, IDS)[-1]
     expected = torch.autograd.grad(reference.coefficients(model, final)[5], moved)[0][-1]
     assert_allclose(frame.readout(IDS, [5], layers=1).vectors[0, 0], expected, atol=1e-4)
-    monkeypatch.setattr(jacobian, "has_gradients", lambda _: False)
-    found = frame.readout(IDS, [5], layers=1)
-    assert found.info.derivatives.startswith("autograd and central differences")
+    with sandboxed():
+        found = frame.readout(IDS, [5], layers=1)
+    assert found.info.derivatives == "central differences"
     assert np.linalg.norm(found.vectors[0, 0] - expected.numpy()) < 0.01 * expected.norm()
 
 
@@ -140,7 +140,7 @@ def test_a_mixer_that_counts_positions_itself_is_caught_past_the_check():
     model, ids = tiny_any("llama4_text", floor_scale=40, attn_scale=3.0), random_ids(30)
     frame = frame_of(model)
     found = frame.read(ids, order="inf", positions="all", layers=0)
-    assert frame._subject.checked["layers"][1]["side_by_side"] and found.kl.max() < 1e-6
+    assert frame._backend.checked["layers"][1]["side_by_side"] and found.kl.max() < 1e-6
 
 
 def test_attention_goes_side_by_side(monkeypatch):

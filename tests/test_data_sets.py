@@ -13,7 +13,7 @@ from test_large_models import opaque_frame
 from tiny_models import DEPTH, random_ids
 
 import lexframe_remote as lfr
-from lexframe_remote.backends.local import LocalSubject
+from lexframe_remote.backends.local import LocalBackend
 
 TARGETS = [None, 7, lfr.Contrast(8, 9), lfr.AnyOf([5, 6, 7]), lfr.Contrast(lfr.AnyOf([3, 4]), 9)]
 PAIRS = [
@@ -54,8 +54,8 @@ def test_in_a_sandbox_too():
 
 
 def test_a_batch_shares_its_passes(frame, monkeypatch):
-    tasks, run = [], LocalSubject.run
-    monkeypatch.setattr(LocalSubject, "run", lambda *given: tasks.extend(given[1]) or run(*given))
+    tasks, run = [], LocalBackend.run
+    monkeypatch.setattr(LocalBackend, "run", lambda *given: tasks.extend(given[1]) or run(*given))
     frame.attribute_many(PAIRS * 4), frame.patch_many(PAIRS * 4)
     assert len(tasks) == 2
 
@@ -64,7 +64,8 @@ def test_pairs_of_other_lengths_are_aligned(frame, model):
     prompt, source = "ab the Paris is", "abxyz is"
     found = frame.patch(prompt, source=source, target=7, layers=[2])
     assert found.alignment == "common start and end"
-    assert found.source_positions.tolist() == [0, 1, -1, -1, 5]
+    assert found.to_json()["source_positions"] == [0, 1, None, None, 5]
+    assert np.isnan(found.source_positions).tolist() == [False, False, True, True, False]
     assert np.isnan(found.effects[0]).tolist() == [False, False, True, True, False]
 
     named = frame.patch(prompt, source=source, target=7, layers=[2], positions=lfr.At("the Paris"))

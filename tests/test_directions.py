@@ -6,25 +6,27 @@ import reference
 import torch
 from conftest import calibrated
 from numpy.testing import assert_allclose, assert_array_equal
+from pretend_sandbox import sandboxed
 from scipy.sparse.linalg import lsmr
 from test_edits import shifted
 from tiny_models import DEPTH, WIDTH, random_ids, random_sequences, tiny_model, tiny_tokenizer
 
 import lexframe_remote as lfr
-from lexframe_remote.engine.derivatives import copies as weights
-from lexframe_remote.engine.derivatives import solvers, vocabulary
+from lexframe_remote.engine.derivatives import copies, solvers, vocabulary
 
 IDS, TOKENS = random_ids(8), [5, 60, 200]
 
 
-def jacobian(frame, model, layer, order, position=-1):
+def jacobian(frame, model, layer, order, position=-1, head=None):
+    """Of the normed last state, or of its products with the rows of ``head``."""
     states = reference.run(model, IDS)[0][:, 0]
     moved = states[layer].clone().requires_grad_()
     final = reference.transport(
         model, states, layer, order, order != "inf" and frame.calibration, moved
     )
     normed = reference.final_norm(model)(final[position])
-    rows = [torch.autograd.grad(each, moved, retain_graph=True)[0][position] for each in normed]
+    outputs = normed if head is None else torch.from_numpy(head) @ normed.double()
+    rows = [torch.autograd.grad(each, moved, retain_graph=True)[0][position] for each in outputs]
     return torch.stack(rows).double().numpy()
 
 
@@ -37,7 +39,7 @@ def test_readouts_equal_autograd(each_family, order, position):
     frame, model = each_family
     centred = (unembedding(model) - unembedding(model).mean(0))[TOKENS]
     found = frame.readout(IDS, TOKENS, layers=[DEPTH, 1], order=order, position=position)
-    expected = [centred @ jacobian(frame, model, layer, order, position) for layer in (DEPTH, 1)]
+    expected = [jacobian(frame, model, layer, order, position, centred) for layer in (DEPTH, 1)]
     assert_allclose(found.vectors, expected, atol=1e-4, rtol=1e-3)
     assert found.info.derivatives == "autograd"
 
@@ -84,10 +86,10 @@ def test_the_lsmr_basis_equals_scipy_and_the_gram_matrix_is_made_once(frame, mod
 
 
 def test_a_wrong_jacobian_of_the_experts_is_refused(monkeypatch):
-    usual = weights.Weights._expert_jacobian
-    monkeypatch.setattr(weights.Weights, "_expert_jacobian", lambda *given: usual(*given).T)
-    with pytest.raises(lfr.LexFrameError, match="derivative of its experts"):
-        calibrated("mixtral")[0].readout(IDS, TOKENS, layers=[1])
+    usual, frame = copies.Copier._expert_jacobian, calibrated("mixtral")[0]
+    monkeypatch.setattr(copies.Copier, "_expert_jacobian", lambda *given: usual(*given).T)
+    with sandboxed(), pytest.raises(lfr.LexFrameError, match="derivative of its experts"):
+        frame.readout(IDS, TOKENS, layers=[1])
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -1,5 +1,6 @@
 """Every edit against the same change made with PyTorch hooks."""
 
+import functools
 import itertools
 import traceback
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from conftest import calibrated
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import on_output, on_state, write, writer
 from tiny_models import DEPTH, VOCABULARY, WIDTH, random_ids
@@ -211,3 +213,70 @@ def test_a_generations_own_edits_act_once(frame, tmp_path):
     assert frame.read(found, edits=[*edits, other]).info.edits == (*found.info.edits, repr(other))
     by_function = frame.generate(IDS, edits=[silence], max_new_tokens=2)
     assert frame.read(by_function, edits=[silence]).info.edits == ("function silence",)
+
+
+def test_a_sweep_of_edits_over_one_prompt_equals_a_loop(frame):
+    prompts = [lfr.Prompt(random_ids(20), edits=[lfr.Ablate(k, "mlp")]) for k in range(1, 5)]
+    for prompt, reading in zip(prompts, frame.read_many(prompts, layers=4), strict=True):
+        assert_allclose(reading.probs, frame.read(prompt, layers=4).probs, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        lambda v: [lfr.Add([3, 1], v, position=[1, 0])],
+        lambda v: [lfr.Add(3, v, position="0:2"), lfr.Add("b0", v, position=[0, 1])],
+    ],
+)
+def test_a_carried_edit_acts_once_in_whatever_order_it_is_named(frame, again):
+    vector = np.ones(WIDTH)
+    reply = frame.generate(
+        "abc", edits=[lfr.Add([1, 3], vector, position=[0, 1])], max_new_tokens=2
+    )
+    assert_allclose(frame.read(reply, edits=again(vector)).probs, frame.read(reply).probs)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        functools.partial(lfr.Ablate, 3, "mlp", mean=["abc", "de"]),
+        functools.partial(lfr.Patch, 3, "abc"),
+    ],
+)
+def test_generated_is_not_all_on_a_prompt_of_one_token(frame, edit):
+    assert_allclose(*(frame.read("a", edits=[edit(position=at)]).probs for at in ("generated", -1)))
+
+
+def test_a_mean_is_each_positions_own_or_pooled(frame, model):
+    ids, mean = random_ids(5), [random_ids(5, 1), random_ids(5, 2)]
+    writes = torch.stack([reference.write(model, each, 2, "mlp") for each in mean])
+
+    def read(**how):
+        return frame.read(
+            ids, edits=[lfr.Ablate(2, "mlp", mean=mean, position="all", **how)]
+        ).output_probs[0]
+
+    for pool, value in ((False, writes.mean(0)), (True, writes.mean((0, 1)).expand(5, -1))):
+        hook = reference.on_output(
+            reference.writer(model, 2, "mlp"), lambda *_, value=value: value[None]
+        )
+        assert_allclose(
+            read(pool=pool),
+            reference.run(model, ids, [hook])[1][0, -1].softmax(-1).topk(5).values,
+            atol=1e-6,
+        )
+    with pytest.warns(lfr.LexFrameWarning, match="pool=False"):
+        assert_allclose(read(), read(pool=True))
+    mean[0] = mean[0][:3]
+    with pytest.raises(lfr.InputError, match="Position 3 has no mean"):
+        read(pool=False)
+
+
+def test_sources_are_told_apart_where_a_token_repeats():
+    opened, general = (calibrated("olmo3", route)[0] for route in ("auto", "general"))
+    edits = [lfr.Ablate(1, "attention", sources=0, position="all")]
+    assert_allclose(
+        *(f.read("aa b", positions="all", edits=edits).output_probs for f in (general, opened)),
+        atol=1e-5,
+    )
+    assert_allclose(general.ledger("aaa").sources, opened.ledger("aaa").sources, atol=1e-4)

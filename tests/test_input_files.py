@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lexframe_remote as lfr
-from lexframe_remote.text.inputs import decoding
-from lexframe_remote.text.inputs.prompt_files import read_corpus
+from lexframe_remote.datasets import decoding
+from lexframe_remote.datasets.prompt_files import read_corpus
 
 PROMPTS = [" Café, “déjà”  vu; ", 'She said "no"']
 SAMPLES = {

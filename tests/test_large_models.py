@@ -62,6 +62,8 @@ def test_a_sandbox_touches_no_output_within_a_layer(family):
 def test_order_0_probes_no_attention():
     frame, traffic_of = opaque_frame("llama"), {}
     frame.calibrate(random_sequences(), cache=False)
+    with sandboxed():
+        frame.readout(IDS[:2], [5], layers=-1)  # the first use checks the derivatives
     for order in (0, 1):
         with sandboxed() as traffic_of[order]:
             frame.readout(IDS[:2], [5], layers=0, order=order)
@@ -76,7 +78,7 @@ def pretend_server(monkeypatch):
     def serve(folder, limit=np.inf):
         model, jobs = lfr.LexFrame(folder).model, []
 
-        def execute(subject, request, title=""):
+        def execute(backend, request, title=""):
             with sandboxed() as traffic:
                 for _, arguments in request["programs"]:
                     if "clock" in arguments:
@@ -86,8 +88,8 @@ def pretend_server(monkeypatch):
             jobs[-1]["seconds"] = traffic.bytes
             return reply
 
-        monkeypatch.setattr(hosted.RemoteSubject, "execute", execute)
-        monkeypatch.setattr(hosted.RemoteSubject, "time_limit", lambda _: limit)
+        monkeypatch.setattr(hosted.RemoteBackend, "execute", execute)
+        monkeypatch.setattr(hosted.RemoteBackend, "time_limit", lambda _: limit)
         monkeypatch.setattr(sweeps, "FIRST_JOB_SECONDS", limit / 4)
         return jobs
 
@@ -164,7 +166,7 @@ plain = lfr.LexFrame(sys.argv[1])
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], tp_plan="auto")
 for work in (
     lambda: lfr.LexFrame(model, tokenizer=plain.tokenizer),
-    lambda: trace.run_here(nnsight.NNsight(model), plain._subject.request([])),
+    lambda: trace.run_here(nnsight.NNsight(model), plain._backend.request([])),
 ):
     try:
         work()

@@ -14,8 +14,8 @@ from lexframe_remote.engine import nnsight_internals, torch_internals
 PACKAGE = Path(lfr.__file__).parent
 ENGINE = sorted((PACKAGE / "engine").rglob("*.py"))
 # Each may import only from those before it.
-STAGES = "version errors engine support text results views models backends fitting operations frame"
-STAGES += " studies"
+STAGES = """version errors context engine support methods text edits datasets dictionaries results
+views models backends resolving fitting operations frame studies"""
 
 
 def imports(path):

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny_models import DEPTH, VOCABULARY, WIDTH, random_ids, random_sequences
 
 import lexframe_remote as lfr
-from lexframe_remote.backends.local import LocalSubject
+from lexframe_remote.backends.local import LocalBackend
 from lexframe_remote.fitting import tuning
 
 IDS = random_ids(6)
@@ -116,7 +116,7 @@ def test_a_file_saved_on_a_gpu_opens_on_a_cpu(tmp_path, monkeypatch):
 def test_the_tuned_lenss_steps_equal_adam_with_autograd(frame, model, home):
     sequences = random_sequences(2)
     found = frame.fit_lens("tuned", sequences, layers=[2], steps=3)
-    state = tuning._start(frame._subject, sequences.tolist(), [2])
+    state = tuning._start(frame._backend, sequences.tolist(), [2])
     optimiser = torch.optim.Adam(
         [state[name].requires_grad_() for name in ("2.matrix", "2.bias")], betas=(0.9, 0.99)
     )
@@ -159,7 +159,7 @@ def test_training_lowers_the_kl_on_other_text(frame, home):
 def test_an_interrupted_fit_resumes_to_the_same_lens(frame, kind, options, home, monkeypatch):
     whole = frame.fit_lens(kind, random_sequences(5), **options)
     shutil.rmtree(home)
-    usual, calls = LocalSubject.run, []
+    usual, calls = LocalBackend.run, []
 
     def counted(*arguments):
         calls.append(1)
@@ -167,7 +167,7 @@ def test_an_interrupted_fit_resumes_to_the_same_lens(frame, kind, options, home,
             raise KeyboardInterrupt
         return usual(*arguments)
 
-    monkeypatch.setattr(LocalSubject, "run", counted)
+    monkeypatch.setattr(LocalBackend, "run", counted)
     monkeypatch.setattr(tuning, "SECONDS_BETWEEN_SAVES", 0)
     with pytest.raises(KeyboardInterrupt):
         frame.fit_lens(kind, random_sequences(5), **options)
@@ -175,7 +175,8 @@ def test_an_interrupted_fit_resumes_to_the_same_lens(frame, kind, options, home,
         frame.fit_lens(kind, random_sequences(5), **options).maps[2]["matrix"],
         whole.maps[2]["matrix"],
     )
-    assert len(calls) == 1 + {"jacobian": 5, "tuned": 7}[kind]
+    checks, interrupted_run = 2, 1
+    assert len(calls) == checks + interrupted_run + {"jacobian": 5, "tuned": 7}[kind]
 
 
 def test_the_command_fits_and_then_reads(lexframe, folder, home):

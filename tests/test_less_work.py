@@ -23,9 +23,9 @@ from tiny_models import (
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.backends.local import LocalSubject
-from lexframe_remote.engine import recurrence
+from lexframe_remote.backends.local import LocalBackend
 from lexframe_remote.engine.driver import Driver
+from lexframe_remote.engine.transport import recurrence
 from lexframe_remote.operations import reading as reading_operation
 
 IDS, OTHER = random_ids(27), random_ids(27, seed=1)
@@ -222,7 +222,7 @@ def test_a_common_start_runs_once_unless_an_edit_makes_it_differ(frame):
 def test_generation_over_a_cache_is_that_without(name, edits):
     edits = [*edits, lfr.Add(2, VECTORS[2], position=[11, 14])]
     frame, how = frame_of(name), {"edits": edits, "max_new_tokens": 7, "temperature": 1, "seed": 0}
-    with mock.patch.object(LocalSubject, "cache_name", lambda _: None):
+    with mock.patch.object(LocalBackend, "cache_name", lambda _: None):
         expected = frame.generate(IDS[:12], **how).ids
     assert frame.generate(IDS[:12], **how).ids.tolist() == expected.tolist()
 
@@ -245,4 +245,4 @@ def test_a_cache_is_used_only_where_it_gives_the_plain_pass(kind, is_used):
     frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer(), progress=False)
     fingerprint = frame.fingerprint
     frame.generate("abc", max_new_tokens=2)
-    assert bool(frame._subject.cache_name()) == is_used and frame.fingerprint == fingerprint
+    assert bool(frame._backend.cache_name()) == is_used and frame.fingerprint == fingerprint

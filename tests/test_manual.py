@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from pathlib import Path
 
 import manual
 import pytest
@@ -32,14 +33,19 @@ def test_a_page(page, lexframe):
 @pytest.mark.parametrize(
     "script, last_line",
     [
-        ("where_facts_arrive", r"30 +[\d.]+ \[.*\]"),
-        ("indirect_object_heads", "Direct effect|raises the target"),
+        ("trace_a_fact", r"around layer \d+: -?[\d.]+ nats \["),
+        ("indirect_object_circuit", r"\d+ heads keep"),
         ("steer_an_answer", "basis: (step .*' London|no step)"),
     ],
 )
 def test_an_example(script, last_line, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{script}.py"))
     assert re.search(last_line, capsys.readouterr().out.split("\n")[-2])
+
+
+def test_the_figure_of_orders(capsys):
+    runpy.run_path(str(ROOT / "examples" / "order_counts_hops.py"))["main"](count=2)
+    assert len(capsys.readouterr().out.splitlines()) == 12 and Path("orders.png").is_file()
 
 
 def test_the_notebook():

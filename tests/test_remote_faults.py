@@ -1,17 +1,22 @@
 """Each fault ends soon, with status 1, the host, the cause and the fix, and never the key."""
 
 import json
+import re
 import shutil
 import traceback
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import transformers
+from any_model import tiny_settings
+from pretend_sandbox import QUOTA_SPENT, pretend_server
 from stand_in import StandIn
+from tiny_models import random_sequences, save_tiny, tiny_tokenizer
 
 import lexframe_remote as lfr
-from lexframe_remote.backends.hosted import RemoteSubject
-from lexframe_remote.backends.local import LocalSubject
+from lexframe_remote.backends.hosted import RemoteBackend
+from lexframe_remote.backends.local import LocalBackend
 from lexframe_remote.models import budget
 
 KEY = "not-a-real-key-0123"
@@ -96,10 +101,10 @@ def answered(server, folder):
 
 def serve_reading(server, folder, **options):
     """Gives the stand-in a real reply, and returns the reading that it holds."""
-    usual, replies = LocalSubject.run, []
+    usual, replies = LocalBackend.run, []
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(
-            LocalSubject, "run", lambda *given: replies.append(usual(*given)) or replies[0]
+            LocalBackend, "run", lambda *given: replies.append(usual(*given)) or replies[0]
         )
         found = lfr.LexFrame(folder).compare("abc", methods=["logit"], **options)
     server.serve_reply(replies[0])
@@ -154,7 +159,7 @@ def test_a_lost_job_is_fetched_later(server, answered, read, lexframe):
     assert "unknown" in lexframe("jobs status nothing", status=1).stderr
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_stored_job_is_fetched(version, server, folder, home, tmp_path, monkeypatch):
     """It read layer 1 of "abc" by the logit lens, on a model in the folder "tiny"."""
     shutil.copytree(Path(__file__).parent / "stored" / version / "jobs", home / "jobs")
@@ -246,7 +251,7 @@ def test_only_the_layers_that_a_call_needs_are_sent(server, folder, monkeypatch)
     )
     sent = []
     monkeypatch.setattr(
-        RemoteSubject, "submit", lambda _, request: sent.append(list(request["typical"])) or "job1"
+        RemoteBackend, "submit", lambda _, request: sent.append(list(request["typical"])) or "job1"
     )
     frame.submit("read", "abc", layers=[2, 3])
     frame.submit("read", "abc", order="inf")
@@ -257,3 +262,53 @@ def test_nothing_leaves_the_machine_unasked(server, lexframe, folder):
     lexframe("read abc --methods logit --model", folder)
     lexframe("models")
     assert not server.seen
+
+
+def test_half_of_a_reading_with_a_large_lens_is_no_job(server, folder):
+    lens = lfr.LexFrame(folder, progress=False).fit_lens("tuned", random_sequences(), steps=1)
+    server.answers[JOB] = [(200, {"status": "QUEUED"})]
+    frame = lfr.LexFrame(folder, remote=True, lenses=lens, upload_budget="10kB", timeout=0.3)
+    with pytest.raises(lfr.RemoteError, match="still queued") as error:
+        frame.compare("abc", methods=["tuned", "native"])
+    assert error.value.job_id is None and not lfr.Job.all()
+
+
+def test_a_spent_quota_is_named_with_its_wait(server, tmp_path):
+    """On the general route, where a crash of the check would be taken for the model's."""
+    server.answers |= failed(QUOTA_SPENT)
+    with pytest.raises(lfr.RemoteError, match=r"quota.*again in 7 min") as error:
+        lfr.LexFrame(save_tiny(tmp_path, "llama"), remote=True, route="general").read(
+            "a", order="inf"
+        )
+    assert error.value.retry_after == 420 and len(server.posts()) == 1
+
+
+def test_a_calibration_waits_for_its_quota(folder, monkeypatch, capsys):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    with pretend_server(lfr.LexFrame(folder).model, over_quota=[1]):
+        made = lfr.LexFrame(folder, remote=True).calibrate(random_sequences(), cache=False)
+    assert waits == [420] and len(made.maps) == 4 and "waits for 7 min" in capsys.readouterr().err
+
+
+def test_each_request_names_its_attention(server, answered, read):
+    read()
+    assert re.search(rb'"attn_implementation": ?"sdpa"', server.posts()[0])
+
+
+def test_a_model_that_is_deployed_with_its_images_is_addressed_by_its_own_key(server, tmp_path):
+    transformers.AutoConfig.for_model("qwen3_5", **tiny_settings("qwen3_5")).save_pretrained(
+        tmp_path
+    )
+    tiny_tokenizer().save_pretrained(tmp_path)
+    server.answers |= hosted(str(tmp_path), task="image-text-to-text") | failed(UNPINNED)
+    frame = lfr.LexFrame(tmp_path, remote=True)
+    with pytest.raises(lfr.RemoteError, match="pinned"):
+        frame.read("a", method="logit")
+    assert b"its-own-key" in server.posts()[0] and hasattr(frame.model.model, "language_model")
+
+
+def test_the_doctor_tries_a_derivative(server, lexframe, tmp_path):
+    folder = save_tiny(tmp_path / "model", "llama")
+    with pretend_server(lfr.LexFrame(folder, dtype="bfloat16").model, "refuses"):
+        assert "trusted key" in lexframe("doctor --remote --model", folder, status=1).stderr

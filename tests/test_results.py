@@ -14,8 +14,8 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import WIDTH, random_sequences
 
 import lexframe_remote as lfr
+from lexframe_remote.operations.jobs import assemble
 from lexframe_remote.operations.plan import Outcome
-from lexframe_remote.operations.table import assemble
 
 # Written by the first release of each format version, and never again.
 STORED = Path(__file__).parent / "stored"
@@ -109,7 +109,7 @@ def test_a_version_1_jobs_reply_is_assembled_as_it_was(kind, frame):
         for name, value in stored["answer"].items()
     }
     then = stored["result"]
-    outcome = Outcome([answer], stored["context"], frame._subject.vocabulary, then.info, {})
+    outcome = Outcome([answer], stored["context"], frame._backend.vocabulary, then.info, {})
     assert assemble(kind, outcome, []).to_json() == then.to_json()
 
 
@@ -118,8 +118,16 @@ def test_stored_files_of_version_2_open_whole():
     expected = json.loads((STORED / "v2" / "results.json").read_text())
     results = lfr.load(STORED / "v2" / "several.result")
     for result, then in zip(results, expected["results"], strict=True):
+        then.pop("caption", None)  # it is not stored, and its wording may improve
         assert {key: result.to_json()[key] for key in then} == then
     book = lfr.load(STORED / "v2" / "ledger.result").to_json()
+    del expected["ledger"]["caption"]
     assert {key: book[key] for key in expected["ledger"]} == expected["ledger"]
     frame.use_calibration(STORED / "v2" / "heads.calibration")
     np.testing.assert_allclose(frame.read("abc", layers=1).kl, expected["kl"], atol=1e-5)
+
+
+def test_stored_files_of_version_3_open_whole():
+    expected = json.loads((STORED / "v3" / "results.json").read_text())
+    for result, then in zip(lfr.load(STORED / "v3" / "several.result"), expected, strict=True):
+        assert {key: result.to_json()[key] for key in then} == then

@@ -20,8 +20,9 @@ from tiny_models import (
 )
 
 import lexframe_remote as lfr
-from lexframe_remote.engine import products
-from lexframe_remote.engine.layers import opened, shortcuts
+from lexframe_remote.engine import cpu as products
+from lexframe_remote.engine import cpu as shortcuts
+from lexframe_remote.engine.routes import block as opened
 
 EVERYTHING = {"positions": "all", "top_k": VOCABULARY}
 ORDERS = ["order0", "order1", "order2"]
@@ -48,7 +49,6 @@ def test_a_reading_of_many_rows_matches_the_reference(onednn, intel, monkeypatch
     """Enough rows to take the large form of every product, with each library that serves it."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     monkeypatch.setattr(products, "is_intel", lambda: intel)
-    monkeypatch.setattr("lexframe_remote.backends.trace.is_intel", lambda: intel)
     monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
     frame, model = calibrated("llama")
     ids = random_ids(opened.FEW_ROWS // 2 + 1)

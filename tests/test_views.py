@@ -111,7 +111,7 @@ def test_a_missing_extra_names_its_install_command(frame, package, method, monke
 
 
 def test_tick_labels_without_a_font_are_codes(frame, monkeypatch):
-    monkeypatch.setattr("lexframe_remote.views.canvas._font_for", lambda _: None)
+    monkeypatch.setattr("lexframe_remote.views.figures.canvas._font_for", lambda _: None)
     patching = frame.patch("ab", source="cd")
     prompt = dataclasses.replace(patching.prompt, tokens=["中", "b"])
     with pytest.warns(lfr.LexFrameWarning, match="by code"):

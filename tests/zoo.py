@@ -90,7 +90,7 @@ def verdict(kind):
         assert_right(frame, model)
     except Exception as error:
         return kind, "wrong", repr(error)
-    return kind, "right", ", ".join(f"no {name}" for name in frame._subject.checked["lacks"])
+    return kind, "right", ", ".join(f"no {name}" for name in frame._backend.checked["lacks"])
 
 
 if __name__ == "__main__":

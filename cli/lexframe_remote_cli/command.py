@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
 import signal
-import warnings
 from collections.abc import Callable
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 
-from lexframe_remote.errors import InputError, LexFrameError, LexFrameWarning, first_line
+from lexframe_remote.context import Context, Notice
+from lexframe_remote.errors import InputError, LexFrameError, first_line
 
 from .interrupts import stoppable
 from .paths import protect_inputs
 
 BAD_INPUT, FAILURE, BY_SIGNAL = 2, 1, 128
+
+
+def without(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Marks the options of a shared group that a command has no use for, and so does not list."""
+
+    def mark(function: Callable[..., None]) -> Callable[..., None]:
+        vars(function)["unlisted"] = names
+        return function
+
+    return mark
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -27,13 +38,17 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         n: kind for n, kind in hints.items() if dataclasses.is_dataclass(kind)
     }
     parameters = [each for each in _parameters(function) if each.name not in groups]
-    parameters += [each for kind in groups.values() for each in _parameters(kind)]
+    unlisted = getattr(function, "unlisted", ())
+    parameters += [
+        _under(kind.HEADING, each, each.name in unlisted)
+        for kind in groups.values()
+        for each in _parameters(kind)
+    ]
 
     @functools.wraps(function)
     def run(**values: Any) -> None:
         try:
-            with warnings.catch_warnings(), stoppable():
-                warnings.showwarning = _warning_printer(warnings.showwarning)
+            with stoppable(Context(on_notice=_print_notice)):
                 protect_inputs(values)
                 for name, kind in groups.items():
                     values[name] = kind(
@@ -70,14 +85,17 @@ def _parameters(owner: Any) -> list[inspect.Parameter]:
     ]
 
 
-def _warning_printer(usual: Callable[..., None]) -> Any:
-    said: set[str] = set()
+def _under(heading: str, parameter: inspect.Parameter, is_hidden: bool) -> inspect.Parameter:
+    kind, shared = get_args(parameter.annotation)
+    option = copy.copy(shared)
+    option.rich_help_panel, option.hidden = heading, is_hidden
+    return parameter.replace(annotation=Annotated[kind, option])
 
-    def show(message: Any, category: type, *others: Any) -> None:
-        if not issubclass(category, LexFrameWarning):
-            usual(message, category, *others)
-        elif str(message) not in said:
-            said.add(str(message))
-            complain("Warning", message)
 
-    return show
+def _print_notice(notice: Notice) -> None:
+    if notice.kind == "warning":
+        complain("Warning", notice.text)
+    else:
+        from lexframe_remote.support.progress import Reporter
+
+        Reporter().show(notice.text)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Option
 
@@ -16,20 +16,27 @@ from lexframe_remote.errors import InputError
 
 from .input_options import InputOptions
 from .interrupts import uninterrupted
-from .options import ModelOptions
+from .options import ChatOptions, ModelOptions
 from .output import Group, Output
+
+if TYPE_CHECKING:
+    from lexframe_remote.edits import Edit
+    from lexframe_remote.results.base import Result
+    from lexframe_remote.results.summarising import Summariser
 
 SECONDS_BETWEEN_SAVES = 2.0
 
 
 @dataclass
 class ExperimentOptions:
+    HEADING: ClassVar = "Summaries of a file"
+
     summary: Annotated[
         bool, Option("--summary", help="Means and 95% intervals over the prompts.")
     ] = False
     group_by: Annotated[str | None, Option(help="Also summarise each value of this column.")] = None
     only_correct: Annotated[
-        bool, Option("--only-correct", help="Summarise the prompts that the model gets right.")
+        bool, Option("--only-correct", help="Only those that the unedited model gets right.")
     ] = False
     summary_csv: Annotated[Path | None, Option(help="Write the summary as a tidy table.")] = None
     resume: Annotated[bool, Option("--resume", help="Go on from where this run was stopped.")] = (
@@ -46,8 +53,10 @@ class Experiment:
 
     options: ExperimentOptions
     source: InputOptions
+    chatting: ChatOptions
     where: ModelOptions
     output: Output
+    operation: str
     settings: Any
 
     def run(
@@ -57,13 +66,14 @@ class Experiment:
         top_k: int = 1,
     ) -> None:
         """``groups_from(frame, start)`` gives each prompt's results, from that one on."""
-        from lexframe_remote.results.summary import Summariser
+        from lexframe_remote.datasets.fields import cell_of
+        from lexframe_remote.results.summarising import Summariser
 
         options, summariser = self.options, None
         if self.source.input is None and (options.summary or options.resume):
             raise InputError("--summary and --resume are for many prompts. Give --input FILE.")
-        if options.group_by is not None and options.group_by not in prompts[0].columns:
-            raise InputError(f"There is no column {options.group_by!r}. Check --group-by.")
+        for prompt in prompts if options.group_by is not None else ():
+            cell_of(prompt.columns, str(options.group_by), f"--group-by: {prompt.origin}")
         if options.summary and getattr(self.output, "plot_kind", None):
             raise InputError("A summary has one picture. Leave --plot-kind out.")
         if options.summary:
@@ -73,29 +83,31 @@ class Experiment:
         checked = groups_from(frame, 0)  # every row, before the weights are loaded
         if len(prompts) == 1:
             self._write(checked, False, top_k, summariser)
-            return
-        with Journal(
-            self._name(), self._settings(frame, prompts), options.resume, self.where.quiet
-        ) as journal:
-            groups = journal.continued(lambda start: groups_from(frame, start))
-            self._write(groups, True, top_k, summariser)
+        else:
+            settings = self._settings(frame, prompts)
+            with Journal(self._name(), settings, options.resume, self.where.quiet) as journal:
+                groups = journal.continued(lambda start: groups_from(frame, start))
+                self._write(groups, True, top_k, summariser)
+        self.chatting.tell_of_template(frame, prompts, self.where.quiet)
 
-    def _write(self, groups: Iterator[Group], several: bool, top_k: int, summariser: Any) -> None:
+    def _write(
+        self, groups: Iterator[Group], several: bool, top_k: int, summariser: Summariser | None
+    ) -> None:
         self.output.stream(groups, several, top_k, summariser)
         if summariser:
             self.output.show_summary(summariser.summary(), self.options.summary_csv)
 
-    def _name(self) -> Any:
-        """A run is known by the files that it writes, or without any by what it reads."""
+    def _name(self) -> list[str]:
+        """A run is known by its operation and the files that it writes, or else reads."""
         paths = [*self.output.files(), *filter(None, [self.options.summary_csv])]
         known = paths or [self.source.input or Path()]
-        return sorted(str(path.expanduser().resolve()) for path in known)
+        return [self.operation, *sorted(str(path.expanduser().resolve()) for path in known)]
 
-    def _settings(self, frame: lfr.LexFrame, prompts: list[Any]) -> Any:
+    def _settings(self, frame: lfr.LexFrame, prompts: list[Any]) -> list[Any]:
         where = replace(self.where, quiet=False, timeout=None, force=False)
         fitted = [where.calibration and frame.calibration.fingerprint, frame.fingerprint]
         return [
-            repr((self.settings, replace(self.source, input=Path()), where)),
+            repr((self.settings, self.chatting, replace(self.source, input=Path()), where)),
             fitted,
             lfr.__version__,
             *map(repr, prompts),
@@ -105,7 +117,7 @@ class Experiment:
 class Journal:
     """The finished results of a run, in the cache until it ends."""
 
-    def __init__(self, name: Any, settings: Any, resumes: bool, quiet: bool) -> None:
+    def __init__(self, name: list[str], settings: list[Any], resumes: bool, quiet: bool) -> None:
         from lexframe_remote.support import cache, progress, storage
 
         self.folder = cache.place("runs", storage.digest(name))
@@ -113,15 +125,15 @@ class Journal:
         self.reporter = progress.Reporter(not quiet)
         self.lock = cache.locked(self.folder, self.reporter)
         self.count = 0
-        self.unsaved: list[Any] = []
+        self.unsaved: list[Group] = []
 
     def __enter__(self) -> Journal:
         self.lock.__enter__()
         return self
 
-    def __exit__(self, failure: Any, *others: Any) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *others: object) -> None:
         if failure is None:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self._discard()
         else:
             self._save()
         self.lock.__exit__(None, None, None)
@@ -129,17 +141,16 @@ class Journal:
     def continued(self, groups_from: Callable[[int], Iterator[Group]]) -> Iterator[Group]:
         from lexframe_remote.support.cache import recall
 
-        stored = sorted(self.folder.glob("*.result"))
-        if self.resumes and any(not path.name.startswith(self.prefix) for path in stored):
+        if self.resumes and any(self.folder.glob("*.result")) and not self._path().exists():
             raise InputError(
                 "The stopped run had other settings, prompts or weights. Give the same, or leave "
                 "--resume out to start anew."
             )
         if not self.resumes:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self._discard()
         while self.resumes and (groups := recall(self._path(), lfr.load)):
             self.count += len(groups)
-            yield from groups
+            yield from (Group(*group) for group in groups)
         if self.resumes:
             self.reporter.say(f"Resuming: {self.count:,} prompts are done.")
         saved = -SECONDS_BETWEEN_SAVES
@@ -149,6 +160,14 @@ class Journal:
                 self._save()
                 saved = time.monotonic()
             yield group
+
+    def _discard(self) -> None:
+        """Its own results alone: a stopped run with other settings may still be resumed."""
+        from lexframe_remote.support.cache import discard
+
+        discard(*self.folder.glob(f"{self.prefix}-*.result"))
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def _path(self) -> Path:
         return self.folder / f"{self.prefix}-{self.count}.result"
@@ -172,10 +191,44 @@ def each_alone(
 
     def groups_from(frame: lfr.LexFrame, start: int) -> Iterator[Group]:
         if source.input is None:
-            return iter([([getattr(frame, operation)(prompts[0], **options)], {})])
+            return iter([Group([getattr(frame, operation)(prompts[0], **options)])])
         results = frame.stream(
             operation, prompts, start=start, skip_bad=source.skip_bad_rows, **options
         )
-        return (([result], {}) for result in results)
+        return (Group([result]) for result in results)
+
+    return groups_from
+
+
+def with_its_before(before: Result, after: Result) -> Group:
+    """Of two comparisons, without the edits and with them."""
+    whole = before.to_json()
+    unedited = {key: whole[key] for key in ("readings", "output")}
+    return Group([before, after], {"before": unedited}, before)
+
+
+def before_and_after(
+    operation: str,
+    source: InputOptions,
+    prompts: list[Any],
+    edits: list[Edit],
+    options: dict[str, Any],
+    shows_before: bool,
+) -> Callable[[lfr.LexFrame, int], Iterator[Group]]:
+    """Each prompt without the edits and with them. A bad row is skipped for both."""
+
+    def paired(plain: Group, edited: Group) -> Group:
+        (before,), (after,) = plain.results, edited.results
+        return with_its_before(before, after) if shows_before else Group([after], before=before)
+
+    def groups_from(frame: lfr.LexFrame, start: int) -> Iterator[Group]:
+        usable = prompts
+        if source.skip_bad_rows:
+            from lexframe_remote.operations.streams import Prompts
+
+            edited = frame._operation(operation, {**options, "edits": edits})
+            usable = Prompts(edited, prompts, skips=True).usable()
+        after = each_alone(operation, source, usable, edits=edits, **options)(frame, start)
+        return map(paired, each_alone(operation, source, usable, **options)(frame, start), after)
 
     return groups_from

@@ -10,12 +10,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lexframe_remote.context import Context
+from lexframe_remote.errors import Stopped
+
 SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
 ]
 
 
-class Stopped(KeyboardInterrupt):
+class Interrupted(KeyboardInterrupt):
     """Any signal to stop unwinds as Ctrl-C does, so that finished work is written."""
 
     def __init__(self, number: int) -> None:
@@ -23,12 +26,21 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextmanager
-def stoppable() -> Iterator[None]:
-    def stop(number: int) -> None:
-        raise Stopped(number)
+def stoppable(context: Context) -> Iterator[None]:
+    """A signal stops the engine between two layers, and anything else at once, as a second does."""
+    heard: list[int] = []
 
-    with _handling(stop):
-        yield
+    def stop(number: int) -> None:
+        if heard or not context.is_in_layers:
+            raise Interrupted(number)
+        heard.append(number)
+        context.stop()
+
+    try:
+        with _handling(stop), context:
+            yield
+    except Stopped:
+        raise Interrupted(heard[0]) from None
 
 
 @contextmanager
@@ -38,13 +50,13 @@ def uninterrupted() -> Iterator[None]:
 
     def wait(number: int) -> None:
         if waiting:
-            raise Stopped(number)
+            raise Interrupted(number)
         waiting.append(number)
 
     with _handling(wait):
         yield
     if waiting:
-        raise Stopped(waiting[0])
+        raise Interrupted(waiting[0])
 
 
 @contextmanager

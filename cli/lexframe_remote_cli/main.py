@@ -12,6 +12,7 @@ from lexframe_remote.version import VERSION
 
 from .command import command
 from .commands import (
+    attention,
     attribute,
     cache,
     calibrate,
@@ -23,12 +24,16 @@ from .commands import (
     ledger,
     models,
     patch,
+    paths,
     read,
     score,
+    serve,
     steer,
+    sweep,
     vectors,
 )
 from .interrupts import outlive_readers
+from .sections import SectionedCommand
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,9 +42,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 COMMANDS: dict[str, Callable[..., None]] = {
+    "serve": serve.serve,
     "read": read.read,
     "attribute": attribute.attribute,
     "patch": patch.patch,
+    "sweep": sweep.sweep,
+    "paths": paths.paths,
+    "attention": attention.attention,
     "ledger": ledger.ledger,
     "score": score.score,
     "generate": generate.generate,
@@ -52,7 +61,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor.doctor,
 }
 for name, function in COMMANDS.items():
-    app.command(name)(command(function))
+    app.command(name, cls=SectionedCommand)(command(function))
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(cache.app, name="cache")
 

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
+from lexframe_remote.methods import resolve_method
 from lexframe_remote.models.aliases import ALIASES, DEFAULT_MODEL
 from lexframe_remote.support import selection
 from lexframe_remote.support.hub_files import is_on_hub
-from lexframe_remote.support.methods import resolve_method
+
+if TYPE_CHECKING:
+    from lexframe_remote.edits import TargetLike
+    from lexframe_remote.text.prompts import PromptLike
+
+CHAT_NAME = re.compile(r"instruct|chat|-it\b", re.I)
 
 PromptArgument = Annotated[str, Argument(help="The prompt, in quotes.", show_default=False)]
 OnePrompt = Annotated[str | None, Argument(help="The prompt, in quotes; or give --input.")]
@@ -39,6 +46,8 @@ def _aliases(incomplete: str) -> list[str]:
 
 @dataclass
 class ModelOptions:
+    HEADING: ClassVar = "The model"
+
     model: Annotated[
         str,
         Option("--model", "-m", help="An alias, a Hub id or a folder.", autocompletion=_aliases),
@@ -74,8 +83,7 @@ class ModelOptions:
         if self.memory_budget is not None:
             selection.resolve_size(self.memory_budget, "The memory budget")
         for path in filter(None, [self.calibration, *(self.lens or [])]):
-            if not is_on_hub(path):
-                require_file(path)
+            require_file(path)
 
     def frame_options(self) -> dict[str, Any]:
         renamed = ("model", "lens", "quiet")
@@ -101,6 +109,8 @@ class ModelOptions:
 
 @dataclass
 class MethodOptions:
+    HEADING: ClassVar = "The method"
+
     order: Annotated[str | None, Option(help="0, 1, 2, .. or inf. The default is 1.")] = None
     method: Annotated[
         str | None, Option(help="In place of an order: quick, direct (attribute), logit, ..")
@@ -117,6 +127,8 @@ class MethodOptions:
 
 @dataclass
 class ChatOptions:
+    HEADING: ClassVar = "Chats"
+
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
     system: Annotated[str | None, Option(help="A system prompt, with --chat.")] = None
     prefill: Annotated[str | None, Option(help="The start of the answer, with --chat.")] = None
@@ -129,7 +141,19 @@ class ChatOptions:
             raise InputError("--system and --prefill belong to a chat. Add --chat.")
         self.template_options = dict(map(_template_option, self.template_option or [])) or None
 
-    def prompt(self, text: str) -> Any:
+    def tell_of_template(self, frame: lfr.LexFrame, prompts: list[PromptLike], quiet: bool) -> None:
+        """Some base models have a template too, so for a file it takes a sign of tuning."""
+        template, end = str(frame.tokenizer.chat_template or ""), frame.tokenizer.eos_token
+        is_tuned = bool(end and end in template) or CHAT_NAME.search(frame.tokenizer.name_or_path)
+        is_plain = any(isinstance(getattr(each, "text", each), str) for each in prompts)
+        is_typed = not getattr(prompts[0], "origin", None)
+        if template and is_plain and (is_tuned or is_typed) and not self.chat and not quiet:
+            echo(
+                "This model has a chat template, which plain text leaves out. --chat uses it.",
+                err=True,
+            )
+
+    def prompt(self, text: str) -> PromptLike:
         wrapped = self.wrap(text)
         if self.template_options is None:
             return wrapped
@@ -153,6 +177,8 @@ class ChatOptions:
 
 @dataclass
 class TargetOptions:
+    HEADING: ClassVar = "The target"
+
     target: Annotated[str | None, Option(help="One token. The default is the top one.")] = None
     against: Annotated[str | None, Option(help="A second token, for a contrast.")] = None
     heads: Annotated[bool, Option("--heads", help="Each attention head too.")] = False
@@ -161,11 +187,14 @@ class TargetOptions:
         if self.against is not None and self.target is None:
             raise InputError("--against needs a token to contrast with. Give --target too.")
 
-    def keywords(self, as_token: Callable[[str], Any]) -> dict[str, Any]:
-        target = None if self.target is None else as_token(self.target)
-        if self.against is not None:
-            target = lfr.Contrast(target, as_token(self.against))
-        return {"target": target, "heads": self.heads}
+    def keywords(self, as_token: Callable[[str], str | lfr.Word]) -> dict[str, Any]:
+        return {"target": self.chosen(as_token), "heads": self.heads}
+
+    def chosen(self, as_token: Callable[[str], str | lfr.Word]) -> TargetLike | None:
+        if self.target is None:
+            return None
+        target = as_token(self.target)
+        return target if self.against is None else lfr.Contrast(target, as_token(self.against))
 
 
 def _template_option(text: str) -> tuple[str, Any]:
@@ -198,5 +227,5 @@ def check_indices(text: str | None, name: str) -> None:
 
 
 def require_file(path: Path) -> None:
-    if str(path) != "-" and not os.path.exists(path.expanduser()):
+    if str(path) != "-" and not is_on_hub(path) and not os.path.exists(path.expanduser()):
         raise InputError(f"There is no file at {path}. Check the path.")

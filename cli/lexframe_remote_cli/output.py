@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import typer
 from typer import Option
@@ -21,17 +22,35 @@ from lexframe_remote.version import JSON_SCHEMA
 from .interrupts import reader_has_left, uninterrupted
 from .options import AsJson
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    import lexframe_remote as lfr
+    from lexframe_remote.results.base import Result
+    from lexframe_remote.results.summarising import Summariser
+    from lexframe_remote.support.records import JsonObject
+    from lexframe_remote.views.tables.sheet import Sheet
+
+
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
-# One prompt's results, and what its JSON holds besides the last of them.
-Group = tuple[list[Any], dict[str, Any]]
+
+class Group(NamedTuple):
+    """One prompt's results, and what its JSON holds besides the last of them.
+
+    ``before`` is its result without the edits, for a summary.
+    """
+
+    results: list[Result]
+    more_json: Mapping[str, Any] = MappingProxyType({})
+    before: Result | None = None
 
 
-def print_json(value: dict[str, Any]) -> None:
+def print_json(value: JsonObject) -> None:
     typer.echo(json.dumps({"schema": JSON_SCHEMA} | value, allow_nan=False))
 
 
-def print_tables(result: Any, top_k: int = 1) -> None:
+def print_tables(result: Result | Sheet, top_k: int = 1) -> None:
     from rich.console import Console
 
     from lexframe_remote.views.terminal import Tables
@@ -41,7 +60,7 @@ def print_tables(result: Any, top_k: int = 1) -> None:
 
 def print_records(title: str, records: list[dict[str, Any]], as_json: bool) -> None:
     """A plain listing, with a line of JSON or a row for each record."""
-    from lexframe_remote.views.sheet import Cell, Sheet
+    from lexframe_remote.views.tables.sheet import Cell, Sheet
     from lexframe_remote.views.text import inert
 
     if as_json:
@@ -57,6 +76,8 @@ def print_records(title: str, records: list[dict[str, Any]], as_json: bool) -> N
 
 @dataclass
 class Output:
+    HEADING: ClassVar = "Output"
+
     as_json: AsJson = False
     csv: Annotated[Path | None, Option(help="Write a tidy table.")] = None
     plot: Annotated[Path | None, Option(help="Draw a picture: .png, .svg or .pdf.")] = None
@@ -68,14 +89,18 @@ class Output:
             if importlib.util.find_spec("matplotlib") is None:
                 import_extra("matplotlib", "plot")
 
-    def show(self, result: Any, **more_json: Any) -> None:
-        self.stream([([result], more_json)], several=False)
+    def show(self, result: Result, **more_json: Any) -> None:
+        self.stream([Group([result], more_json)], several=False)
 
     def files(self) -> list[Path]:
         return [value for value in vars(self).values() if isinstance(value, Path)]
 
     def stream(
-        self, groups: Iterable[Group], several: bool, top_k: int = 1, summariser: Any = None
+        self,
+        groups: Iterable[Group],
+        several: bool,
+        top_k: int = 1,
+        summariser: Summariser | None = None,
     ) -> None:
         """Each group is written as it comes. JSON and plots hold the last result of a group.
 
@@ -83,10 +108,10 @@ class Output:
         """
         from lexframe_remote.views.spreadsheet import Spreadsheet
 
-        kept: list[Any] = []
+        kept: list[Result] = []
         sheet = self.csv and Spreadsheet(self.csv)
         try:
-            for number, (results, more_json) in enumerate(groups, start=1):
+            for number, (results, more_json, before) in enumerate(groups, start=1):
                 with uninterrupted():
                     kept += results if self._keeps_results() else []
                     if sheet:
@@ -94,9 +119,9 @@ class Output:
                     if not reader_has_left() and (self.as_json or not summariser):
                         self._print(results, more_json, top_k, is_first=number == 1)
                     if summariser:
-                        summariser.add(results[-1])
+                        summariser.add(results[-1], before)
                     elif self.plot:
-                        self._draw(results[-1], self.plot, f"-{number}" * several)
+                        self._draw(results[-1], self.plot, f"-{number}" if several else "")
                 if reader_has_left() and not self.files() and not summariser:
                     raise typer.Exit(1)
         finally:
@@ -106,7 +131,7 @@ class Output:
                 if kept:
                     self._write_whole(kept, several)
 
-    def show_summary(self, summary: Any, csv: Path | None) -> None:
+    def show_summary(self, summary: lfr.Summary, csv: Path | None) -> None:
         from lexframe_remote.views.spreadsheet import Spreadsheet
 
         with uninterrupted():
@@ -120,13 +145,19 @@ class Output:
             if self.plot:
                 self._draw(summary, self.plot, "")
 
-    def _print(self, results: list[Any], more_json: Any, top_k: int, is_first: bool) -> None:
+    def _print(
+        self, results: list[Result], more_json: Mapping[str, Any], top_k: int, is_first: bool
+    ) -> None:
         if self.as_json:
-            print_json(results[-1].to_json() | more_json)
+            print_json(results[-1].to_json() | dict(more_json))
             return
         for index, result in enumerate(results):
             typer.echo("" if is_first and not index else "\n", nl=False)
-            print_tables(result, top_k)
+            for shown in self._in_terminal(result):
+                print_tables(shown, top_k)
+
+    def _in_terminal(self, result: Result) -> Sequence[Result | Sheet]:
+        return [result]
 
     def _keeps_results(self) -> bool:
         return self.save is not None
@@ -137,12 +168,12 @@ class Output:
         if self.save:
             save_result(results if several or len(results) > 1 else results[0], self.save)
 
-    def _figure(self, result: Any) -> Any:
+    def _figure(self, result: Any) -> Figure:
         if not hasattr(result, "plot"):
             raise InputError(f"A {type(result).__name__} has no picture. Leave --plot out.")
         return result.plot()
 
-    def _draw(self, result: Any, path: Path, number: str) -> None:
+    def _draw(self, result: Result, path: Path, number: str) -> None:
         with whole_file(path.with_stem(path.stem + number)) as unfinished:
             self._figure(result).savefig(unfinished, format=path.suffix[1:].lower())
 
@@ -159,6 +190,19 @@ class ReadingOutput(Output):
         if self.plot_kind is not None:
             one_of(self.plot_kind, PLOT_KINDS, "plot")
 
+    def _in_terminal(self, result: Result) -> Sequence[Result | Sheet]:
+        """A page or a plot shows a grid of positions better, so then it is not printed."""
+        from lexframe_remote.views.tables.readings import brief_sheets
+
+        files = [str(path) for path in (self.html, self.plot) if path]
+        if (
+            files
+            and hasattr(result, "as_comparison")
+            and len(result.as_comparison().first.positions) > 1
+        ):
+            return brief_sheets(result.as_comparison(), files)
+        return [result]
+
     def _keeps_results(self) -> bool:
         return bool(self.save or self.html)
 
@@ -173,5 +217,5 @@ class ReadingOutput(Output):
             if self.html:
                 write_page([each.as_comparison() for each in results], self.html)
 
-    def _figure(self, result: Any) -> Any:
+    def _figure(self, result: Any) -> Figure:
         return result.plot(self.plot_kind) if self.plot_kind else super()._figure(result)

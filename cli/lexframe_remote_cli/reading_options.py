@@ -4,45 +4,71 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Option
 
 import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
-from lexframe_remote.support.methods import DEFAULT_METHODS, resolve_method, resolve_methods
+from lexframe_remote.methods import DEFAULT_METHODS, resolve_method, resolve_methods
 from lexframe_remote.support.selection import parse_indices
 
 from .input_options import InputOptions
 from .options import Anchors, CarrierText, Layers, check_indices, parse_layer, parse_order
+
+if TYPE_CHECKING:
+    from lexframe_remote.edits import Edit
+    from lexframe_remote.text.positions import Positions
 
 DEFAULT_TOP_K = 5
 
 
 @dataclass
 class AblationOptions:
+    HEADING: ClassVar = "Ablations"
+
     ablate: Annotated[
         list[str] | None,
-        Option(help="Remove a write: 12, b11:mlp, 10-14:attention, or head 11.3. Repeatable."),
+        Option(help="Remove a write: 12, b11:mlp, 10-14:mlp, 11.3 or 11.mlp.7. Repeatable."),
     ] = None
     ablate_positions: Annotated[
         str | None, Option(help="Where: -1, or in a generation each new token's.")
     ] = None
-    propagate: Annotated[bool, Option("--propagate", help="Let the layer's MLP see it.")] = False
+    propagate: Annotated[
+        bool, Option("--propagate", help="Let the layer's MLP see it, as a hook would.")
+    ] = False
+
+    mask: Annotated[
+        str | None, Option(help="Knock out attention to this text, from those positions.")
+    ] = None
+    mask_layers: Annotated[
+        str | None, Option(help="Where --mask acts. The default is everywhere.")
+    ] = None
 
     def __post_init__(self) -> None:
+        check_indices(self.mask_layers, "layer")
+        if self.mask_layers is not None and self.mask is None:
+            raise InputError("--mask-layers says where a mask acts. Give --mask too.")
         self.edits(-1)
 
-    def edits(self, default: int | str) -> list[Any]:
+    def edits(self, default: Positions) -> list[Edit]:
         position = edit_position(self.ablate_positions, default)
-        return [
-            lfr.Ablate(**_ablation(text), position=position, propagate=self.propagate)
-            for text in self.ablate or []
-        ]
+        edits: list[Edit] = [self.ablation(text, position) for text in self.ablate or []]
+        if self.mask is not None:
+            sources = lfr.At(self.mask, token=None)
+            edits.append(lfr.Mask(self.mask_layers or "1:", sources, position=position))
+        return edits
+
+    def ablation(self, text: str, position: Positions) -> lfr.Ablate:
+        if re.match(r"[0-9]+\.[a-z]", text.strip(), re.I):
+            return lfr.Ablate(text, position=position, propagate=self.propagate)
+        return lfr.Ablate(**_ablation(text), position=position, propagate=self.propagate)
 
 
 @dataclass
 class WordOptions:
+    HEADING: ClassVar = "What to read"
+
     words_only: Annotated[
         bool, Option("--words-only", help="List no punctuation and no bytes.")
     ] = False
@@ -99,7 +125,7 @@ class ReadingOptions(ShownOptions):
         return self.shown() | where | {"track": list(map(source.token, self.track or []))}
 
 
-def edit_position(text: str | None, default: int | str) -> int | str:
+def edit_position(text: str | None, default: Positions) -> Positions:
     if text not in (None, "generated"):
         parse_indices(str(text), "position")
     return default if text is None else -1 if text == "-1" else text

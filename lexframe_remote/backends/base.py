@@ -3,53 +3,77 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from ..engine.checks.opened import check_opened
-from ..engine.checks.premises import check_premises
-from ..engine.types import Architecture, Feature, Limits, Program, Reply, Request, Supplies
+import torch
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from ..engine.network import Network
+from ..engine.types import Architecture, Feature, Limits, Reply, Request, Supplies, Work
 from ..errors import InputError
 from ..models import budget, hub
 from ..models.identity import Identity
+from ..models.routes import route_of
 from ..models.structure import HOW_TO_DESCRIBE, Structure, unreadable
 from ..results.base import Info
-from ..support.methods import NATIVE_ORDER
 from ..support.progress import Reporter
-from ..text.prompts import Tokenized, tokenize
+from ..text.prompts import PromptLike, Tokenized, tokenize
 from ..text.tokens import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 LACKING: dict[Feature, str] = {
     "writes": "writes to attribute, ablate or patch",
     "heads": "heads to attribute, ablate or patch",
+    "neurons": "neurons to attribute, ablate or patch",
     "direct": "direct attribution",
-    "derivatives": "readouts, basis or steering",
 }
 
 
-class Task(NamedTuple):
-    """One run of a program. ``tokens`` counts the positions whose states it keeps in all layers.
-
-    ``rows`` counts the states that it reads at each layer.
-    """
-
-    program: Program
-    arguments: dict[str, Any]
-    tokens: int = 0
-    rows: int = 1
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 @dataclass(frozen=True)
-class Options:
+class Task(Generic[Returned]):
+    """One run of a program. ``task`` makes one, and has mypy check its arguments."""
+
+    program: Callable[..., Work[Returned]]
+    arguments: Mapping[str, Any]
+    tokens: int = 0
+    rows: int = 1
+    work: int = 0
+
+    def sized(self, tokens: int, rows: int = 1, work: int = 0) -> Task[Returned]:
+        """It keeps the states of ``tokens`` positions in all layers, and reads ``rows`` in each.
+
+        ``work`` is the tokens that it runs through the model, where those are more.
+        """
+        return replace(self, tokens=tokens, rows=rows, work=max(work, tokens))
+
+
+def task(
+    program: Callable[Concatenate[Network, Arguments], Work[Returned]],
+    *unnamed: Arguments.args,
+    **arguments: Arguments.kwargs,
+) -> Task[Returned]:
+    assert not unnamed, "a program's arguments travel by name"
+    return Task(program, arguments)
+
+
+@dataclass(frozen=True)
+class FrameOptions:
     """What the caller chose for a frame. None leaves the choice to us."""
 
-    tokenizer: Any = None
+    tokenizer: PreTrainedTokenizerBase | None = None
     revision: str | None = None
     dtype: str | None = None
-    device: Any = None
+    device: str | int | torch.device | None = None
     memory_budget: int | None = None
     force: bool = False
     route: str = "auto"
@@ -57,10 +81,10 @@ class Options:
 
 
 def no_supplies() -> Supplies:
-    return {"orders": {}, "typical": {}, "lenses": {}, "carriers": {}, "anchors": []}
+    return {"methods": {}, "typical": {}, "means": None}
 
 
-class Subject:
+class Backend:
     """The model under study. ``source`` is None for one handed over loaded."""
 
     is_remote = False
@@ -68,9 +92,9 @@ class Subject:
     def __init__(
         self,
         source: hub.Source | None,
-        config: Any,
+        config: PretrainedConfig,
         architecture: Architecture,
-        options: Options,
+        options: FrameOptions,
         reporter: Reporter,
     ) -> None:
         self.source, self.options, self.reporter = source, options, reporter
@@ -80,7 +104,7 @@ class Subject:
         self.revision = source.commit if source else getattr(config, "_commit_hash", None)
         self.memory_budget = options.memory_budget or budget.DEFAULT_MEMORY
         self.call_budget = self.memory_budget  # for what the model's own modules make
-        self.gram_inverse: dict[str, Any] = {}  # under the key of the weights that it is of
+        self.gram_inverse: dict[str, torch.Tensor] = {}  # by the key of the weights
         self.checked: Architecture | None = None  # with what the engine's check has learnt
 
     @cached_property
@@ -113,7 +137,7 @@ class Subject:
 
     def require(self, features: Iterable[Feature] = ()) -> None:
         """Refuse what this model cannot have. On the general route only its check can tell."""
-        if self.architecture["route"] == "general" and self.checked is None:
+        if self.checked is None and not route_of(self.architecture).is_known:
             self._survey()
         lacks = (self.checked or self.architecture)["lacks"]
         for feature in features:
@@ -123,7 +147,9 @@ class Subject:
                     "edits and patches of whole states, work."
                 )
 
-    def run(self, tasks: list[Task], supplies: Supplies | None = None, title: str = "") -> Reply:
+    def run(
+        self, tasks: Sequence[Task[Returned]], supplies: Supplies | None = None, title: str = ""
+    ) -> Reply[Returned]:
         """With a ``title``, long work shows its progress where that can be seen."""
         with self.turn():
             self.require()
@@ -131,45 +157,49 @@ class Subject:
             self.checked = reply.get("architecture", self.checked)
         return reply
 
-    def execute(self, request: Request, title: str = "") -> Reply:
+    def execute(self, request: Request, title: str = "") -> Reply[Any]:
         raise NotImplementedError
 
     def crash_of(self, error: Exception) -> str | None:
         """The cause, if this is an error of the model's own code and not one of ours."""
         raise NotImplementedError
 
-    def request(self, tasks: list[Task], supplies: Supplies | None = None) -> Request:
-        check = check_opened if self.architecture["route"] == "opened" else check_premises
-        supplies = supplies or no_supplies()
+    def request(self, tasks: Sequence[Task[Returned]], supplies: Supplies | None = None) -> Request:
         return {
-            **supplies,
+            **(supplies or no_supplies()),
+            "route": route_of(self.architecture),
             "architecture": self.checked or copy.deepcopy(self.architecture),
-            "limits": self.limits(max((task.tokens for task in tasks), default=0)),
-            "check": None if self.checked else check,
-            "programs": [(task.program, task.arguments) for task in tasks],
-            "orders": {"native": NATIVE_ORDER} | supplies["orders"],
+            "limits": self.limits(max((each.tokens for each in tasks), default=0)),
+            "checks": self.checked is None,
+            "programs": [(each.program, dict(each.arguments)) for each in tasks],
+            "on_layer": None,
             "cache_name": self.cache_name(),
             "on_progress": None,
             "after_pass": None,
         }
 
-    def tokenize(self, prompt: Any) -> Tokenized:
+    def tokenize(self, prompt: PromptLike) -> Tokenized:
         return tokenize(prompt, self)
 
     def info(self, dtype: str) -> Info:
         name = self.name or f"{self.architecture['family']} in memory"
         route = self.architecture["route"]
-        return Info(name, self.revision, dtype, remote=self.is_remote, route=route)
+        cap = (self.checked or self.architecture)["logit_cap"]
+        return Info(name, self.revision, dtype, remote=self.is_remote, route=route, logit_cap=cap)
 
     def stop_ids(self) -> list[int]:
         ends = getattr(self.generation_config(), "eos_token_id", None)
         return [] if ends is None else list(ends) if isinstance(ends, list) else [ends]
 
-    def generation_config(self) -> Any:
+    def generation_config(self) -> GenerationConfig | None:
         return getattr(self.model, "generation_config", None)
 
     def cache_name(self) -> str | None:
         """A server's sandbox silently drops from a cache each layer whose input is read."""
+        return None
+
+    def changes(self) -> int | None:
+        """How often the model has changed, or None where nothing can be kept beside it."""
         return None
 
     def is_on_own_cpu(self) -> bool:

@@ -8,10 +8,11 @@ import re
 from importlib import metadata
 from typing import Any
 
-from ..engine.checks.compare import MISMATCH, NO_DERIVATIVE, NO_WEIGHTS, REFUSED
+from ..engine.checks.compare import CANNOT, MISMATCH, NO_DERIVATIVE, NO_WEIGHTS, REFUSED
 from ..engine.finite import NOT_FINITE
 from ..errors import InputError, LexFrameError, RemoteError
 from ..models.structure import unreadable
+from ..support.progress import duration_text
 
 KEY_PAGE = "https://login.ndif.us"
 COMPARED_PACKAGES = ("nnsight", "transformers", "torch")
@@ -23,6 +24,9 @@ MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate
 UNPINNED_SIGNS = re.compile(r"not (pinned|dedicated|a scheduled model)|hotswap", re.I)
 FULL_SIGNS = re.compile(r"CANT_ACCOMMODATE|could not accommodate|ran out of room", re.I)
 DEPLOYMENT_SIGNS = re.compile(r"could not (deploy|provision)|not hosted|Error starting model", re.I)
+QUOTA_SIGNS = re.compile(r"runtime (limit|quota)|quota of runtime", re.I)
+WAIT = re.compile(r"try again in ([0-9]+\.?[0-9]*) ?([smh])", re.I)
+AUTOGRAD_SIGNS = re.compile(r"(autograd|backward).*(not supported|not allowed|refused)", re.I)
 DEVICE_SIGNS = re.compile(r"same device|is on cuda:\d+, different from")
 
 
@@ -50,6 +54,8 @@ def versions_text(versions: dict[str, str]) -> str:
 def refusal(server: Any, status: int, detail: str) -> RemoteError:
     """For an HTTP status of 400 or more."""
     host = server.host
+    if QUOTA_SIGNS.search(detail):
+        return _quota_spent(host, detail)
     if UNPINNED_SIGNS.search(detail):
         return _unpinned(server, "")
     if status == 401 and not server.has_key():
@@ -79,6 +85,8 @@ def failure(server: Any, text: str, model: str, function_files: list[str]) -> Ex
             "Ask for fewer prompts, layers or positions at once.",
             time_limit=float(limit[1]),
         )
+    if QUOTA_SIGNS.search(last):
+        return _quota_spent(host, last)
     if UNPINNED_SIGNS.search(last):
         return _unpinned(server, model)
     if FULL_SIGNS.search(text):
@@ -98,6 +106,11 @@ def failure(server: Any, text: str, model: str, function_files: list[str]) -> Ex
         return users
     if verdict := engine_verdict(last):
         return RemoteError(f"On {host}: {verdict}")
+    if AUTOGRAD_SIGNS.search(last):
+        return RemoteError(
+            f"{host} refuses this key a backward pass ({last}). Readings, patches and edits need "
+            "none; for derivatives, ask its operator for a trusted key."
+        )
     if DEVICE_SIGNS.search(last):
         return RemoteError(
             f"{host} spreads {model} over several GPUs, and NDIF 0.1.2 puts what a sandbox "
@@ -120,10 +133,18 @@ def engine_verdict(text: str, broken_weight: str | None = None) -> LexFrameError
         return unreadable(text.partition(REFUSED)[2].strip().splitlines()[0])
     if NO_DERIVATIVE in text:
         cause = text[text.find(NO_DERIVATIVE) :].splitlines()[0]
-        return LexFrameError(f"{cause}. Run it on your own machine, or with a trusted key.")
+        return LexFrameError(
+            f"{cause}. Load it in float32, without forward-only kernels; on a server, use a "
+            "trusted key."
+        )
     if NO_WEIGHTS in text:
         cause = text[text.find(NO_WEIGHTS) :].splitlines()[0]
-        return InputError(f"{cause}. Ablate its whole attention, or choose another layer.")
+        return InputError(
+            f"{cause}. Ablate its whole attention, or choose another layer. Under flash attention, "
+            'load the model with attn_implementation="sdpa".'
+        )
+    if CANNOT in text:
+        return InputError(text[text.rfind(CANNOT) :].splitlines()[0])
     if NOT_FINITE not in text:
         return None
     if broken_weight:
@@ -135,6 +156,16 @@ def engine_verdict(text: str, broken_weight: str | None = None) -> LexFrameError
         "a smaller edit, or check the model" if dtype == "float32" else "float32, or a smaller edit"
     )
     return LexFrameError(f"The model gave NaN or infinity in {dtype}. Use {fix}.")
+
+
+def _quota_spent(host: str, words: str) -> RemoteError:
+    wait = WAIT.search(words)
+    seconds = float(wait[1]) * {"s": 1, "m": 60, "h": 3600}[wait[2].lower()] if wait else 60.0
+    return RemoteError(
+        f"This account's quota of runtime on {host} is spent ({words}). Run it again in "
+        f"{duration_text(seconds)}; a calibration resumes, and so does a run with --resume.",
+        retry_after=seconds,
+    )
 
 
 def _unpinned(server: Any, model: str) -> RemoteError:

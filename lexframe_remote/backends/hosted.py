@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from transformers import GenerationConfig
 
+from ..context import current
+from ..engine.nnsight_internals import module_of
 from ..engine.types import Reply, Request
 from ..errors import InputError, LexFrameError
 from ..models import budget, hub, loading
@@ -18,15 +20,20 @@ from ..models.architecture import describe
 from ..support.progress import Reporter
 from ..support.selection import size_text
 from . import trace
-from .base import Options, Subject
+from .base import Backend, FrameOptions
 from .faults import JobCrashed, failure
 from .server import Deployment, Server, model_key
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
-class RemoteSubject(Subject):
+
+class RemoteBackend(Backend):
     is_remote = True
 
-    def __init__(self, model: Any, server: Server, options: Options, reporter: Reporter) -> None:
+    def __init__(
+        self, model: Any, server: Server, options: FrameOptions, reporter: Reporter
+    ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise InputError("A server runs its own copy of a model. Give the model's name.")
         if options.device is not None:
@@ -40,17 +47,21 @@ class RemoteSubject(Subject):
                 f"tokenizer. {server.suggest(error.name)}"
             ) from None
         config = source.config()
+        self._config, self._tasks = config, _hosted_tasks(config, source.name, server)
         architecture = describe(
-            config, lambda: loading.skeleton(config), options.route, options.structure
+            config,
+            lambda: loading.skeleton(config, self._tasks[0]),
+            options.route,
+            options.structure,
         )
         super().__init__(source, config, architecture, options, reporter)
-        self._config, self._tasks = config, loading.tasks_of(config)
         self._plan_memory(is_sandboxed=False)
 
     @cached_property
     def model(self) -> Any:
         assert self.source
-        return loading.weightless(self.source, self._config, self.vocabulary.copy_of_tokenizer())
+        tokenizer = self.vocabulary.copy_of_tokenizer()
+        return loading.weightless(self.source, self._config, self._tasks[0], tokenizer)
 
     @cached_property
     def deployment(self) -> Deployment | None:
@@ -88,11 +99,10 @@ class RemoteSubject(Subject):
     def crash_of(self, error: Exception) -> str | None:
         return error.cause if isinstance(error, JobCrashed) else None
 
-    def execute(self, request: Request, title: str = "") -> Reply:
-        job_id, files = (
-            self.submit(request),
-            function_files(each for _, each in request["programs"]),
-        )
+    def execute(self, request: Request, title: str = "") -> Reply[Any]:
+        current().check()
+        job_id = self.submit(request)
+        files = function_files(arguments for _, arguments in request["programs"])
         with self.reporter.status() as show:
             reply = collect(self.server, job_id, self.name, files, show, is_new=True)
         self._require_dtype(reply["dtype"])
@@ -115,7 +125,8 @@ class RemoteSubject(Subject):
         )
         with self.reporter.status() as show:
             show(f"sending {size_text(len(payload))} to {self.server.host}")
-            return self.server.submit(trace.envelope(key), payload)
+            attention = module_of(self.model).config._attn_implementation
+            return self.server.submit(trace.envelope(key, attention), payload)
 
     def _plan_memory(self, is_sandboxed: bool) -> None:
         """Our own tensors count against the model's cap, unless they are in a sandbox."""
@@ -133,6 +144,18 @@ class RemoteSubject(Subject):
             )
 
 
+def _hosted_tasks(config: PretrainedConfig, name: str, server: Server) -> list[str]:
+    """A multimodal model has other modules by task, so the server's own copy decides."""
+    choices = loading.tasks_by_class(config)
+    if len(choices) > 1:
+        listed = [each for each in server.known_deployments() if each.name.lower() == name.lower()]
+        for deployment in sorted(listed, key=lambda each: (not each.pinned, not each.running)):
+            for tasks in choices:
+                if deployment.task in tasks:
+                    return tasks
+    return choices[0]
+
+
 def collect(
     server: Server,
     job_id: str,
@@ -140,7 +163,7 @@ def collect(
     files: list[str],
     show: Callable[[str], None],
     is_new: bool,
-) -> Reply:
+) -> Reply[Any]:
     answer = server.wait(job_id, show, is_new)
     if answer["status"] == "ERROR":
         raise failure(server, answer["description"], model, files)
@@ -148,9 +171,10 @@ def collect(
     return cast(Reply, server.download(job_id, answer))
 
 
-def function_files(all_arguments: Iterable[dict[str, Any]]) -> list[str]:
-    """The source files of the user's edit functions."""
-    functions = [each for arguments in all_arguments for each in arguments.get("functions", [])]
+def function_files(all_arguments: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The source files of the user's edit functions. In a sweep, each variant has its own."""
+    holders = (each for task in all_arguments for each in (task, *task.get("variants", ())))
+    functions = [function for holder in holders for function in holder.get("functions", ())]
     codes = [
         getattr(getattr(function, "func", function), "__code__", None) for function in functions
     ]

@@ -11,26 +11,28 @@ from typing import Any
 
 import torch
 
+from ..context import current, warn
 from ..engine.checks.compare import SHARDED, check_ids
 from ..engine.finite import NOT_FINITE
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
 from ..engine.torch_internals import is_sharded
 from ..engine.types import Architecture, Feature, Reply, Request
-from ..errors import InputError, LexFrameError, first_line, warn
+from ..errors import InputError, LexFrameError, first_line
 from ..models import hub, loading
 from ..models.architecture import describe
 from ..models.caches import reliable_cache
 from ..models.identity import Identity, first_broken_weight
+from ..models.routes import route_of
 from ..models.structure import unreadable
 from ..models.watch import Watch
 from ..support.progress import Reporter
 from . import trace
-from .base import Options, Subject
+from .base import Backend, FrameOptions
 from .faults import engine_verdict
 
 
-class LocalSubject(Subject):
-    def __init__(self, model: Any, options: Options, reporter: Reporter) -> None:
+class LocalBackend(Backend):
+    def __init__(self, model: Any, options: FrameOptions, reporter: Reporter) -> None:
         self._given: Any = None
         self._turns = 0
         self._has_looked = False
@@ -80,6 +82,11 @@ class LocalSubject(Subject):
                 self._cache = watch.changes, reliable_cache(watch.module, self.architecture)
         return self._cache[1]
 
+    def changes(self) -> int:
+        with self.turn():
+            self._look()
+        return self._watch.changes
+
     def is_on_own_cpu(self) -> bool:
         return bool(self._watch.module.device.type == "cpu")
 
@@ -114,10 +121,12 @@ class LocalSubject(Subject):
             self._look()
             super().require(features)
 
-    def execute(self, request: Request, title: str = "") -> Reply:
+    def execute(self, request: Request, title: str = "") -> Reply[Any]:
+        model, context = self.model, current()
+        request["on_layer"] = context.check
         try:
-            with self.reporter.bar_if_slow(title) as request["on_progress"]:
-                return trace.run_here(self.model, request)
+            with self.reporter.bar_if_slow(title) as request["on_progress"], context.in_layers():
+                return trace.run_here(model, request)
         except torch.OutOfMemoryError:
             raise LexFrameError(
                 "The device ran out of memory. Lower --memory-budget (memory_budget=), "
@@ -176,9 +185,9 @@ def _sizes(architecture: Architecture) -> tuple[int, ...]:
     return architecture["depth"], architecture["width"], architecture["vocabulary"]
 
 
-def _describe_loaded(module: Any, options: Options) -> Architecture:
+def _describe_loaded(module: Any, options: FrameOptions) -> Architecture:
     architecture = describe(module.config, lambda: module, options.route, options.structure)
-    if architecture["route"] == "opened":
+    if route_of(architecture).is_known:
         paths = {each: path for path, each in module.named_modules()}
         if architecture["blocks"] not in paths.values():
             return describe(module.config, lambda: module, "general")
@@ -186,7 +195,7 @@ def _describe_loaded(module: Any, options: Options) -> Architecture:
     return architecture
 
 
-def _causal_model(model: Any, options: Options) -> Any:
+def _causal_model(model: Any, options: FrameOptions) -> Any:
     module = module_of(model)
     if not all(hasattr(module, name) for name in ("config", "get_output_embeddings")):
         raise InputError(

@@ -24,8 +24,10 @@ import nnsight
 import torch
 import zstandard
 
+from ..context import current
 from ..errors import InputError, RemoteError, first_line
 from ..models.families import TESTED_TYPES
+from ..support.records import JsonObject
 from ..support.selection import finite_number, size_text
 from . import faults
 
@@ -169,7 +171,7 @@ class Server:
         answer["description"] = self._clean(answer.get("description") or "", most=20_000)
         return STATES.get(answer.get("status", ""), "queued"), answer
 
-    def wait(self, job_id: str, show: Callable[[str], None], is_new: bool) -> dict[str, Any]:
+    def wait(self, job_id: str, show: Callable[[str], None], is_new: bool) -> JsonObject:
         """The last answer. A new job may be unknown until the server first writes of it."""
         began, pause, queued = time.monotonic(), 0.05, 0.0
         while True:
@@ -193,11 +195,12 @@ class Server:
                     "Raise --timeout (timeout=) to wait longer.",
                     job_id=job_id,
                 )
+            current().check()
             show(f"{state} on {self.host}, {waited:.0f} s")
             time.sleep(pause)
             pause = min(LONGEST_POLL_SECONDS, max(pause, waited / 20))
 
-    def download(self, job_id: str, answer: dict[str, Any]) -> dict[str, Any]:
+    def download(self, job_id: str, answer: JsonObject) -> JsonObject:
         """The engine's reply. Only tensors and built-in containers are unpickled."""
         response = self._get(str(answer.get("data")), retry=True, job_id=job_id)
         if response.status_code >= 400:
@@ -246,7 +249,7 @@ class Server:
                 raise fault
             time.sleep(LONGEST_POLL_SECONDS)
 
-    def _json(self, response: httpx.Response) -> dict[str, Any]:
+    def _json(self, response: httpx.Response) -> JsonObject:
         answer = None
         with suppress(ValueError):
             answer = response.json()
@@ -288,7 +291,7 @@ def _key() -> str:
     return str(os.environ.get("NDIF_API_KEY", nnsight.CONFIG.API.APIKEY) or "").strip()
 
 
-def _deployment(name: str, entry: dict[str, Any]) -> Deployment:
+def _deployment(name: str, entry: JsonObject) -> Deployment:
     config = entry.get("config")
     with suppress(TypeError, ValueError):
         config = json.loads(config)  # type: ignore[arg-type]

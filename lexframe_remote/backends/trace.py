@@ -11,13 +11,11 @@ from importlib import metadata
 from typing import Any
 
 import nnsight
-import torch
 
 from .. import engine
+from ..engine.cpu import Paused, QuickProducts, gains_from_our_product
 from ..engine.driver import Driver
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
-from ..engine.products import linear
-from ..engine.torch_internals import is_intel
 from ..engine.types import Reply, Request
 from ..errors import LexFrameError, first_line
 from ..models.watch import evaluating
@@ -27,27 +25,11 @@ from ..version import RUN_WITH
 TURN = threading.RLock()
 
 
-class QuickProducts(torch.overrides.TorchFunctionMode):
-    """Gives the model's own layers our product, in this thread and without changing a module."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (linear if func is torch.nn.functional.linear else func)(*args, **(kwargs or {}))
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """It costs each operation some microseconds, which the engine's many small ones feel."""
-        self.__exit__(None, None, None)
-        try:
-            yield
-        finally:
-            self.__enter__()
-
-
-def run_here(model: Any, request: Request) -> Reply:
+def run_here(model: Any, request: Request) -> Reply[Any]:
     module = module_of(model)
-    gains = module.device.type == "cpu" and module.dtype == torch.float32 and not is_intel()
+    gains = gains_from_our_product(module.device, module.dtype)
     with TURN, evaluating(module), QuickProducts() if gains else nullcontext() as mode:
-        return _trace(model, {**request, "after_pass": mode and mode.paused}, None)
+        return _trace(model, {**request, "after_pass": Paused(mode) if mode else None}, None)
 
 
 def pack(model: Any, request: Request, has_functions: bool) -> bytes:
@@ -73,10 +55,13 @@ def pack(model: Any, request: Request, has_functions: bool) -> bytes:
     return bytes(payloads[0])
 
 
-def envelope(model_key: str) -> str:
-    """What goes with a payload, and names its model."""
+def envelope(model_key: str, attention: str) -> str:
+    """What goes with a payload. A shared model keeps the last job's attention unless told."""
+    env = {"attn_implementation": attention}
     with _leaning_on("RequestModel.metadata"):
-        request = _internal("schema.request:RequestModel")(model_key=model_key, compress=True)
+        request = _internal("schema.request:RequestModel")(
+            model_key=model_key, compress=True, env=env
+        )
         return str(request.metadata())
 
 
@@ -109,7 +94,7 @@ def _trace(model: Any, request: Request, backend: Any) -> Any:
     reply = None
     with model.session(backend=backend):
         driver = Driver(model, request)
-        while driver.wanted is not None:
+        while not driver.is_done:
             with model.trace(**driver.options()) as tracer:
                 with tracer.invoke(**driver.inputs()):
                     pass

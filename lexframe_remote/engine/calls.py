@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .nnsight_internals import is_wrapped
 
+if TYPE_CHECKING:
+    from .types import Arguments, Envoy, Function
 
-def call(module: Any, x: torch.Tensor) -> torch.Tensor:
+    # A layer or a mixer gives its state bare, or first in a tuple.
+    Output = torch.Tensor | Sequence[Any]
+
+
+def call(module: Envoy | Function, x: torch.Tensor) -> torch.Tensor:
     """Call a module on ``x`` alone."""
     return module(compact(x) if is_wrapped(module) else x).to(x.device, x.dtype)
 
@@ -21,45 +27,46 @@ def compact(x: torch.Tensor) -> torch.Tensor:
     return x.clone() if is_view else x
 
 
-def first(output: Any) -> torch.Tensor:
+def first(output: Output) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
-def with_first(output: Any, tensor: torch.Tensor) -> Any:
+def with_first(output: Output, tensor: torch.Tensor) -> Output:
     return tensor if isinstance(output, torch.Tensor) else (tensor, *output[1:])
 
 
-def length_of(output: Any) -> int:
+def length_of(output: Output) -> int:
     return 0 if isinstance(output, torch.Tensor) else len(output)
 
 
-def shaped(tensor: torch.Tensor, length: int) -> Any:
+def shaped(tensor: torch.Tensor, length: int) -> Output:
     """An output of the ``length_of`` a module's own."""
     return (tensor, *[None] * (length - 1)) if length else tensor
 
 
-def as_table(inputs: Any) -> dict[Any, Any]:
-    """Positional arguments by their index, and the others by name."""
-    return dict(enumerate(inputs[0])) | inputs[1]
+def as_table(inputs: tuple[tuple[object, ...], dict[str, object]]) -> Arguments:
+    table: Arguments = dict(enumerate(inputs[0]))
+    table.update(inputs[1].items())
+    return table
 
 
-def from_table(table: dict[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def from_table(table: Arguments) -> tuple[tuple[object, ...], dict[str, object]]:
     named = {key: value for key, value in table.items() if isinstance(key, str)}
     return tuple(table[index] for index in range(len(table) - len(named))), named
 
 
-def state_key(table: dict[Any, Any]) -> Any:
+def state_key(table: Arguments) -> int | str:
     """Which argument is the stream's."""
     return "hidden_states" if "hidden_states" in table else next(iter(table))
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if type(value) in (list, tuple):
+def map_tensors(value: object, change: Function) -> object:
+    if type(value) is list or type(value) is tuple:
         return type(value)(map_tensors(item, change) for item in value)
     return change(value) if isinstance(value, torch.Tensor) else value

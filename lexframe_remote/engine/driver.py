@@ -9,82 +9,104 @@ import torch
 
 from .checks.compare import SHARDED, require
 from .finite import not_finite, require_finite
-from .forward import observe
 from .network import Network
 from .nnsight_internals import module_of
+from .passes.activations import Activations
 from .rows import pad_ids
 from .torch_internals import is_sharded
 
 if TYPE_CHECKING:
-    from .types import Reply, Request, Work
+    from .types import Envoy, Pass, Reply, Request, Work
 
 
 class Driver:
-    """While ``wanted`` is set, the caller opens a trace on ``inputs()`` and calls ``advance``."""
+    """Until ``is_done``, the caller opens a trace on ``inputs()`` and calls ``advance``."""
 
-    def __init__(self, model: Any, request: Request) -> None:
+    def __init__(self, model: Envoy, request: Request) -> None:
         self.network = Network(model, request)
-        self.reply: Reply = {
+        self.reply: Reply[object] = {
             "results": [],
             "dtype": "",
             "is_sandboxed": self.network.is_sandboxed(),
         }
         self._steps, self._after_pass = self._run(request), request["after_pass"]
-        self.wanted: Any = next(self._steps)
+        self.wanted: Pass = next(self._steps)
+        self.is_done = False
 
     def inputs(self) -> dict[str, torch.Tensor]:
-        """Over a cache, nnsight's own mask would cover the new tokens alone."""
+        """The model's inputs. Over a cache, nnsight's own mask would cover the new tokens alone."""
         ids, past = pad_ids(self.wanted["sequences"]), self.wanted["past"]
+        if resumed := self.wanted["resumed"]:
+            return {"input_ids": ids[: resumed["vehicles"]]}
         if past is None:
             return {"input_ids": ids}
-        return {"input_ids": ids[:, past["length"] :], "attention_mask": torch.ones_like(ids)}
+        new = slice(past["length"], None)
+        if not any(padding := past.get("padding", [])):
+            return {"input_ids": ids[:, new], "attention_mask": torch.ones_like(ids)}
+        positions = torch.arange(ids.shape[1]) - torch.tensor(padding)[:, None]
+        return {
+            "input_ids": ids[:, new],
+            "attention_mask": (positions >= 0).long(),
+            "position_ids": positions[:, new].clamp_min(0),
+        }
 
-    def options(self) -> dict[str, Any]:
-        """To keep 0 logits is to keep all.
-
-        An index gives the head a contiguous input. On a slice, torch may copy its weights.
-        """
-        architecture, past = self.network.architecture, self.wanted["past"]
-        options: dict[Any, Any] = {"use_cache": past is not None}
+    def options(self) -> dict[str, object]:
+        """The model's other arguments: whether it keeps a cache, and for which logits."""
+        network, past = self.network, self.wanted["past"]
+        options: dict[str, object] = {"use_cache": past is not None}
         if past is not None:
-            options[self.network.cache_name] = past["cache"]
-        if architecture["takes_logits_to_keep"]:
+            options[str(network.cache_name)] = past["cache"]
+        if network.architecture["takes_logits_to_keep"]:
+            # 0 keeps all. An index gives the head a contiguous input, where a slice may make torch
+            # copy its weights.
             options["logits_to_keep"] = 0 if self.wanted["logits"] else [0]
         return options
 
     def advance(self) -> None:
-        truth = observe(self.network, self.wanted) if self.wanted["observed"] else None
+        wanted, after_pass = self.wanted, None
+        if wanted["observed"]:
+            activations, after_pass = self.network.route.observe(wanted), self._after_pass
+        else:
+            activations = Activations(wanted["sequences"])
         # A server runs its jobs under autocast, which would round our float32 arithmetic.
         with (
-            self._after_pass() if truth and self._after_pass else nullcontext(),
+            after_pass or nullcontext(),
             torch.no_grad(),
             torch.autocast("cuda", enabled=False),
             torch.autocast("cpu", enabled=False),
         ):
             try:
-                self.wanted = self._steps.send(truth)
+                self.wanted = self._steps.send(activations)
             except StopIteration:
-                self.wanted = None
+                self.is_done = True
             except torch.linalg.LinAlgError:  # how a solver says that it was given NaN
                 raise not_finite(self.network.dtype) from None
 
     def _run(self, request: Request) -> Work[None]:
         network, report, count = self.network, request["on_progress"], len(request["programs"])
-        if request["check"] is not None:
+        known_derivatives = len(network.architecture["derivatives"])
+        if request["checks"]:
             require(not is_sharded(module_of(network.layer(1))), SHARDED)
-            yield from request["check"](network)
-            self.reply["architecture"] = network.architecture
+            yield from network.route.check()
         for index, (program, arguments) in enumerate(request["programs"]):
-            if report is not None:
-                network.on_share = lambda share, done=index: report((done + share) / count)
+
+            def on_share(share: float, done: int = index) -> None:
+                if report is not None:
+                    report((done + share) / count)
+
+            network.on_share = on_share
             result = yield from program(network, **arguments)
             self.reply["results"].append(_delivered(result, network.dtype))
-        if any("asked" in lens for layers in network.lenses.values() for lens in layers.values()):
-            self.reply["lenses"] = _delivered(network.lenses, network.dtype)
+        if request["checks"] or len(network.architecture["derivatives"]) > known_derivatives:
+            self.reply["architecture"] = network.architecture
+        if request["means"] is not None:
+            self.reply["means"] = _delivered(network.means, network.dtype)
+        if network.noted_states:
+            self.reply["lenses"] = _delivered(network.noted_states, network.dtype)
         self.reply["dtype"] = str(network.dtype).removeprefix("torch.")
 
 
-def _delivered(value: Any, model_dtype: torch.dtype) -> Any:
+def _delivered(value: object, model_dtype: torch.dtype) -> Any:
     """Finite, and copied to the CPU, since a view would travel with its whole storage."""
     if isinstance(value, torch.Tensor):
         require_finite(value, model_dtype)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import torch
 
-from .products import linear
+from .cpu import linear
 
 INT8_LIMIT = 127
 

@@ -2,45 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
+from .budget import Budget
 from .calls import call, shaped
-from .layers.shortcuts import head
-from .maps import apply_map
+from .cpu import head
+from .finite import require_finite
 from .nnsight_internals import module_of
-from .rows import spans
+from .passes.activations import Activations
+from .rows import Rows, spans
 from .torch_internals import is_hooked
 
 if TYPE_CHECKING:
-    from .types import LayerShape, Request
+    from .calls import Output
+    from .types import Envoy, LayerShape, Request
 
 
 class Network:
-    def __init__(self, model: Any, request: Request) -> None:
-        self.model = model
-        self.architecture, self.limits = request["architecture"], request["limits"]
-        self.orders, self.typical, self.lenses = (
-            request["orders"],
-            request["typical"],
-            request["lenses"],
-        )
-        self.carriers, self.anchors = request["carriers"], request["anchors"]
-        self.cache_name = request["cache_name"]
-        self.carrier_passes: dict[tuple[int, ...], Any] = {}
+    """It lives for one request, and keeps what that request's programs share."""
+
+    def __init__(self, model: Envoy, request: Request) -> None:
+        self.model, self.architecture = model, request["architecture"]
         self.depth, self.width = self.architecture["depth"], self.architecture["width"]
+        self.route = request["route"](self)
+        self.budget = Budget(request["limits"], self.architecture, self.route.runs_whole_layers)
+        self.methods, self.typical = request["methods"], request["typical"]
+        self.cache_name = request["cache_name"]
         # Learnt from activations: in the sandbox the model's own attributes are wrong.
         self.dtype = torch.float32
         self.devices: dict[int, torch.device] = {}
-        self.rotary_tables: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.earlier_means = request["means"] or {}
+        self.means: dict[str, torch.Tensor] = {}  # those that this request has used, by their names
+        self.noted_states: dict[str, dict[int, dict[int, torch.Tensor]]] = {}
+        self.carrier_passes: dict[tuple[int, ...], Activations] = {}
+        self.rotary_tables: dict[tuple[str, torch.device], tuple[torch.Tensor, torch.Tensor]] = {}
         self.norms: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.on_share: Any = None
+        self.on_share: Callable[[float], None] | None = None
+        self._on_layer = request["on_layer"]
         self._done, self._expected = 0.0, 0
 
-    def layer(self, number: int, path: str | None = None) -> Any:
-        """A layer's module, or one within it."""
+    def layer(self, number: int, path: str | None = None) -> Envoy:
+        """A layer's module, or one within it. All work comes by here, so a caller may stop it."""
+        if self._on_layer is not None:
+            self._on_layer()
         block = self.model.get(self.architecture["blocks"])[number - 1]
         return block.get(path) if path else block
 
@@ -49,26 +56,16 @@ class Network:
         layer = module_of(self.layer(1))
         return not is_hooked(layer) and all(weight.is_meta for weight in layer.parameters())
 
-    def through_lens(self, method: str, layer: int, x: torch.Tensor) -> torch.Tensor:
-        """In place of a large lens, the client has the states noted, and then sends them mapped."""
-        lens = self.lenses.get(method, {}).get(layer)
-        if lens is not None and "asked" in lens:
-            lens["asked"][len(lens["asked"])] = x
-        elif lens is not None:
-            return lens["mapped"].pop(0) if "mapped" in lens else apply_map(lens, x)
-        return x
-
-    def layers_from(self, start: int) -> range:
-        """Whose true states a transport from here needs. The quick one begins at an anchor."""
-        return range(max([k for k in self.anchors if k <= start], default=start), self.depth + 1)
+    def is_all_attention(self) -> bool:
+        return all(shape["side_by_side"] for shape in self.architecture["layers"] if shape["mixer"])
 
     def shape(self, number: int) -> LayerShape:
         return self.architecture["layers"][number - 1]
 
-    def head(self) -> Any:
+    def head(self) -> Envoy:
         return self.model.get(self.architecture["head"])
 
-    def placeholder(self, number: int, batch: int, length: int) -> Any:
+    def placeholder(self, number: int, batch: int, length: int) -> Output:
         """What a layer gives in a pass that is of no further use."""
         zeros = torch.zeros(self.width, dtype=self.dtype, device=self.devices[self.depth])
         return shaped(zeros.expand(batch, length, -1), self.shape(number)["outputs"])
@@ -84,7 +81,9 @@ class Network:
             x = call(self.model.get(path), x)
         return x
 
-    def logits(self, x: torch.Tensor, buffers: dict[str, Any] | None = None) -> torch.Tensor:
+    def logits(
+        self, x: torch.Tensor, buffers: dict[str, torch.Tensor] | None = None
+    ) -> torch.Tensor:
         """[..., d] -> float32 [..., V], before any soft cap."""
         x, scale = self.normed(x), self.architecture["logit_scale"]
         logits = head(self.head(), x, buffers)
@@ -98,10 +97,22 @@ class Network:
     def log_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         return self.capped(logits).log_softmax(-1)
 
+    def output(self, activations: Activations, rows: Rows, at: slice = slice(None)) -> torch.Tensor:
+        """The model's own log-probabilities at some of the rows."""
+        if activations.logits is None:
+            logits = self.capped(self.logits(rows.take(activations.states[self.depth])[at]))
+        else:
+            sequence, position = (
+                rows.index(name, activations.logits)[at] for name in ("source", "position")
+            )
+            logits = activations.logits[sequence, position].to(self.devices[self.depth]).float()
+        require_finite(logits.amax(-1), self.dtype)  # a user's function may mask with -inf
+        return logits.log_softmax(-1)
+
     def logits_in_chunks(self, x: torch.Tensor) -> Iterator[torch.Tensor]:
         """The logits of [..., d], flattened, a bounded number of rows at a time."""
         flat = x.reshape(-1, self.width)
-        for at in spans(len(flat), self.limits["head_rows"]):
+        for at in spans(len(flat), self.budget.head_rows):
             yield self.logits(flat[at])
 
     def expect(self, units: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 
-def is_wrapped(model: Any) -> bool:
+def is_wrapped(model: object) -> bool:
     return hasattr(model, "_module")
 
 

@@ -13,8 +13,6 @@ first takes out sum_h c_h O_h V_h, fitted by least squares, and compacts only th
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from .maps import quantise
@@ -36,10 +34,7 @@ class Moments:
 
     def __init__(self) -> None:
         self.count = 0
-        self.y_mean: Any = 0.0
-        self.a_mean: Any = 0.0
-        self.yy: Any = 0.0
-        self.ay: Any = 0.0
+        self.y_mean = self.a_mean = self.yy = self.ay = torch.zeros((), device="cpu")
 
     def update(self, y: torch.Tensor, a: torch.Tensor) -> None:
         """Add rows [N, d]."""

@@ -29,6 +29,7 @@ class Rows:
             "first": (table[2] == 0).nonzero()[:, 0],
         }
         self._placed: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._by_place: dict[tuple[int, int], list[int]] = {}
         self._groups: list[tuple[list[int], torch.Tensor, Rows]] = []
 
     def index(self, name: str, like: torch.Tensor) -> torch.Tensor:
@@ -37,6 +38,17 @@ class Rows:
         if key not in self._placed:
             self._placed[key] = self._indices[name].to(like.device)
         return self._placed[key]
+
+    def at(self, source: int, positions: list[int]) -> tuple[list[int], list[int]]:
+        """The rows at these positions of a true sequence, and the position of each."""
+        if not self._by_place:
+            places = zip(
+                self._indices["source"].tolist(), self._indices["position"].tolist(), strict=True
+            )
+            for row, place in enumerate(places):
+                self._by_place.setdefault(place, []).append(row)
+        found = [(row, t) for t in positions for row in self._by_place.get((source, t), ())]
+        return [row for row, _ in found], [t for _, t in found]
 
     def take(self, batch: torch.Tensor) -> torch.Tensor:
         """[B, T, ...] -> [N, ...]"""
@@ -76,6 +88,11 @@ class Rows:
                 self._groups.append((members, places.nonzero()[:, 0], rows))
         return self._groups
 
+    def repeated(self, count: int) -> Rows:
+        """Each row ``count`` times in a run."""
+        positions = [[t for t in places for _ in range(count)] for places in self.positions]
+        return Rows(positions, self.sources)
+
     def with_prefixes(self) -> Rows:
         """Every position up to the last of these rows, in each sequence."""
         return Rows([list(range(max(places) + 1)) for places in self.positions], self.sources)
@@ -114,6 +131,19 @@ class SharedRows(Rows):
     def as_prefix(self, packed: torch.Tensor) -> torch.Tensor:
         places = self.index("padded", packed)
         return packed.index_select(1, places.flatten()).unflatten(1, places.shape)
+
+
+class LaterRows(Rows):
+    """One sequence from position ``first`` on. In its prefix, the earlier places are left blank."""
+
+    def __init__(self, first: int, length: int) -> None:
+        Rows.__init__(self, [list(range(first, length))])
+        self.first = first
+
+    def as_prefix(self, packed: torch.Tensor) -> torch.Tensor:
+        prefix = packed.new_empty((len(packed), 1, self.length, *packed.shape[2:]))
+        prefix[:, 0, self.first :] = packed
+        return prefix
 
 
 def distinct(rows: Rows, nodes: list[list[int]]) -> Rows:

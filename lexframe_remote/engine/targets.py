@@ -6,16 +6,27 @@ A set's logit is the logsumexp of its members', read before any soft cap. Most s
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
-from .forward import Truth
 from .network import Network
+from .passes.activations import Activations
+from .passes.observing import wanted_pass
+from .passes.sharing import shared_pass
 from .rows import Rows, spans
 
+if TYPE_CHECKING:
+    from typing import NotRequired, TypedDict
 
-def last_rows(truth: Truth) -> Rows:
-    return Rows([[len(ids) - 1] for ids in truth.sequences])
+    from .types import TargetSets, Work
+
+    class OfTargets(TypedDict):
+        """What every answer about targets has, for each sequence."""
+
+        targets: list[TargetSets]
+        top: list[int]
+        correct: NotRequired[list[bool]]  # of the unedited model, where the answer is under edits
 
 
 def padded_sets(sets: list[list[list[int]]], device: torch.device) -> torch.Tensor:
@@ -36,15 +47,34 @@ class Targets:
     """One for each sequence. An empty one is the model's top token at that sequence's row."""
 
     def __init__(
-        self, network: Network, truth: Truth, targets: list[list[list[int]]], rows: Rows
+        self, network: Network, activations: Activations, targets: list[TargetSets], rows: Rows
     ) -> None:
         self.network, device = network, network.devices[network.depth]
-        chunks = spans(rows.count, network.limits["head_rows"])
-        self.top = torch.cat([truth.output(network, rows, at).argmax(-1) for at in chunks]).tolist()
+        chunks = spans(rows.count, network.budget.head_rows)
+        self.top = torch.cat(
+            [network.output(activations, rows, at).argmax(-1) for at in chunks]
+        ).tolist()
         self.sets = [target or [[top]] for target, top in zip(targets, self.top, strict=True)]
         self.ids = padded_sets([[target[0], target[-1]] for target in self.sets], device)
         self.is_contrast = torch.tensor([len(target) == 2 for target in self.sets], device=device)
         self.each = torch.arange(len(targets), device=device)
+
+    def answer(self) -> OfTargets:
+        return {"targets": self.sets, "top": self.top}
+
+    def judged(self, activations: Activations) -> Work[OfTargets]:
+        """The same, and under edits whether the model gets each prompt right without them."""
+        if not activations.is_edited:
+            return self.answer()
+        network, rows = self.network, activations.last_rows()
+        plain = yield from shared_pass(network, wanted_pass(activations.sequences, []))
+        tops = Targets(network, plain, self.sets, rows).top
+        values = self.from_states(rows.take(plain.states[network.depth]), self.each).tolist()
+        correct = [
+            value > 0 if len(sets) == 2 else top in sets[0]
+            for sets, top, value in zip(self.sets, tops, values, strict=True)
+        ]
+        return {**self.answer(), "correct": correct}
 
     def from_logits(
         self, logits: torch.Tensor, owners: torch.Tensor, weights: torch.Tensor | None = None
@@ -68,7 +98,7 @@ class Targets:
     def log_probabilities_from(self, logits: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """[n, V] -> [n], after any soft cap. A contrast is the difference of two."""
         values = of_members(self.network.log_probabilities(logits), self.ids[owners]).logsumexp(-1)
-        return values[:, 0] - values[:, 1] * self.is_contrast[owners]
+        return values[:, 0] - values[:, 1].where(self.is_contrast[owners], 0)
 
     def log_probabilities(self, x: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         return self._in_chunks(x, owners, self.log_probabilities_from)
@@ -83,7 +113,7 @@ class Targets:
         flat, owners = x.reshape(-1, x.shape[-1]), owners.expand(x.shape[:-1]).flatten()
         pieces = [
             of_logits(self.network.logits(flat[at]), owners[at])
-            for at in spans(len(flat), self.network.limits["head_rows"])
+            for at in spans(len(flat), self.network.budget.head_rows)
         ]
         return torch.cat(pieces).view(x.shape[:-1])
 

@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 
 
-def hook_tables(module: Any) -> list[dict[int, Any]]:
+def hook_tables(module: torch.nn.Module) -> list[dict[int, object]]:
     return [getattr(module, name) for name in HOOK_TABLES]
 
 
-def global_hook_tables() -> list[dict[int, Any]]:
+def global_hook_tables() -> list[dict[int, object]]:
     return [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
 
 
-def is_hooked(module: Any) -> bool:
+def is_hooked(module: torch.nn.Module) -> bool:
     """By torch, or by accelerate."""
     return any(hook_tables(module)) or hasattr(module, "_hf_hook")
 
 
-def is_sharded(module: Any) -> bool:
+def is_sharded(module: torch.nn.Module) -> bool:
     """By tensor parallelism, whose weights are DTensors or are marked by transformers."""
     is_marked = any(getattr(each, "_hf_tp_plan", None) for each in module.modules())
     return is_marked or any(hasattr(weight, "placements") for weight in module.parameters())
 
 
-def uncompiled(module: Any) -> Any:
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module inside a ``torch.compile``, or None."""
     return getattr(module, "_orig_mod", None)
 

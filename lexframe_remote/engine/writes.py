@@ -1,19 +1,55 @@
-"""Shares of a sum through the norm that follows it, with that norm's scale held fixed."""
+"""What a part adds to the residual stream, and the shares of that which its heads have."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
 from .calls import call
 from .network import Network
+from .passes.activations import Activations
+from .rows import Rows
+
+if TYPE_CHECKING:
+    from .passes.steps import Place
+    from .types import Function
+
+
+def at_place(network: Network, activations: Activations, place: Place, rows: Rows) -> torch.Tensor:
+    """What is there at each row, [N, ...]."""
+    layer, part, head = place["layer"], place["part"], place["head"]
+    if head is not None:
+        return writes_of_heads(network, activations, layer, rows, [head])[0]
+    others = {"state": activations.states, "heads": activations.mixed}
+    return rows.take(
+        ({**activations.writes, **others, "neurons": activations.neurons})[part][layer]
+    )
+
+
+def writes_of_heads(
+    network: Network, activations: Activations, layer: int, rows: Rows, heads: list[int]
+) -> torch.Tensor:
+    """[heads, N, d], with zeros where the layer has no heads."""
+    if not network.shape(layer)["heads"]:
+        write = rows.take(activations.writes["attention"][layer])
+        return write.new_zeros(len(heads), *write.shape)
+    mixed, a = rows.take(activations.mixed[layer]), rows.take(activations.attention[layer])
+    writes = head_writes(network, layer, mixed, a, heads)
+    return activations.edits_at(layer, rows).head_writes(writes, heads)
+
+
+def attention_write(network: Network, layer: int, a: torch.Tensor) -> torch.Tensor:
+    """From the mixer's output."""
+    shape = network.shape(layer)
+    normed = call(network.layer(layer, shape["post_norm"]), a) if shape["post_norm"] else a
+    return shape["gain"] * normed
 
 
 def at_scale_of(
     whole: torch.Tensor,
     pieces: torch.Tensor,
-    function: Callable[[torch.Tensor], torch.Tensor],
+    function: Function,
     centres: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """What each of the pieces [n, N, d] adds to ``function(whole)``, and what its biases do.
@@ -37,13 +73,28 @@ def head_writes(
 ) -> torch.Tensor:
     """The projection's input [N, H * D] and output [N, d] -> each head's write, [heads, N, d]."""
     shape = network.shape(layer)
-    owner = torch.arange(mixed.shape[-1], device=mixed.device) * shape["heads"] // mixed.shape[-1]
-    chosen = torch.tensor([*heads, -1], device=mixed.device)  # -1 leaves the bias alone
-    shares = call(
-        network.layer(layer, shape["projection"]), mixed * (owner == chosen[:, None, None])
-    )
-    shares = shares[:-1] - shares[-1]
-    if shape["post_norm"]:
-        norm = network.layer(layer, shape["post_norm"])
-        shares = at_scale_of(a, shares, lambda x: call(norm, x), shape["post_norm_centres"])[0]
-    return (shape["gain"] * shares).to(a.dtype)
+    norm = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else None
+    writer = Writer(network.layer(layer, shape["projection"]), norm, shape["post_norm_centres"])
+    return shape["gain"] * writer.shares(mixed, a, shape["heads"], heads)
+
+
+class Writer:
+    """A projection of heads or neurons into the stream, and the norm that may follow it."""
+
+    def __init__(self, projection: Function, norm: Function | None, centres: bool) -> None:
+        self.projection, self.norm, self.centres = projection, norm, centres
+
+    def shares(
+        self, inputs: torch.Tensor, output: torch.Tensor, count: int, chosen: list[int]
+    ) -> torch.Tensor:
+        """The writes [chosen, ..., d] of some of the ``count`` units in ``inputs`` [..., n]."""
+        owner = torch.arange(inputs.shape[-1], device=inputs.device) * count // inputs.shape[-1]
+        units = torch.tensor([*chosen, -1], device=inputs.device)  # -1 leaves the bias alone
+        shares = call(self.projection, inputs * (owner == units.view(-1, *[1] * inputs.dim())))
+        return self.normed(shares[:-1] - shares[-1], output).to(output.dtype)
+
+    def normed(self, pieces: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        """Pieces of the projection's output, as they leave the norm."""
+        if (norm := self.norm) is None:
+            return pieces
+        return at_scale_of(output, pieces, lambda x: call(norm, x), self.centres)[0]

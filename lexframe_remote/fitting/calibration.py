@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..models.identity import Identity
 from ..support.files import PathLike
 from ..support.hub_files import fetched
+from ..support.records import JsonObject
 from ..support.selection import one_of
 from ..support.storage import digest, read_file, write_file
 
@@ -83,7 +84,7 @@ def _passage_hash(ids: list[int], start: int) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=6).digest())
 
 
-def header_of(fitted: Any) -> dict[str, Any]:
+def header_of(fitted: Any) -> JsonObject:
     return asdict(replace(fitted, maps={})) | {"maps": sorted(fitted.maps)}
 
 
@@ -98,7 +99,7 @@ def flatten_maps(maps: Maps) -> dict[str, np.ndarray]:
     }
 
 
-def read_maps(path: PathLike, kind: str) -> dict[str, Any]:
+def read_maps(path: PathLike, kind: str) -> JsonObject:
     """The fields of a stored calibration or lens."""
     header, arrays = read_file(path, kind)
     try:

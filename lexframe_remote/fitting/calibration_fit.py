@@ -6,16 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..backends.base import Subject
-from ..backends.hosted import RemoteSubject
-from ..backends.local import LocalSubject
-from ..errors import InputError, warn
+from ..backends.base import Backend
+from ..backends.hosted import RemoteBackend
+from ..backends.local import LocalBackend
+from ..context import warn
+from ..engine.programs import calibration as program
+from ..errors import InputError
 from ..models import budget
+from ..models.routes import route_of
 from ..support.cache import discard, if_writable, locked, place
 from ..support.selection import parse_rank, whole_number
 from ..support.storage import digest
-from ..text.halves import halves_of
 from .calibration import WITH_HEADS, Calibration, passages_of
+from .halves import halves_of
 from .sweeps import Progress, recall_calibration, sweep
 
 USUAL_DISTINCT_SHARE = 0.8
@@ -26,25 +29,24 @@ class Form(NamedTuple):
     variant: str = "regression"
 
 
-def resolve_form(rank: int | str, subject: Subject, upload_budget: int) -> Form:
+def resolve_form(rank: int | str, backend: Backend, upload_budget: int) -> Form:
     """Where the budget lowers a remote rank, a number for each head makes up for it."""
-    is_opened = subject.architecture["route"] == "opened"
-    if rank == "auto" and subject.is_remote:
-        chosen = budget.remote_rank(subject.width, subject.depth, upload_budget)
-        return (
-            Form(chosen, WITH_HEADS) if is_opened and chosen < subject.width // 8 else Form(chosen)
-        )
+    if rank == "auto" and backend.is_remote:
+        chosen = budget.remote_rank(backend.width, backend.depth, upload_budget)
+        if chosen < backend.width // 8 and route_of(backend.architecture).takes_head_shares:
+            return Form(chosen, WITH_HEADS)
+        return Form(chosen)
     if rank in ("auto", "full"):
-        return Form(subject.width)
-    chosen = whole_number(parse_rank(rank), "The rank", 1, subject.width)
+        return Form(backend.width)
+    chosen = whole_number(parse_rank(rank), "The rank", 1, backend.width)
     if not str(rank).endswith("+heads"):
         return Form(chosen)
-    require_heads(subject)
-    return Form(whole_number(chosen, "A rank with heads", 1, subject.width - 1), WITH_HEADS)
+    require_heads(backend)
+    return Form(whole_number(chosen, "A rank with heads", 1, backend.width - 1), WITH_HEADS)
 
 
-def require_heads(subject: Subject) -> None:
-    if subject.architecture["route"] != "opened":
+def require_heads(backend: Backend) -> None:
+    if not route_of(backend.architecture).takes_head_shares:
         raise InputError(
             "A calibration with a number for each head needs the opened route. "
             'Calibrate with a plain rank, or leave out route="general".'
@@ -58,36 +60,36 @@ def cache_path(calibration: Calibration) -> Path:
     return place("calibrations", f"{name}-v1.safetensors")
 
 
-def calibrate(subject: Subject, sequences: list[list[int]], form: Form, cache: bool) -> Calibration:
+def calibrate(backend: Backend, sequences: list[list[int]], form: Form, cache: bool) -> Calibration:
     rank = form.rank
     tokens, halves = sum(map(len, sequences)), halves_of(sequences)
-    each_layer = 4 * subject.width**2 if rank == subject.width else 2 * subject.width * rank
-    if isinstance(subject, RemoteSubject) and each_layer * subject.depth > budget.LARGEST_REQUEST:
-        raise subject.server.too_large(each_layer * subject.depth)
-    subject.require()
-    _judge_text(tokens, halves.distinct, subject.width)
+    each_layer = 4 * backend.width**2 if rank == backend.width else 2 * backend.width * rank
+    if isinstance(backend, RemoteBackend) and each_layer * backend.depth > budget.LARGEST_REQUEST:
+        raise backend.server.too_large(each_layer * backend.depth)
+    backend.require()
+    _judge_text(tokens, halves.distinct, backend.width)
     # A cache may hold a fit of such a text whose halves were the same, under the plain digest.
     repeats = halves.distinct < USUAL_DISTINCT_SHARE * tokens
     text = digest([sequences, "distinct halves"] if repeats else sequences)
-    dtype = subject.dtype if isinstance(subject, LocalSubject) else "hosted"
-    empty = Calibration(subject.identity(), dtype, text, len(sequences), tokens, *form)
+    dtype = backend.dtype if isinstance(backend, LocalBackend) else "hosted"
+    empty = Calibration(backend.identity(), dtype, text, len(sequences), tokens, *form)
     empty = replace(empty, passages=passages_of(sequences))
-    arguments = {
+    arguments: program.Text = {
         "sequences": sequences,
         "halves": halves.sides,
-        "rank": None if rank == subject.width else rank,
+        "rank": None if rank == backend.width else rank,
         "with_heads": form.variant == WITH_HEADS,
         "batch_rows": budget.calibration_rows(
-            subject.architecture, subject.call_budget, subject.is_on_own_cpu()
+            backend.architecture, backend.call_budget, backend.is_on_own_cpu()
         ),
     }
     if not cache:
-        return sweep(subject, arguments, Progress(empty, None))
+        return sweep(backend, arguments, Progress(empty, None))
     path = cache_path(empty)
-    with locked(path, subject.reporter):
+    with locked(path, backend.reporter):
         found = recall_calibration(path, empty)
         if found is None:
-            found = sweep(subject, arguments, Progress(empty, path))
+            found = sweep(backend, arguments, Progress(empty, path))
             with if_writable():
                 found.save(path)
                 discard(path.with_suffix(".partial"), path.with_suffix(".states"))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError
+from ..support.records import JsonObject
 
 ZIP_START, PICKLE_START = b"PK\x03\x04", b"\x80\x02\x8a"
 
@@ -26,7 +27,7 @@ def is_foreign(path: Path) -> bool:
         return False
 
 
-def read_foreign(path: Path) -> dict[str, Any]:
+def read_foreign(path: Path) -> JsonObject:
     """The fields of a ``Lens``."""
     folder = path if path.is_dir() else path.parent
     is_tuned = path.is_dir() or path.name in ("params.pt", "config.json")
@@ -75,7 +76,7 @@ def _tensors(path: Path) -> Any:
         ) from None
 
 
-def _jacobian(stored: dict[str, Any]) -> dict[str, Any]:
+def _jacobian(stored: dict[str, Any]) -> JsonObject:
     """Its index i is the output of block i, which is our layer i + 1."""
     if min(map(int, stored["J"]), default=0) < 0:
         raise ValueError("it holds a negative layer")
@@ -89,7 +90,7 @@ def _jacobian(stored: dict[str, Any]) -> dict[str, Any]:
     return {"kind": "jacobian", "settings": {"sequences": int(stored["n_prompts"])}, "maps": maps}
 
 
-def _tuned(folder: Path) -> dict[str, Any]:
+def _tuned(folder: Path) -> JsonObject:
     """Its index 0 is the embedding, as ours is. It stores what is added to the state."""
     config = _tuned_config(folder)
     stored, width = _tensors(folder / "params.pt"), config["d_model"]
@@ -107,7 +108,7 @@ def _tuned(folder: Path) -> dict[str, Any]:
     return {"kind": "tuned", "settings": settings, "maps": maps}
 
 
-def _tuned_config(folder: Path) -> dict[str, Any]:
+def _tuned_config(folder: Path) -> JsonObject:
     try:
         config = dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
     except ValueError as error:

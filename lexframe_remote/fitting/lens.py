@@ -6,7 +6,6 @@ import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from ..errors import InputError
 from ..models.identity import Identity
@@ -14,6 +13,7 @@ from ..support.cache import place
 from ..support.files import PathLike
 from ..support.hub_files import fetched
 from ..support.progress import Reporter
+from ..support.records import JsonObject
 from ..support.storage import read_header, write_file
 from .calibration import Maps, flatten_maps, freeze_maps, header_of, read_maps
 
@@ -28,7 +28,7 @@ class Lens:
 
     kind: str
     model: Identity | None
-    settings: dict[str, Any] = field(repr=False)
+    settings: JsonObject = field(repr=False)
     maps: Maps = field(repr=False)
 
     def __post_init__(self) -> None:
@@ -63,7 +63,7 @@ class Lens:
         """Our own file, a jacobian-lens ``.pt`` file, or a tuned-lens folder."""
         from .foreign_lenses import is_foreign, read_foreign
 
-        path = fetched(path)
+        path = fetched(path, in_folder=("config.json", "params.pt"))
         return cls(**(read_foreign(path) if is_foreign(path) else read_maps(path, "lens")))
 
 

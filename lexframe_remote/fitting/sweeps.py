@@ -6,20 +6,23 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..backends.base import Subject, Task
-from ..backends.hosted import RemoteSubject
+from ..backends.base import Backend, task
+from ..backends.hosted import RemoteBackend
 from ..engine.programs.calibration import calibrate, calibrate_until
-from ..engine.types import Reply
+from ..engine.types import Affine
 from ..errors import InputError, RemoteError
 from ..models import budget
 from ..support.cache import if_writable, recall
 from ..support.progress import duration_text
 from ..support.storage import read_file, write_file
 from .calibration import Calibration
+
+if TYPE_CHECKING:
+    from ..engine.programs.calibration import Text
 
 # On this machine a sweep is this share of the depth at most, so that an interruption loses little.
 LOCAL_SWEEPS = 6
@@ -54,12 +57,12 @@ class Progress:
         self.path, self.saved_at = path, time.monotonic()
         self.done = (path and recall_calibration(path.with_suffix(".partial"), empty)) or empty
 
-    def add(self, reply: Reply) -> None:
-        fitted = reply["results"][0]["maps"].items()
+    def add(self, fitted: dict[int, Affine], dtype: str) -> None:
         maps = {
-            layer: {name: each.numpy() for name, each in affine.items()} for layer, affine in fitted
+            layer: {name: each.numpy() for name, each in affine.items()}
+            for layer, affine in fitted.items()
         }
-        self.done = replace(self.done, dtype=reply["dtype"], maps=self.done.maps | maps)
+        self.done = replace(self.done, dtype=dtype, maps=self.done.maps | maps)
 
     def save(self, states: States | None = None, batch_rows: int = 0) -> None:
         if self.path and self.done.maps:
@@ -81,31 +84,30 @@ class Progress:
         return {int(index): torch.tensor(x) for index, x in found[1].items()}
 
 
-def sweep(subject: Subject, text: dict[str, Any], progress: Progress) -> Calibration:
+def sweep(backend: Backend, text: Text, progress: Progress) -> Calibration:
     finished = len(progress.done.maps)
     if finished:
-        subject.reporter.say(f"Resuming: {finished} of {subject.depth} layers are done.")
+        backend.reporter.say(f"Resuming: {finished} of {backend.depth} layers are done.")
     title = f"Calibrating on {progress.done.tokens:,} tokens at rank {progress.done.rank}"
-    with subject.reporter.bar(title, subject.depth, finished) as reach:
-        if isinstance(subject, RemoteSubject):
-            _in_jobs(subject, text, progress, reach)
+    with backend.reporter.bar(title, backend.depth, finished) as reach:
+        if isinstance(backend, RemoteBackend):
+            _in_jobs(backend, text, progress, reach)
         else:
-            _here(subject, text, progress, reach)
+            _here(backend, text, progress, reach)
     return progress.done
 
 
-def _here(
-    subject: Subject, text: dict[str, Any], progress: Progress, reach: Callable[[int], None]
-) -> None:
-    at_once = budget.calibration_layers(subject.width, subject.memory_budget // 2)
-    at_once = min(at_once, -(-subject.depth // LOCAL_SWEEPS))
+def _here(backend: Backend, text: Text, progress: Progress, reach: Callable[[int], None]) -> None:
+    at_once = budget.calibration_layers(backend.width, backend.memory_budget // 2)
+    at_once = min(at_once, -(-backend.depth // LOCAL_SWEEPS))
     latest = len(progress.done.maps), progress.stored_states(text["batch_rows"])
     try:
-        while latest[0] < subject.depth:
-            layers = list(range(latest[0] + 1, subject.depth + 1))[:at_once]
-            arguments = text | {"layers": layers, "states": latest[1], "keeps_states": True}
-            reply = subject.run([Task(calibrate, arguments)])
-            progress.add(reply)
+        while latest[0] < backend.depth:
+            layers = list(range(latest[0] + 1, backend.depth + 1))[:at_once]
+            reply = backend.run(
+                [task(calibrate, text=text, layers=layers, states=latest[1], keeps_states=True)]
+            )
+            progress.add(reply["results"][0]["maps"], reply["dtype"])
             latest = layers[-1], reply["results"][0]["states"]
             if time.monotonic() - progress.saved_at > SECONDS_BETWEEN_SAVES:
                 progress.save(latest[1], text["batch_rows"])
@@ -117,39 +119,54 @@ def _here(
 
 
 def _in_jobs(
-    subject: RemoteSubject, text: dict[str, Any], progress: Progress, reach: Callable[[int], None]
+    backend: RemoteBackend, text: Text, progress: Progress, reach: Callable[[int], None]
 ) -> None:
-    seconds_a_layer, share = None, TIME_LIMIT_SHARE
-    while (finished := len(progress.done.maps)) < subject.depth:
-        limit = subject.time_limit()
-        seconds = share * min(limit or ASSUMED_TIME_LIMIT, subject.server.timeout)
-        pace = {
-            "clock": time.monotonic,
-            "seconds": seconds if seconds_a_layer else min(seconds, FIRST_JOB_SECONDS),
-            "seconds_a_layer": seconds_a_layer,
-            "first_layer": finished + 1,
-            "at_once": budget.calibration_layers(subject.width, subject.memory_budget),
-        }
+    seconds_a_layer: float | None = None
+    share, waited = TIME_LIMIT_SHARE, 0.0
+    while (finished := len(progress.done.maps)) < backend.depth:
+        limit = backend.time_limit()
+        seconds = share * min(limit or ASSUMED_TIME_LIMIT, backend.server.timeout)
+        some_layers = task(
+            calibrate_until,
+            clock=time.monotonic,
+            seconds=seconds if seconds_a_layer else min(seconds, FIRST_JOB_SECONDS),
+            seconds_a_layer=seconds_a_layer,
+            first_layer=finished + 1,
+            at_once=budget.calibration_layers(backend.width, backend.memory_budget),
+            text=text,
+        )
         try:
-            reply = subject.run([Task(calibrate_until, text | pace)])
+            reply = backend.run([some_layers])
         except RemoteError as error:
+            if (
+                error.retry_after is not None
+                and waited + error.retry_after <= backend.server.timeout
+            ):
+                backend.reporter.say(
+                    f"This account's quota of runtime is spent, so the calibration waits for "
+                    f"{duration_text(error.retry_after)}. If you stop it, it resumes."
+                )
+                time.sleep(error.retry_after)
+                waited += max(error.retry_after, 1)
+                continue
             if error.time_limit is None:
                 raise
             if share == 0:
                 raise RemoteError(
                     f"Even one layer of this calibration passes the time limit of "
-                    f"{subject.server.host}, {error.time_limit:g} s. Use fewer --sequences.",
+                    f"{backend.server.host}, {error.time_limit:g} s. Use fewer --sequences.",
                     time_limit=error.time_limit,
                 ) from None
-            subject.server.time_limit = error.time_limit
+            backend.server.time_limit = error.time_limit
             share = 0 if share < TIME_LIMIT_SHARE else share / 2  # at 0, a job fits one layer
             continue
-        progress.add(reply)
+        progress.add(reply["results"][0]["maps"], reply["dtype"])
         progress.save()
-        left = subject.depth - len(progress.done.maps)
+        waited = 0
+        left = backend.depth - len(progress.done.maps)
         is_first, seconds_a_layer = seconds_a_layer is None, reply["results"][0]["seconds_a_layer"]
-        if is_first and left:
-            subject.reporter.say(
+        if is_first and left and seconds_a_layer:
+            backend.reporter.say(
                 f"A layer takes {seconds_a_layer:.0f} s, so the other {left} need about "
                 f"{duration_text(left * seconds_a_layer)}. An interrupted calibration resumes."
             )

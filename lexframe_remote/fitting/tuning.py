@@ -9,19 +9,19 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..backends.base import Subject, Task
+from ..backends.base import Backend, task
 from ..engine.programs.lenses import tuned_gradients
 from ..engine.programs.vectors import read_states
 from ..engine.regression import ridge_regression
 from ..support.cache import if_writable, recall
+from ..support.records import JsonObject
 from ..support.storage import read_file, write_file
-from ..text.halves import halves_of
 from .calibration import Maps
+from .halves import halves_of
 
 SEQUENCES_PER_STEP = 2
 REGRESSION_SEQUENCES = 32
@@ -32,16 +32,14 @@ LEARNT = ("matrix", "bias")
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def fit_tuned(
-    subject: Subject, ids: list[list[int]], settings: dict[str, Any], partial: Path
-) -> Maps:
+def fit_tuned(backend: Backend, ids: list[list[int]], settings: JsonObject, partial: Path) -> Maps:
     """Adds the "losses" [step, layer] to ``settings``."""
     layers, steps = settings["layers"], settings["steps"]
     if unfinished := recall(partial, lambda path: read_file(path, "unfinished lens")):
         losses, stored = unfinished
         state = {name: torch.tensor(array) for name, array in stored.items()}
     else:
-        losses, state = [], _start(subject, ids[:REGRESSION_SEQUENCES], layers)
+        losses, state = [], _start(backend, ids[:REGRESSION_SEQUENCES], layers)
     names = [f"{layer}.{name}" for layer in layers for name in LEARNT]
     optimiser = torch.optim.Adam([state[name] for name in names], betas=(0.9, 0.99))
     if losses:
@@ -52,18 +50,18 @@ def fit_tuned(
         optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(enumerate(kept))})
 
     saved = time.monotonic()
-    with subject.reporter.bar("Fitting the tuned lens", steps, len(losses)) as reach:
+    with backend.reporter.bar("Fitting the tuned lens", steps, len(losses)) as reach:
         for step in range(len(losses), steps):
             batch = [ids[index] for index in _batch_of(step, len(ids), settings["seed"])]
-            arguments = {"sequences": batch, "maps": {k: _map_of(state, k) for k in layers}}
-            result = subject.run([Task(tuned_gradients, arguments, sum(map(len, batch)))])[
-                "results"
-            ][0]
+            work = task(
+                tuned_gradients, sequences=batch, maps={k: _map_of(state, k) for k in layers}
+            )
+            (result,) = backend.run([work.sized(sum(map(len, batch)))])["results"]
             for layer, value in result["gradients"].items():  # Adam ignores constant factors
                 centred = value["matrix"].addr(value["bias"], -state[f"{layer}.mean"])
                 state[f"{layer}.matrix"].grad = centred / state[f"{layer}.spread"]
                 state[f"{layer}.bias"].grad = value["bias"]
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE / subject.width * (1 - step / steps)
+            optimiser.param_groups[0]["lr"] = LEARNING_RATE / backend.width * (1 - step / steps)
             optimiser.step()
             losses.append([result["losses"][layer] for layer in layers])
             if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
@@ -85,18 +83,20 @@ def _map_of(state: dict[str, torch.Tensor], layer: int) -> dict[str, torch.Tenso
     return {"matrix": matrix, "bias": state["output mean"] + shift - matrix @ mean}
 
 
-def _start(subject: Subject, ids: list[list[int]], layers: list[int]) -> dict[str, torch.Tensor]:
+def _start(backend: Backend, ids: list[list[int]], layers: list[int]) -> dict[str, torch.Tensor]:
     """Position 0 is left out: it is often a hundred times larger than the rest."""
-    shared = {"layers": [*layers, subject.depth], "edits": [], "functions": []}
     tasks = [
-        Task(
+        task(
             read_states,
-            shared | {"sequences": [each], "positions": [list(range(1, len(each)))]},
-            len(each),
-        )
+            sequences=[each],
+            positions=[list(range(1, len(each)))],
+            layers=[*layers, backend.depth],
+            edits=[],
+            functions=[],
+        ).sized(len(each))
         for each in ids
     ]
-    states = torch.cat([answer["states"] for answer in subject.run(tasks)["results"]], 1).float()
+    states = torch.cat([answer["states"] for answer in backend.run(tasks)["results"]], 1).float()
     last, sides = states[-1], torch.tensor(halves_of([each[1:] for each in ids]).flat())
     state = {"output mean": last.mean(0), "output size": last.std(0).median()}
     for layer, x in zip(layers, states, strict=False):

@@ -12,7 +12,9 @@ from .identity import digest_of_family, digest_of_settings
 from .structure import Finder, Structure, unreadable
 
 if TYPE_CHECKING:
-    from ..engine.types import Architecture, LayerShape, OpenedSettings
+    from transformers import PretrainedConfig, PreTrainedModel
+
+    from ..engine.types import Architecture, Feature, LayerShape, OpenedSettings
 
 # For models that set no length of their own.
 LONGEST_PROMPT = 2**20
@@ -20,10 +22,14 @@ LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions"
 MLP_WIDTH_NAMES = ("intermediate_size", "ffn_dim", "decoder_ffn_dim", "n_inner")
 CAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 RECURRENT_CHUNK = 64
+NO_NEURONS = "its MLPs are mixtures of experts, or their last projection is not found"
 
 
 def describe(
-    config: Any, modules: Callable[[], Any], route: str = "auto", given: Structure | None = None
+    config: PretrainedConfig,
+    modules: Callable[[], Any],
+    route: str = "auto",
+    given: Structure | None = None,
 ) -> Architecture:
     """``modules`` gives the model, with weights or without. The opened route needs none."""
     if families.first_of(config, "use_bidirectional_attention", "add_cross_attention") is True:
@@ -43,12 +49,19 @@ def describe(
     return general
 
 
-def _opened(config: Any, settings: OpenedSettings) -> Architecture:
+def _opened(config: PretrainedConfig, settings: OpenedSettings) -> Architecture:
     family = families.FAMILIES[config.model_type]
     projection = family.parts["output"]
     shape = _layer_shape(projection.partition(".")[0], projection, settings["heads"])
+    shape["mixer_output"], shape["side_by_side"] = projection, True
     shape["post_norm"] = family.parts.get("attention_post_norm")
     shape["mlp_writer"] = family.parts.get("mlp_post_norm", family.parts["mlp"])
+    if not family.has_experts:
+        shape["neurons"] = {
+            "projection": f"{family.parts['mlp']}.{family.mlp_parts[-1]}",
+            "count": settings["mlp"]["width"],
+            "post_norm": family.parts.get("mlp_post_norm"),
+        }
     return {
         "family": config.model_type,
         "configuration": digest_of_family(settings),
@@ -56,6 +69,7 @@ def _opened(config: Any, settings: OpenedSettings) -> Architecture:
         "width": settings["width"],
         "depth": settings["depth"],
         "heads": settings["heads"],
+        "heads_width": settings["heads"] * settings["head_width"],
         "vocabulary": settings["vocabulary"],
         "max_length": config.max_position_embeddings,
         "mlp_width": settings["mlp"]["width"],
@@ -70,11 +84,13 @@ def _opened(config: Any, settings: OpenedSettings) -> Architecture:
         "takes_logits_to_keep": True,
         "layers": [shape.copy() for _ in range(settings["depth"])],
         "opened": settings,
-        "lacks": {},
+        "lacks": {} if shape["neurons"] else {"neurons": NO_NEURONS},
+        "attention": config._attn_implementation or "",
+        "derivatives": {},
     }
 
 
-def _general(model: Any, config: Any, given: Structure) -> Architecture:
+def _general(model: PreTrainedModel, config: PretrainedConfig, given: Structure) -> Architecture:
     finder = Finder(model, config, given)
     width = families.first_of(config, "hidden_size", "d_model")
     head = model.get_submodule(finder.head())
@@ -82,6 +98,11 @@ def _general(model: Any, config: Any, given: Structure) -> Architecture:
         raise unreadable("it names no hidden size, or its head is no linear map")
     layers = [_found_layer(finder, number, width) for number in range(1, len(finder.layers) + 1)]
     heads = max(shape["heads"] for shape in layers)
+    lacks: dict[Feature, str] = {}
+    if not heads:
+        lacks["heads"] = "its mixers have no output projection over heads"
+    if not any(shape["neurons"] for shape in layers):
+        lacks["neurons"] = NO_NEURONS
     mlp_width = families.first_of(config, *MLP_WIDTH_NAMES) or 4 * width
     return {
         "family": model.config.model_type,
@@ -90,6 +111,7 @@ def _general(model: Any, config: Any, given: Structure) -> Architecture:
         "width": width,
         "depth": len(layers),
         "heads": heads,
+        "heads_width": width,
         "vocabulary": head.out_features,
         "max_length": _max_length(config),
         "mlp_width": max(mlp_width) if isinstance(mlp_width, list | tuple) else mlp_width,
@@ -105,18 +127,21 @@ def _general(model: Any, config: Any, given: Structure) -> Architecture:
         in inspect.signature(type(model).forward).parameters,
         "layers": layers,
         "opened": None,
-        "lacks": {} if heads else {"heads": "its mixers have no output projection over heads"},
+        "lacks": lacks,
+        "attention": config._attn_implementation or "eager",
+        "derivatives": {},
     }
 
 
 def _found_layer(finder: Finder, number: int, width: int) -> LayerShape:
     path = finder.mixer(number)
     if path is None:
-        return _layer_shape(None, None, 0)
+        return _layer_shape(None, None, 0) | {"neurons": finder.neurons(number)}
     mixer = finder.layers[number - 1].get_submodule(path)
     projection, heads = finder.projection_and_heads(mixer)
     shape = _layer_shape(path, projection and f"{path}.{projection}", heads)
-    shape["post_norm"] = finder.post_norm(number)
+    shape["post_norm"], shape["neurons"] = finder.post_norm(number), finder.neurons(number)
+    shape["head_inputs"] = finder.head_inputs(number, path, shape["projection"])
     widest = max(getattr(module, "out_features", width) for module in mixer.modules())
     shape["mixer_bytes"] = 4 * 12 * max(widest, width)
     is_recurrent = any(
@@ -133,10 +158,13 @@ def _found_layer(finder: Finder, number: int, width: int) -> LayerShape:
 def _layer_shape(mixer: str | None, projection: str | None, heads: int) -> LayerShape:
     return {
         "mixer": mixer,
+        "mixer_output": mixer,
         "projection": projection,
         "post_norm": None,
         "mlp_writer": None,
         "heads": heads,
+        "neurons": None,
+        "head_inputs": {},
         "mixer_bytes": 0,
         "mixer_chunk": 1,
         "keep": 1.0,
@@ -149,7 +177,7 @@ def _layer_shape(mixer: str | None, projection: str | None, heads: int) -> Layer
     }
 
 
-def _max_length(config: Any) -> int:
+def _max_length(config: PretrainedConfig) -> int:
     """Past its first length, ``longrope`` turns the earlier positions anew: it is not causal."""
     lengths = [LONGEST_PROMPT, families.first_of(config, *LENGTH_NAMES)]
     for rotary in families.rotary_settings(config).values():

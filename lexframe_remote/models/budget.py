@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
+from .routes import route_of
 
 if TYPE_CHECKING:
     from ..engine.types import Architecture, Limits
@@ -41,6 +42,11 @@ def batch_tokens(architecture: Architecture, budget: int, arrays: int = 1) -> in
     return max(1, min(arrays * LARGEST_BATCH_TOKENS, budget // 8 // state_bytes(architecture, 1)))
 
 
+def replies_at_once(architecture: Architecture, budget: int) -> int:
+    """Each has its logits, and a few copies of them while a token is drawn."""
+    return max(1, budget // 8 // (6 * 4 * architecture["vocabulary"]))
+
+
 def plan_limits(
     architecture: Architecture, budget: int, for_calls: int, tokens: int, on_own_cpu: bool
 ) -> Limits:
@@ -52,7 +58,7 @@ def plan_limits(
     calls = min(free, for_calls)
     mlp_row = 3 * 4 * architecture["mlp_width"]
     head_row = 5 * 4 * architecture["vocabulary"]
-    streams = free if architecture["route"] == "opened" else calls  # which runs whole layers
+    streams = calls if route_of(architecture).runs_whole_layers else free
     return {
         "stream_rows": ROWS_ON_A_CPU if on_own_cpu else free,
         "stream_bytes": max(1, streams // 3),

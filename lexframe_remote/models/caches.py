@@ -5,26 +5,30 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..engine.checks.compare import check_ids, is_close
 from ..engine.types import Architecture
+from .routes import route_of
 from .watch import evaluating
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
 
 # Short enough for the check's few tokens to pass it.
 TRIAL_WINDOW = 5
 
 
-def reliable_cache(model: Any, architecture: Architecture) -> str | None:
+def reliable_cache(model: PreTrainedModel, architecture: Architecture) -> str | None:
     """The name of its argument and output. Without one, every pass runs the whole text."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     parameters = inspect.signature(type(base).forward).parameters
     name = next((name for name in ("cache", "past_key_values") if name in parameters), None)
     if name is None or not {"position_ids", "logits_to_keep"} <= parameters.keys():
         return None
-    if architecture["route"] == "opened":
+    if route_of(architecture).is_known:
         return name
     try:
         with evaluating(model), _short_window(model.config.get_text_config()):
@@ -33,7 +37,7 @@ def reliable_cache(model: Any, architecture: Architecture) -> str | None:
         return None
 
 
-def _continues_rightly(model: Any, architecture: Architecture, name: str) -> bool:
+def _continues_rightly(model: PreTrainedModel, architecture: Architecture, name: str) -> bool:
     """As generation does with one token, and a batch with several after its shared start."""
     listed = check_ids(architecture["vocabulary"], architecture["max_length"])
     ids = torch.tensor([listed], device="cpu" if model.device.type == "meta" else model.device)
@@ -53,7 +57,7 @@ def _continues_rightly(model: Any, architecture: Architecture, name: str) -> boo
 
 
 @contextmanager
-def _short_window(config: Any) -> Iterator[None]:
+def _short_window(config: PretrainedConfig) -> Iterator[None]:
     """Moshi's cache keeps a sliding window, and its plain pass does not."""
     window = vars(config).get("sliding_window")
     if not window:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
     from ..engine.types import AttentionSettings, OpenedSettings
 
 # Those whose angles do not depend on the prompt's length, within the model's own length.
@@ -156,7 +158,7 @@ TESTED_TYPES = (
 )
 
 
-def opened_settings(config: Any) -> OpenedSettings | None:
+def opened_settings(config: PretrainedConfig) -> OpenedSettings | None:
     """None for a model that the opened route does not know."""
     kind, family = config.model_type, FAMILIES.get(config.model_type)
     scalings = {each.get("rope_type", "default") for each in rotary_settings(config).values()}
@@ -197,7 +199,7 @@ def opened_settings(config: Any) -> OpenedSettings | None:
     }
 
 
-def rotary_settings(config: Any) -> dict[str, dict[str, Any]]:
+def rotary_settings(config: PretrainedConfig) -> dict[str, dict[str, Any]]:
     """By layer type, or under "all"."""
     settings = first_of(config, "rope_parameters") or {}
     by_type = {name: setting for name, setting in settings.items() if isinstance(setting, dict)}
@@ -213,7 +215,7 @@ def count_parameters(architecture: OpenedSettings, tied: bool) -> int:
     return width * (architecture["depth"] * each_layer + tables)
 
 
-def _layer(config: Any, index: int, head_width: int) -> AttentionSettings:
+def _layer(config: PretrainedConfig, index: int, head_width: int) -> AttentionSettings:
     family = FAMILIES[config.model_type]
     layer_type = config.layer_types[index] if family.windows == "by_layer_type" else None
     slides = family.windows == "every_layer" or layer_type == "sliding_attention"
@@ -228,7 +230,7 @@ def _layer(config: Any, index: int, head_width: int) -> AttentionSettings:
     return {"window": config.sliding_window if slides else None, "scale": scale, "rotary": rotary}
 
 
-def first_of(config: Any, *names: str) -> Any:
+def first_of(config: PretrainedConfig, *names: str) -> Any:
     """The first of these settings that the configuration has."""
     for name in names:
         with suppress(Exception):  # transformers raises for a setting that differs by layer

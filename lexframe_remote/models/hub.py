@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -16,6 +16,10 @@ from huggingface_hub import errors as hub_errors
 from ..errors import InputError, LexFrameError, first_line
 from ..support.storage import digest
 from .aliases import ALIASES
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
+
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = [
@@ -25,6 +29,7 @@ SMALL_FILES = [
     "*token*",
     "vocab*",
     "*.jinja",
+    "model.safetensors.index.json",
 ]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -64,7 +69,7 @@ class Source:
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
         return digest(stamps) if stamps else None
 
-    def config(self) -> Any:
+    def config(self) -> PretrainedConfig:
         from transformers import AutoConfig
 
         path = self.folder / "config.json"
@@ -76,7 +81,7 @@ class Source:
                 "transformers knows, or load it yourself and pass it in Python."
             ) from None
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         from transformers import AutoTokenizer
 
         fix = "Save one beside the model, or pass tokenizer= in Python."

@@ -7,13 +7,20 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Final
 
-from ..errors import InputError, warn
+from ..context import warn
+from ..errors import InputError
 from ..support.storage import digest
 
+if TYPE_CHECKING:
+    import torch
+    from transformers import PretrainedConfig, PreTrainedModel
+
+    from ..engine.types import OpenedSettings
+
 # Stored files hold a digest of these fields, so the list can never change.
-IDENTIFYING_FIELDS = (
+IDENTIFYING_FIELDS: Final = (
     "family",
     "width",
     "depth",
@@ -83,7 +90,22 @@ class Identity:
             )
 
 
-def digest_of_family(architecture: Any) -> str:
+def warn_of_other_model(named: str | None, ours: str, these_are: str) -> None:
+    """For a file of another package, which knows its model by a name alone."""
+
+    def short(name: str) -> str:
+        """TransformerLens drops the owner, and calls GPT-2 gpt2-small."""
+        return (
+            name.rstrip("/").rpartition("/")[2].lower().removeprefix("meta-").removesuffix("-small")
+        )
+
+    if named and ours and short(named) != short(ours):
+        warn(
+            f"{these_are} of the model {named}, and this one is {ours}. Check that both are meant."
+        )
+
+
+def digest_of_family(architecture: OpenedSettings) -> str:
     rotary = {
         kind: {
             name: value if isinstance(value, str) else float(value)
@@ -97,7 +119,7 @@ def digest_of_family(architecture: Any) -> str:
     return digest([[architecture[name] for name in IDENTIFYING_FIELDS], rotary, layers, mlp])
 
 
-def digest_of_settings(config: Any, mixers: list[str | None]) -> str:
+def digest_of_settings(config: PretrainedConfig, mixers: list[str | None]) -> str:
     """Of what differs from the defaults, so that a setting new to transformers changes nothing."""
     settings, defaults = config.to_dict(), {}
     with suppress(Exception):  # some configurations cannot be made without arguments
@@ -110,7 +132,7 @@ def digest_of_settings(config: Any, mixers: list[str | None]) -> str:
     return digest([config.model_type, mixers, json.loads(json.dumps(telling, default=str))])
 
 
-def weight_hashes(module: Any) -> list[tuple[str, bool]]:
+def weight_hashes(module: PreTrainedModel) -> list[tuple[str, bool]]:
     """Each weight's hash, and whether it is a parameter in memory.
 
     Exact sums over each row's bits in bfloat16: the same on any device, and in float32. They come
@@ -142,18 +164,18 @@ def weight_hashes(module: Any) -> list[tuple[str, bool]]:
     return hashes
 
 
-def first_broken_weight(module: Any) -> str | None:
+def first_broken_weight(module: PreTrainedModel) -> str | None:
     for name, parameter in _named_parameters(module):
         if not parameter.is_meta and not parameter.detach().float().isfinite().all():
             return name
     return None
 
 
-def _named_parameters(module: Any) -> list[tuple[str, Any]]:
+def _named_parameters(module: PreTrainedModel) -> list[tuple[str, torch.Tensor]]:
     return sorted(module.named_parameters(), key=lambda pair: pair[0])
 
 
-def _offloaded(module: Any, name: str) -> Any:
+def _offloaded(module: PreTrainedModel, name: str) -> Any:
     from accelerate.utils import align_module_device
 
     path, _, attribute = name.rpartition(".")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nnsight
 import psutil
@@ -20,10 +20,18 @@ from ..engine.types import Architecture
 from ..errors import InputError, LexFrameError, first_line
 from ..support.progress import Reporter
 from ..support.selection import DTYPES, one_of, size_text
+from .checkpoint import Checkpoint
 from .hub import Source, explain_hub_error
 from .structure import unreadable
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
 TASK, WRAPPERS_TASK = "text-generation", "image-text-to-text"
+AUTO_CLASSES = {
+    TASK: transformers.AutoModelForCausalLM,
+    WRAPPERS_TASK: transformers.AutoModelForImageTextToText,
+}
 
 
 @dataclass(frozen=True)
@@ -54,10 +62,15 @@ def choose_device(device: Any) -> str:
 
 
 def memory_of(device: str) -> int:
+    """What a model may take. Memory that torch has cached, and no tensor uses, is free."""
     if device == "auto":
-        return sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count()))
+        return sum(memory_of(f"cuda:{index}") for index in range(torch.cuda.device_count()))
     if device.startswith("cuda"):
-        return torch.cuda.mem_get_info(torch.device(device).index or 0)[0]
+        index = torch.device(device).index or 0
+        cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+        return torch.cuda.mem_get_info(index)[0] + cached
+    if device.startswith("mps"):
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # a container's limit
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -66,7 +79,7 @@ def memory_of(device: str) -> int:
 
 def place(
     source: Source,
-    config: Any,
+    config: PretrainedConfig,
     architecture: Architecture,
     *,
     device: Any,
@@ -77,20 +90,23 @@ def place(
 ) -> Placement:
     """Refuse a model that cannot fit, before its download."""
     device = choose_device(device)
-    stored = str(config.dtype or "float32").removeprefix("torch.")
     count = architecture["parameters"]
+    checkpoint = Checkpoint(source, config, count)
+    stored = checkpoint.dtype()
+    # Without a GPU's kernels, transformers unpacks quantised weights.
+    stays_packed = checkpoint.is_quantised and device not in ("cpu", "mps")
     calibration = 4 * architecture["depth"] * architecture["width"] ** 2
     available = memory_of(device)
 
     def needed(name: str) -> int:
-        weights = count * getattr(torch, name).itemsize
+        weights = checkpoint.size() if stays_packed else count * getattr(torch, name).itemsize
         return weights + calibration + min(budget, weights)
 
     if dtype is None:
         dtype = "float32" if device == "cpu" and needed("float32") <= available else stored
         if device == "cpu" and dtype != "float32" and needed(dtype) <= available:
             reporter.say(f"{source.name} does not fit in float32, so it runs in {dtype}.")
-    download = 0 if source.weight_files() else count * getattr(torch, stored).itemsize
+    download = 0 if source.weight_files() else checkpoint.size()
     if needed(dtype) > available and not force:
         size = f"is a download of {size_text(download)} and " if download else ""
         raise LexFrameError(
@@ -116,7 +132,7 @@ def load(source: Source, placement: Placement, reporter: Reporter) -> Any:
         where["device_map"] = placement.device
     try:
         with _quietly(keep_bars=downloads):
-            module, report = _auto_class(source.config()).from_pretrained(
+            module, report = AUTO_CLASSES[tasks_by_class(source.config())[0][0]].from_pretrained(
                 **where, dtype=getattr(torch, placement.dtype), output_loading_info=True
             )
     except Exception as error:
@@ -134,9 +150,9 @@ def load(source: Source, placement: Placement, reporter: Reporter) -> Any:
     return module
 
 
-def skeleton(config: Any) -> Any:
+def skeleton(config: PretrainedConfig, task: str | None = None) -> Any:
     """The model's modules, without weights."""
-    kind = _auto_class(config)
+    kind = AUTO_CLASSES[task or tasks_by_class(config)[0][0]]
     try:
         with _quietly(), torch.device("meta"):
             return kind.from_config(copy.deepcopy(config), trust_remote_code=False)
@@ -144,8 +160,8 @@ def skeleton(config: Any) -> Any:
         raise unreadable(f"transformers cannot build it ({first_line(error)})") from None
 
 
-def tasks_of(config: Any) -> list[str]:
-    """Those under which a server builds the very modules that we describe, ours first."""
+def tasks_by_class(config: PretrainedConfig) -> list[list[str]]:
+    """The tasks that can load this model, grouped by the modules that they build, ours first."""
     classes = {
         task: known[type(config)]
         for task, known in (
@@ -156,17 +172,11 @@ def tasks_of(config: Any) -> list[str]:
     }
     if not classes:
         raise unreadable(f"the type {config.model_type!r} is no causal language model")
-    return [task for task, kind in classes.items() if kind is next(iter(classes.values()))]
+    kinds = dict.fromkeys(classes.values())
+    return [[task for task in classes if classes[task] is kind] for kind in kinds]
 
 
-def _auto_class(config: Any) -> Any:
-    is_causal = tasks_of(config)[0] == TASK
-    return (
-        transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    )
-
-
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: PreTrainedModel) -> Any:
     """The model inside a ``torch.compile`` or a ``PeftModel``, whose adapters are in its layers."""
     module = module_of(model)
     if (inner := torch_internals.uncompiled(module)) is not None:
@@ -179,7 +189,7 @@ def unwrapped(model: Any) -> Any:
     return unwrapped(module.get_base_model())
 
 
-def wrap(module: Any, tokenizer: Any) -> Any:
+def wrap(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Any:
     """The nnsight model. Its pipeline writes into the configurations, so those are put back."""
     kept = {name: getattr(module, name, None) for name in ("config", "generation_config")}
     contents = {name: dict(vars(value)) for name, value in kept.items() if value is not None}
@@ -194,9 +204,11 @@ def wrap(module: Any, tokenizer: Any) -> Any:
             setattr(module, name, kept[name])
 
 
-def weightless(source: Source, config: Any, tokenizer: Any) -> Any:
-    if tasks_of(config)[0] != TASK:
-        return wrap(skeleton(config), tokenizer)
+def weightless(
+    source: Source, config: PretrainedConfig, task: str, tokenizer: PreTrainedTokenizerBase
+) -> Any:
+    if task != TASK:
+        return wrap(skeleton(config, task), tokenizer)
     with _quietly():
         return nnsight.TransformersModel(str(source.folder), task=TASK, tokenizer=tokenizer)
 

@@ -8,10 +8,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
 from .families import first_of
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PretrainedConfig, PreTrainedModel
+
+    from ..engine.types import HeadInput, Neurons
 
 MIXER_NAMES = (
     "self_attn",
@@ -36,6 +42,9 @@ POST_NORM_NAMES = (
     "post_norm1",
     "post_attention_layernorm",
 )
+NEURON_PROJECTIONS = re.compile(r"(^|\.)(down_proj|c_proj|fc2|fc_out|dense_4h_to_h|w2)$")
+MLP_POST_NORM_NAMES = ("post_feedforward_layernorm", "post_mlp_layernorm")
+HEAD_INPUT_NAMES: dict[HeadInput, str] = {"query": "q_proj", "key": "k_proj", "value": "v_proj"}
 HEAD_COUNT_NAMES = ("num_v_heads", "num_heads", "n_heads", "num_attention_heads", "n_head")
 HOW_TO_DESCRIBE = (
     "If it is a causal decoder, describe it with structure=lfr.Structure(..) or --structure."
@@ -66,7 +75,7 @@ class Structure:
 
 
 class Finder:
-    def __init__(self, model: Any, config: Any, given: Structure) -> None:
+    def __init__(self, model: PreTrainedModel, config: PretrainedConfig, given: Structure) -> None:
         self.model, self.config, self.given = model, config, given
         self.layers_path = self._existing(given.layers) or self._find_layers()
         self.layers = list(model.get_submodule(self.layers_path))
@@ -94,7 +103,7 @@ class Finder:
         is_transform = _child(self.model, "lm_head") is not None and not self.head().startswith(
             "lm_head"
         )
-        return paths + ["lm_head"] * is_transform
+        return [*paths, "lm_head"] if is_transform else paths
 
     def mixer(self, number: int) -> str | None:
         """None for a layer that is an MLP alone."""
@@ -117,7 +126,7 @@ class Finder:
         """The check drops it again if it does not take the mixer's output."""
         return _first_child(self.layers[number - 1], self.given.post_norm, POST_NORM_NAMES)
 
-    def projection_and_heads(self, mixer: Any) -> tuple[str | None, int]:
+    def projection_and_heads(self, mixer: torch.nn.Module) -> tuple[str | None, int]:
         path = _first_child(mixer, self.given.projection, PROJECTION_NAMES)
         if path is None:
             return None, 0
@@ -130,6 +139,26 @@ class Finder:
             counts.append(first_of(self.config, "num_attention_heads"))
         heads = next((count for count in counts if isinstance(count, int) and count > 0), 0)
         return (path, heads) if heads else (None, 0)
+
+    def neurons(self, number: int) -> Neurons | None:
+        """None for a layer with experts, or without one last projection outside its mixer."""
+        layer, mixer = self.layers[number - 1], self.mixer(number)
+        paths = [path for path, _ in layer.named_modules() if not path.startswith(f"{mixer}.")]
+        found = list(filter(NEURON_PROJECTIONS.search, paths))
+        if len(found) != 1 or any("expert" in path for path in paths):
+            return None
+        count = first_of(layer.get_submodule(found[0]), "in_features", "nx")
+        norm = _first_child(layer, None, MLP_POST_NORM_NAMES)
+        return {"projection": found[0], "count": count, "post_norm": norm} if count else None
+
+    def head_inputs(self, number: int, mixer: str, projection: str | None) -> dict[HeadInput, str]:
+        """None where they are fused, or where the queries' projection also makes a gate."""
+        layer = self.layers[number - 1]
+        paths = {name: f"{mixer}.{path}" for name, path in HEAD_INPUT_NAMES.items()}
+        if projection is None or any(_child(layer, path) is None for path in paths.values()):
+            return {}
+        made = first_of(_child(layer, paths["query"]), "out_features")
+        return paths if made == first_of(_child(layer, projection), "in_features") else {}
 
     def _find_layers(self) -> str:
         found = [
@@ -162,7 +191,7 @@ def unreadable(reason: str, fix: str = "Choose another model.") -> InputError:
     return InputError(f"LexFrame cannot read this model: {reason}. {fix}")
 
 
-def _mixers_in(layer: Any) -> list[str]:
+def _mixers_in(layer: torch.nn.Module) -> list[str]:
     return [
         name
         for name, module in layer.named_children()
@@ -173,12 +202,12 @@ def _mixers_in(layer: Any) -> list[str]:
     ]
 
 
-def _first_child(module: Any, given: str | None, usual: Sequence[str]) -> str | None:
+def _first_child(module: PreTrainedModel, given: str | None, usual: Sequence[str]) -> str | None:
     names = usual if given is None else [given]
     return next((name for name in names if _child(module, name) is not None), None)
 
 
-def _child(module: Any, path: str) -> Any:
+def _child(module: PreTrainedModel, path: str) -> Any:
     try:
         return module.get_submodule(path)
     except AttributeError:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -20,6 +20,9 @@ from ..errors import first_line
 from ..support.storage import digest
 from .identity import weight_hashes
 from .structure import unreadable
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # A prime, so that no swap of rows or columns leaves every sum as it was.
 SUMS_PER_TENSOR = 4099
@@ -33,7 +36,7 @@ Plain = bool | int | float | str | None
 class Watch:
     """``weights`` identifies what the model computes. ``changes`` counts new stamps."""
 
-    def __init__(self, module: Any, probe_ids: list[int]) -> None:
+    def __init__(self, module: PreTrainedModel, probe_ids: list[int]) -> None:
         self.module, self.probe_ids = module, probe_ids
         self.changes = 0
         self.weights = ""
@@ -112,17 +115,40 @@ class Watch:
 
 
 @contextmanager
-def evaluating(module: Any) -> Iterator[None]:
-    """Uncompiled, without gradients or dropout. Each module then gets its own mode back."""
+def evaluating(module: PreTrainedModel) -> Iterator[None]:
+    """Uncompiled and at full precision, without gradients or dropout. All is then put back."""
     training = [each for each in module.modules() if each.training]
     try:
         for each in training:
             each.training = False
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), _full_precision():
             yield
     finally:
         for each in training:
             each.training = True
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """TF32 keeps ten bits of a float32 product, too few for our checks and our differences."""
+    libraries: list[Any] = [
+        torch.backends.cuda.matmul,
+        getattr(torch.backends.mkldnn, "matmul", None),
+    ]
+    by_library = {
+        each: each.fp32_precision for each in libraries if hasattr(each, "fp32_precision")
+    }  # type: ignore[union-attr]
+    overall = None
+    with suppress(RuntimeError):  # it has no one value once the libraries were set apart
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        if overall is not None:
+            torch.set_float32_matmul_precision(overall)
+        for library, precision in by_library.items():
+            library.fp32_precision = precision  # type: ignore[union-attr]
 
 
 def _sums_of(tensor: Any) -> bytes | None:
@@ -132,7 +158,7 @@ def _sums_of(tensor: Any) -> bytes | None:
         return None
     raw = tensor.reshape(-1).view(torch.uint8)
     aligned = raw.storage_offset() % 4 == 0
-    whole = len(raw) // (4 * SUMS_PER_TENSOR) * (4 * SUMS_PER_TENSOR) * aligned
+    whole = len(raw) // (4 * SUMS_PER_TENSOR) * (4 * SUMS_PER_TENSOR) if aligned else 0
     content = hashlib.sha1(raw[whole:].cpu().numpy().data)
     if whole:
         rows = raw[:whole].view(torch.int32).view(-1, SUMS_PER_TENSOR)
@@ -140,7 +166,7 @@ def _sums_of(tensor: Any) -> bytes | None:
     return content.digest()
 
 
-def _settings(module: Any) -> list[Any]:
+def _settings(module: PreTrainedModel) -> list[Any]:
     """Its plain attributes, such as a scale or which adapter is on, and its own ``forward``."""
     found: list[Any] = [vars(module).get("forward")]
     for name, value in vars(module).items():
@@ -152,7 +178,7 @@ def _settings(module: Any) -> list[Any]:
     return found
 
 
-def _unusual_adapters(module: Any) -> list[Any]:
+def _unusual_adapters(module: PreTrainedModel) -> list[Any]:
     """PEFT's layers whose adapters are not all on at their own scale. Usually none."""
     found = []
     for name, layer in module.named_modules():

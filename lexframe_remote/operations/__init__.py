@@ -1,1 +1,1 @@
-"""Each operation checks its arguments into a plan, and assembles the reply into a result."""
+"""One module for each call of a frame: its options, their checks, its plan and its result."""

@@ -2,149 +2,208 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..backends.base import Task
+from ..backends.base import Task, task
+from ..edits import Edit, TargetLike
 from ..engine.programs.attribution import attribute
 from ..errors import InputError
 from ..fitting.settings import resolve_settings
-from ..fitting.supply import Fitted
+from ..methods import Anchors, Order, method_named, require_transport, resolve_method
+from ..resolving.contrasts import at_first_difference
+from ..resolving.edits import needs_for
+from ..resolving.prompts import resolve
 from ..results.interventions import Attribution
-from ..support.methods import require_transport, resolve_method
-from ..support.selection import WRITE_PARTS
-from ..text import places
-from ..text.resolving import resolve, resolve_source
+from ..support.components import neuron_name
+from ..support.selection import WRITE_PARTS, whole_number
+from ..text.positions import At
+from ..text.prompts import PromptLike
 from .batching import by_length
-from .editing import needs_for
-from .many import Many
-from .plan import Outcome, Plan
-from .spelling import doubts_about
-from .targets import Pair, absent_heads, as_one_batch, target_of
+from .operation import Operation
+from .plan import Facts, Outcome, Plan, numbers
+from .studied import Studied, needs_of_edits, require_carried, steps_of_batch, studied_edits
+from .targets import Pairing, absent_heads, pairing_of, spelling_of_targets, target_of, verdict_of
+
+if TYPE_CHECKING:
+    from ..engine.programs.attribution import Effects, Form
+
+# Each costs as much as a head does.
+MOST_NEURONS = 10_000
 
 
-class Attributor(Many[Pair]):
-    kind = "attribute_many"
+@dataclass(frozen=True, kw_only=True)
+class AttributeOptions:
+    """The effect of every write on a target, against zero or against ``source``'s write.
 
-    def __init__(
-        self,
-        fitted: Fitted,
-        *,
-        target: Any = None,
-        order: Any = None,
-        method: str | None = None,
-        position: Any = -1,
-        linear: bool = False,
-        heads: bool = False,
-        source: Any = None,
-        source_position: Any = None,
-        anchors: Any = None,
-    ) -> None:
-        super().__init__(fitted)
-        self.method = require_transport(
-            resolve_method(method, order, attributes=True), "attribution"
+    An order gives the total effect, after later layers have responded; ``method="direct"`` gives
+    what the write itself says to the output. With ``edits``, it is of the edited model.
+
+    ``neurons=N`` screens all neurons by the linear form, which for "direct" is exact, and gives
+    the N largest their true effect.
+    """
+
+    target: TargetLike | None = None
+    order: Order = None
+    method: str | None = None
+    position: int | At = -1
+    linear: bool = False
+    heads: bool = False
+    source: PromptLike | None = None
+    source_position: int | At | None = None
+    anchors: Anchors = None
+    neurons: int = 0
+    edits: Sequence[Edit] = ()
+
+
+@dataclass(frozen=True)
+class ToAttribute(Studied):
+    """``ids`` and ``source_ids`` end at the positions that are compared."""
+
+    ids: list[int]
+    pairing: Pairing | None
+    source_ids: list[int]
+
+
+class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", Attribution]):
+    kind, title = "attribute", "Attributing"
+
+    def check_options(self, options: AttributeOptions) -> None:
+        method = resolve_method(options.method, options.order, attributes=True)
+        self.method = require_transport(method, "attribution")
+        self.settings = resolve_settings(self.backend, [method], anchors=options.anchors)
+        self.form: Form = "linear" if options.linear else "difference"
+        if method == "direct":
+            self.form = "direct"
+        self.parts = len(WRITE_PARTS) + (self.backend.architecture["heads"] if options.heads else 0)
+        self.neurons = whole_number(options.neurons or 0, "neurons", 0, MOST_NEURONS)
+        self.has_gradient = self.form == "linear" or (self.neurons > 0 and method != "direct")
+
+    def check(self, given: PromptLike) -> ToAttribute:
+        options, backend = self.options, self.backend
+        resolved = resolve(
+            given,
+            backend,
+            positions=options.position,
+            target=options.target,
+            source=options.source,
+            edits=options.edits,
         )
-        self.settings = resolve_settings(self.subject, [self.method], anchors=anchors)
-        self.linear, self.heads = bool(linear), bool(heads)
-        self.taken = {"positions": position, "target": target, "source": source}
-        self.source_position = source_position
-        self.parts = len(WRITE_PARTS) + self.heads * self.subject.architecture["heads"]
+        resolved = at_first_difference(resolved, backend)
+        tokens, ids = resolved.targets(), resolved.ids[: resolved.position + 1]
+        pairing, source_ids = None, []
+        if resolved.source is not None:
+            pairing = pairing_of(resolved, backend, options.source_position)
+            source_ids = pairing.source.ids[: pairing.positions[0] + 1]
+        elif options.source_position is not None:
+            raise InputError("A source position needs a source prompt. Give source= too.")
+        edits = studied_edits(resolved, backend, self.means)
+        if method_named(self.method).responds and (self.has_gradient or self.method != "native"):
+            what = "the linear form" if self.has_gradient else "a finite order"
+            require_carried(edits, backend, what, 'Use method="direct", or order="inf" alone.')
+        source_edits = studied_edits(pairing.source if pairing else None, backend, self.means)
+        count = backend.depth * self.parts
+        return ToAttribute(resolved, tokens, count, edits, source_edits, ids, pairing, source_ids)
 
-    def entry(self, prompt: Any) -> Pair:
-        resolved = resolve(prompt, self.subject, **self.taken)
-        tokens, numbers = (
-            list(map(resolved.spell, resolved.target)),
-            self.subject.depth * self.parts,
+    def plan(self, entries: list[ToAttribute]) -> Plan[Effects]:
+        layers = list(range(1, self.backend.depth + 1))
+        kinds = [entry.pairing is None for entry in entries]
+        batches = by_length(
+            [entry.ids for entry in entries],
+            list(map(self._cost, entries)),
+            self.backend,
+            range(len(entries)) if self.form == "linear" or self.neurons else kinds,
         )
-        here = [resolved.position]
-        if resolved.source is None:
-            if self.source_position is not None:
-                raise InputError("A source position needs a source prompt. Give source= too.")
-            return Pair(resolved, tokens, numbers, None, here, None)
-        source, chosen = resolve_source(resolved.source, self.subject, self.source_position)
-        there, how = places.pair(
-            resolved.prompt, resolved.selection, source.prompt, chosen, self.subject.vocabulary
-        )
-        return Pair(resolved, tokens, numbers, source, there, how)
-
-    def plan(self, kind: str, entries: list[Pair]) -> Plan[Any]:
-        subject, layers = self.subject, list(range(1, self.subject.depth + 1))
-        sequences = [entry.resolved.ids[: entry.resolved.position + 1] for entry in entries]
-        sources: list[Any] = [
-            entry.source and entry.source.ids[: entry.source_positions[0] + 1] for entry in entries
-        ]
-        # It keeps the states, two writes and the heads, and three arrays of moved states.
-        costs = [
-            4 * max(len(ids), len(other or ())) + 3 * self.parts
-            for ids, other in zip(sequences, sources, strict=True)
-        ]
-        is_linear = self.linear and self.method != "direct"
-        kinds = [index if is_linear else other is None for index, other in enumerate(sources)]
-        batches, tasks = by_length(sequences, costs, subject, kinds), []
-        for batch in batches:
-            arguments = {
-                "sequences": [sequences[index] for index in batch],
-                "targets": [entries[index].sets() for index in batch],
-                "sources": sources[batch[0]] and [sources[index] for index in batch],
-                "method": self.method,
-                "linear": is_linear,
-                "heads": self.heads,
-            }
-            tasks.append(
-                Task(
-                    attribute,
-                    arguments,
-                    len(batch) * costs[batch[-1]],
-                    len(batch) * (1 + self.parts),
-                )
-            )
-        context = {
+        facts = {
             "batches": batches,
-            "prompts": [entry.context() | {"fields": self._fields(entry)} for entry in entries],
+            "prompts": list(map(self._facts, entries)),
             "method": self.method,
-            "absent_heads": absent_heads(subject, layers),
-            "defined": self.fitted.defined_layers(self.method, layers),
+            "parts": self.parts,
+            "absent_heads": absent_heads(self.backend, layers),
+            "defined": self.supplier.defined_layers(self.method, layers),
         }
-        needs = needs_for(True, self.heads)
-        if self.method == "direct" or is_linear:
-            needs.append("derivatives" if is_linear else "direct")
-        doubts = doubts_about((e.resolved, e.resolved.position, e.resolved.target) for e in entries)
-        return Plan(
-            kind, tasks, context, [self.method], layers, needs, doubts, settings=self.settings
-        )
+        needs = needs_for(True, self.options.heads) + needs_of_edits(entries)
+        if self.has_gradient or self.form == "direct":
+            needs.append("derivatives" if self.has_gradient else "direct")
+        if self.neurons:
+            needs.append("neurons")
+        tasks = [self._task([entries[index] for index in batch]) for batch in batches]
+        return Plan(tasks, facts, self.settings, layers, needs, spelling_of_targets(entries))
 
-    def _fields(self, entry: Pair) -> dict[str, Any]:
-        return {
+    @staticmethod
+    def assemble(outcome: Outcome[Effects]) -> list[Attribution]:
+        return [_attribution(outcome, *each) for each in outcome.by_prompt()]
+
+    def _cost(self, entry: ToAttribute) -> int:
+        """It keeps the states, two writes and the heads, and three arrays of moved states."""
+        return 4 * max(len(entry.ids), len(entry.source_ids)) + 3 * self.parts
+
+    def _task(self, batch: list[ToAttribute]) -> Task[Effects]:
+        return task(
+            attribute,
+            sequences=[entry.ids for entry in batch],
+            sets=[entry.sets() for entry in batch],
+            sources=[entry.source_ids for entry in batch] if batch[0].pairing else None,
+            method=self.method,
+            form=self.form,
+            heads=bool(self.options.heads),
+            neurons=self.neurons,
+            edits=steps_of_batch(entry.edits for entry in batch),
+            source_edits=steps_of_batch(entry.source_edits for entry in batch),
+        ).sized(len(batch) * self._cost(batch[-1]), len(batch) * (1 + self.parts))
+
+    def _facts(self, entry: ToAttribute) -> Facts:
+        pairing = entry.pairing
+        fields = {
             "prompt": entry.resolved.prompt,
-            "source": entry.source and entry.source.prompt,
             "position": entry.resolved.position,
-            "linear": self.linear,
-            "source_position": entry.source and entry.source_positions[0],
-            "alignment": entry.alignment,
+            "position_name": entry.resolved.position_names()[0],
+            "linear": bool(self.options.linear),
+            "source": pairing and pairing.source.prompt,
+            "source_position": pairing and pairing.positions[0],
+            "alignment": pairing and pairing.alignment,
         }
+        places = (step["place"] for step in entry.edits.steps)
+        adds = any(place["part"] == "state" and place["layer"] > 0 for place in places)
+        return entry.facts() | {"fields": fields, "adds": adds}
 
 
-def assemble_attributions(outcome: Outcome) -> list[Attribution]:
-    as_one_batch(outcome)
-    context, parts, found = outcome.context, len(WRITE_PARTS), {}
-    for batch, answer in zip(context["batches"], outcome.results, strict=True):
-        for row, index in enumerate(batch):
-            effects, entry = outcome.numbers(answer["effects"][row]), context["prompts"][index]
-            effects[~np.array(context["defined"])] = np.nan
-            has_heads = effects.shape[1] > parts
-            found[index] = Attribution(
-                info=outcome.info(),
-                target=target_of(outcome, answer["targets"][row], entry.get("first_of", ())),
-                base=float(answer["base"][row]),
-                layers=np.arange(1, len(effects) + 1),
-                effects=effects[:, :parts],
-                head_effects=np.where(context["absent_heads"], np.nan, effects[:, parts:])
-                if has_heads
-                else None,
-                embedding=float(answer["embedding"][row]) if "embedding" in answer else None,
-                bias=float(answer["bias"][row]) if "bias" in answer else None,
-                top_id=answer["top"][row],
-                **entry["fields"],
-            )
-    return [found[index] for index in range(len(found))]
+def _neurons(answer: Effects, slots: np.ndarray) -> Facts:
+    """A layer's neurons fill its slots in their order."""
+    if "neurons" not in answer:
+        return {}
+    layers = np.array([layer for layer, _ in answer["neurons"]])
+    effects = slots[layers - 1, np.arange(len(layers)) - np.searchsorted(layers, layers)]
+    order = np.argsort(-np.abs(effects), kind="stable")
+    names = tuple(neuron_name(*answer["neurons"][index]) for index in order)
+    return {"neurons": names, "neuron_effects": effects[order]}
+
+
+def _attribution(
+    outcome: Outcome[Effects], prompt: Facts, answer: Effects, row: int
+) -> Attribution:
+    effects, parts = numbers(answer["effects"][row]), len(WRITE_PARTS)
+    effects[~np.array(outcome.facts["defined"])] = np.nan
+    first_slot = outcome.facts.get("parts") or effects.shape[1]
+    effects, slots = effects[:, :first_slot], effects[:, first_slot:]
+    head_effects = None
+    if effects.shape[1] > parts:
+        head_effects = np.where(outcome.facts["absent_heads"], np.nan, effects[:, parts:])
+    return Attribution(
+        info=outcome.info(prompt, derivatives=answer.get("derivatives", [])),
+        target=target_of(outcome.vocabulary, answer["targets"][row], prompt["first_of"]),
+        base=float(answer["base"][row]),
+        layers=np.arange(1, len(effects) + 1),
+        effects=effects[:, :parts],
+        head_effects=head_effects,
+        embedding=float(answer["embedding"][row]) if "embedding" in answer else None,
+        bias=float(answer["bias"][row]) if "bias" in answer else None,
+        added=float(answer["added"][row]) if "added" in answer and prompt["adds"] else None,
+        top_id=answer["top"][row],
+        correct=verdict_of(answer, row),
+        **_neurons(answer, slots),
+        **prompt["fields"],
+    )

@@ -6,15 +6,18 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
-from ..backends.base import Subject, Task
-from ..engine.types import Feature, Program
+from ..backends.base import Backend
+from ..engine.passes.steps import EditStep
+from ..engine.types import EditFunction, Feature
 from ..models import budget
-from ..text.places import common_start
+from ..resolving.edits import CompiledEdits, beyond_carried, compile_edits
+from ..resolving.means import Means
+from ..resolving.prompts import Resolved
+from ..resolving.steps import Extent
+from ..text.positions import common_start
 from ..text.prompts import Tokenized
-from ..text.resolving import Resolved
-from .editing import CompiledEdits, Extent, beyond_carried, compile_edits
 
 # A batch ends where padding would outweigh its tokens this much, unless it is small anyway.
 MOST_PADDING = 1.5
@@ -42,29 +45,32 @@ class Piece:
     slots: list[int]
 
 
-def prepare(prompt: Resolved, subject: Subject, reach: int | None = None) -> Item:
-    edits, extent = prompt.edits, Extent(prompt.prompt, reach or len(prompt.prompt))
+def prepare(prompt: Resolved, backend: Backend, means: Means, following: int = 0) -> Item:
+    """``following`` tokens come after the prompt, of which the model runs on all but the last."""
+    edits, reach = prompt.edits, len(prompt.prompt) + following
+    extent = Extent(prompt.prompt, reach, reach - 1 if following else reach, means)
     if prompt.generation is not None:
-        extent = Extent(prompt.generation.prompt, subject.max_length)
+        length = extent.length if following else max(prompt.positions) + 1
+        extent = Extent(prompt.generation.prompt, backend.max_length, length, means)
         carried = prompt.generation.edits
-        edits = [*carried, *beyond_carried(edits, carried, extent, subject)]
-    compiled = compile_edits(edits, extent, subject)
+        edits = [*carried, *beyond_carried(edits, carried, extent, backend)]
+    compiled = compile_edits(edits, extent, backend)
     return Item(prompt.prompt, prompt.positions, compiled, len(extent.prompt))
 
 
-def batches_of(items: list[Item], subject: Subject) -> list[list[Piece]]:
+def batches_of(items: list[Item], backend: Backend) -> list[list[Piece]]:
     """Similar lengths go together. A prompt with a function edit goes alone, unpadded."""
     pieces = [piece for index, item in enumerate(items) for piece in _pieces(index, item)]
     kinds = [at if items[piece.item].edits.functions else -1 for at, piece in enumerate(pieces)]
     sequences = [piece.ids for piece in pieces]
-    batches = by_length(sequences, list(map(len, sequences)), subject, kinds, arrays=1)
+    batches = by_length(sequences, list(map(len, sequences)), backend, kinds, arrays=1)
     return [[pieces[at] for at in batch] for batch in batches]
 
 
 def by_length(
     sequences: list[list[int]],
     costs: list[int],
-    subject: Subject,
+    backend: Backend,
     kinds: Sequence[int] = (),
     arrays: int = 4,
 ) -> list[list[int]]:
@@ -73,7 +79,7 @@ def by_length(
     A cost counts the states kept for each layer, of which a token takes ``arrays``. Sequences with
     a long common start go together, and in larger batches, since their streams hold it once.
     """
-    most = budget.batch_tokens(subject.architecture, subject.memory_budget, arrays)
+    most = budget.batch_tokens(backend.architecture, backend.memory_budget, arrays)
     keys = list(zip(kinds or [0] * len(costs), _families(sequences), strict=True))
     batches: list[list[int]] = []
     total = 0
@@ -100,22 +106,29 @@ def _families(sequences: list[list[int]]) -> list[tuple[int, ...]]:
     return families
 
 
-def batch_task(program: Program, batch: list[Piece], items: list[Item], **more: Any) -> Task:
-    served = [items[piece.item] for piece in batch]
-    arguments = {
+class Batch(TypedDict):
+    """The arguments that programs share which take edited prompts."""
+
+    sequences: list[list[int]]
+    positions: list[list[int]]
+    edits: list[EditStep]
+    functions: list[EditFunction]
+
+
+def arguments_of(batch: list[Piece], items: list[Item]) -> Batch:
+    edits = [items[piece.item].edits for piece in batch]
+    return {
         "sequences": [piece.ids for piece in batch],
         "positions": [[items[p.item].positions[slot] for slot in p.slots] for p in batch],
-        "edits": [
-            step for index, item in enumerate(served) for step in item.edits.for_sequence(index)
-        ],
-        "functions": served[0].edits.functions,
+        "edits": [step for index, each in enumerate(edits) for step in each.for_sequence(index)],
+        "functions": edits[0].functions,
     }
-    return Task(
-        program,
-        arguments | more,
-        len(batch) * max(len(piece.ids) for piece in batch),
-        sum(len(piece.slots) for piece in batch),
-    )
+
+
+def size_of(batch: list[Piece]) -> tuple[int, int]:
+    """Its tokens with their padding, and the rows that are read."""
+    longest = max(len(piece.ids) for piece in batch)
+    return len(batch) * longest, sum(len(piece.slots) for piece in batch)
 
 
 def needs_of(items: list[Item]) -> list[Feature]:

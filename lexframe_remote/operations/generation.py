@@ -3,71 +3,208 @@
 from __future__ import annotations
 
 import secrets
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
-from ..backends.base import Subject, Task
+import numpy as np
+
+from ..backends.base import Task, task
+from ..context import warn
+from ..edits import Edit, describe_edit
 from ..engine.programs.generation import generate
 from ..errors import InputError
+from ..models import budget
+from ..models.routes import route_of
+from ..resolving.edits import CompiledEdits, compile_edits
+from ..resolving.prompts import resolve
+from ..resolving.steps import Extent
 from ..results.interventions import Generation
-from ..support.selection import finite_number, whole_number
-from ..text.edits import describe_edit
-from ..text.resolving import resolve
-from .editing import Extent, compile_edits
-from .plan import Outcome, Plan
+from ..support.selection import finite_number, is_integer, whole_number
+from ..text.prompts import PromptLike
+from .batching import by_length
+from .operation import Checked, Operation
+from .plan import Facts, Outcome, Plan
+from .studied import steps_of_batch
+
+if TYPE_CHECKING:
+    from ..engine.programs.generation import Continued, Sampling
+
+MOST_SAMPLES = 10_000
 
 
-def plan_generation(
-    subject: Subject,
-    prompt: Any,
-    edits: Any,
-    max_new_tokens: int,
-    temperature: float,
-    seed: int | None,
-) -> Plan[Generation]:
-    resolved = resolve(prompt, subject, edits=edits)
-    if resolved.generation is not None and resolved.generation.edits:
-        raise InputError(
-            "This generation carries edits, whose positions count in its first prompt. "
-            "Generate from that prompt again, with more new tokens."
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions:
+    """Continue the prompt. An edit at a negative position stays at that token of the prompt.
+
+    Above a temperature of 0, a token is drawn from the ``top_k`` likeliest, and of those from the
+    fewest that hold ``top_p`` of the probability.
+    """
+
+    edits: Sequence[Edit] = ()
+    max_new_tokens: int = 20
+    temperature: float = 0.0
+    seed: int | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+    def replies_each(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions(GenerateOptions):
+    """The list is flat: each prompt's ``samples`` in turn.
+
+    Each reply records a ``seed`` of its own, with which ``generate`` draws it again.
+    """
+
+    samples: int = 1
+
+    def replies_each(self) -> int:
+        return whole_number(self.samples, "samples", 1, MOST_SAMPLES)
+
+
+Chosen = TypeVar("Chosen", bound=GenerateOptions)
+
+
+@dataclass(frozen=True)
+class ToContinue(Checked):
+    """It has a seed for each of its replies."""
+
+    edits: CompiledEdits
+    seeds: list[int | None]
+
+
+class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generation]):
+    kind, title = "generate", "Generating"
+    window_numbers: ClassVar = {"local": 20_000, "remote": 20_000}
+
+    def check_options(self, options: Chosen) -> None:
+        self.count = whole_number(options.max_new_tokens, "max_new_tokens")
+        self.sampling, self.samples = (
+            sampling_of(options, self.backend.vocabulary.size),
+            options.replies_each(),
         )
-    tokenized, listed = resolved.prompt, resolved.edits
-    count = whole_number(max_new_tokens, "max_new_tokens")
-    most = subject.max_length
-    if len(tokenized) + count > most:
-        raise InputError(
-            f"The prompt's {len(tokenized)} tokens and {count} new ones pass the model's length of "
-            f"{most}. Ask for fewer."
+        self.seed = options.seed
+        if options.seed is not None:
+            self.seed = whole_number(options.seed, "seed", 0, 2**63 - 1)
+        elif self.sampling["temperature"] > 0:
+            self.seed = secrets.randbits(32)  # recorded, so that the sample can be drawn again
+        is_drawn = self.samples > 1 or options.top_p is not None or options.top_k is not None
+        if is_drawn and self.sampling["temperature"] == 0:
+            warn(
+                "At a temperature of 0 each token is the top one. To draw samples, give a "
+                "temperature."
+            )
+
+    def check(self, given: PromptLike) -> ToContinue:
+        return self.check_nth(given, 0)
+
+    def check_nth(self, given: PromptLike, index: int) -> ToContinue:
+        backend = self.backend
+        resolved = resolve(given, backend, edits=self.options.edits)
+        if resolved.generation is not None and resolved.generation.edits:
+            raise InputError(
+                "This generation carries edits, whose positions count in its first prompt. "
+                "Generate from that prompt again, with more new tokens."
+            )
+        reach = len(resolved.prompt) + self.count
+        if reach > backend.max_length:
+            raise InputError(
+                f"The prompt's {len(resolved.prompt)} tokens and {self.count} new ones pass the "
+                f"model's length of {backend.max_length}. Ask for fewer."
+            )
+        extent = Extent(resolved.prompt, reach, reach - 1, self.means)
+        edits = compile_edits(resolved.edits, extent, backend)
+        if self.count > 1 and any(map(_is_at_last_token, resolved.edits)):
+            backend.reporter.say_once(
+                "An edit at position -1 acts at the prompt's last token alone. To act at every new "
+                'token too, give position="generated".'
+            )
+        seeds = [self._seed_of(index, sample) for sample in range(self.samples)]
+        return ToContinue(resolved, [], self.count * self.samples, edits, seeds)
+
+    def plan(self, entries: list[ToContinue]) -> Plan[Continued]:
+        """Padding on the left needs a model that is known to take positions."""
+        replies = [(entry, seed) for entry in entries for seed in entry.seeds]
+        lengths = [len(entry.resolved.prompt) for entry, _ in replies]
+        pads = route_of(self.backend.architecture).is_known
+        kinds = [
+            -1 - index if entry.edits.functions else 0 if pads else lengths[index]
+            for index, (entry, _) in enumerate(replies)
+        ]
+        costs = [length + self.count for length in lengths]
+        most = budget.replies_at_once(self.backend.architecture, self.backend.memory_budget)
+        batches = [
+            batch[first : first + most]
+            for batch in by_length([[]] * len(replies), costs, self.backend, kinds)
+            for first in range(0, len(batch), most)
+        ]
+        tasks = [self._task([replies[index] for index in batch]) for batch in batches]
+        facts = {"batches": batches, "prompts": [self._facts(*reply) for reply in replies]}
+        needs = {need for entry in entries for need in entry.edits.needs()}
+        return Plan(tasks, facts, needs=sorted(needs))
+
+    @staticmethod
+    def assemble(outcome: Outcome[Continued]) -> list[Generation]:
+        return [
+            Generation(
+                info=outcome.info({"edits": map(describe_edit, reply["fields"]["edits"])}),
+                text=outcome.vocabulary.decode(answer["replies"][row]),
+                ids=np.array(answer["replies"][row]),
+                tokens=outcome.vocabulary.texts(answer["replies"][row]),
+                **reply["fields"],
+            )
+            for reply, answer, row in outcome.by_prompt()
+        ]
+
+    def _seed_of(self, index: int, sample: int) -> int | None:
+        if self.seed is None or index == sample == 0:
+            return self.seed
+        return int(np.random.SeedSequence([self.seed, index, sample]).generate_state(1)[0])
+
+    def _task(self, batch: list[tuple[ToContinue, int | None]]) -> Task[Continued]:
+        return task(
+            generate,
+            sequences=[entry.resolved.ids for entry, _ in batch],
+            edits=steps_of_batch(entry.edits for entry, _ in batch),
+            functions=batch[0][0].edits.functions,
+            max_new_tokens=self.count,
+            sampling=self.sampling,
+            seeds=[seed or 0 for _, seed in batch],
+            stop_ids=self.backend.stop_ids(),
+        ).sized(
+            tokens := len(batch) * (len(batch[-1][0].resolved.prompt) + self.count),
+            work=tokens * self.count,
         )
-    temperature = finite_number(temperature, "temperature", 0)
-    if seed is not None:
-        seed = whole_number(seed, "seed", 0, 2**63 - 1)
-    elif temperature > 0:
-        seed = secrets.randbits(32)  # recorded, so that the sample can be drawn again
-    compiled = compile_edits(listed, Extent(tokenized, len(tokenized) + count), subject)
-    arguments = {
-        "ids": resolved.ids,
-        "edits": compiled.for_sequence(0),
-        "functions": compiled.functions,
-        "max_new_tokens": count,
-        "temperature": temperature,
-        "seed": seed or 0,
-        "stop_ids": subject.stop_ids(),
-    }
-    fields = {"prompt": tokenized, "edits": tuple(listed), "temperature": temperature, "seed": seed}
-    return Plan(
-        "generate",
-        [Task(generate, arguments, len(tokenized) + count)],
-        {"fields": fields},
-        needs=compiled.needs(),
-    )
+
+    def _facts(self, entry: ToContinue, seed: int | None) -> Facts:
+        fields = {
+            "prompt": entry.resolved.prompt,
+            "edits": tuple(entry.resolved.edits),
+            "seed": seed,
+        }
+        return {"fields": fields | dict(self.sampling)}
 
 
-def assemble_generation(outcome: Outcome) -> Generation:
-    ids, fields = outcome.results[0]["ids"], outcome.context["fields"]
-    return Generation(
-        info=outcome.info(edits=tuple(map(describe_edit, fields["edits"]))),
-        text=outcome.vocabulary.decode(ids),
-        ids=ids,
-        tokens=outcome.vocabulary.texts(ids),
-        **fields,
-    )
+class Generate(Generates[GenerateOptions]):
+    pass
+
+
+class Sample(Generates[SampleOptions]):
+    pass
+
+
+def sampling_of(options: GenerateOptions, vocabulary: int) -> Sampling:
+    top_p = None if options.top_p is None else finite_number(options.top_p, "top_p")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise InputError(f"top_p is {top_p:g}. Give a share above 0, and 1 at most.")
+    top_k = None if options.top_k is None else min(whole_number(options.top_k, "top_k"), vocabulary)
+    temperature = finite_number(options.temperature, "temperature", 0)
+    return {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+
+
+def _is_at_last_token(edit: Edit) -> bool:
+    position = getattr(edit, "position", None)
+    return is_integer(position) and position == -1

@@ -12,9 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.hosted import RemoteSubject, collect, function_files
+from ..backends.base import Returned
+from ..backends.hosted import RemoteBackend, collect, function_files
 from ..backends.server import Server
-from ..errors import InputError, LexFrameError, warn
+from ..context import warn
+from ..errors import InputError, LexFrameError
+from ..fitting.settings import MethodNotes
 from ..models import hub
 from ..support.cache import if_writable, place
 from ..support.files import require_writable
@@ -22,8 +25,10 @@ from ..support.progress import Reporter
 from ..support.records import decode, encode, load, save_result
 from ..support.storage import cache_folder, read_file, read_header, write_file
 from ..text.tokens import Vocabulary
+from .old_jobs import upgrade
+from .operation import operation_of
 from .plan import Outcome, Plan
-from .table import assemble
+from .spelling import SpellingCheck, without_spelling
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,11 @@ class Job:
         is_new = self._is_new(server)
         with Reporter(progress).status() as show:
             reply = collect(server, self.id, self.model, state["function_files"], show, is_new)
+        if "lenses" in reply:
+            raise LexFrameError(
+                f"The job {self.id} is only the first half of a reading with a large lens, and "
+                "holds no result. Run the reading again."
+            )
         info = replace(state["info"], dtype=reply["dtype"])
         if state["info"].dtype not in ("", info.dtype):
             warn(f"{self.host} ran this job in {info.dtype}, not {state['info'].dtype}.")
@@ -96,23 +106,35 @@ class Job:
         return time.time() - datetime.fromisoformat(self.submitted).timestamp() < server.patience
 
 
+def assemble(kind: str, outcome: Outcome[Any], spelling: list[SpellingCheck]) -> Any:
+    """What the call that a job stands for would have returned."""
+    answers = without_spelling(outcome.answers, spelling, outcome.vocabulary)
+    upgrade(kind, outcome := replace(outcome, answers=answers))
+    results = operation_of(kind).assemble(outcome)
+    return results if kind.endswith("_many") else results[0]
+
+
 def record_job(
-    subject: RemoteSubject, plan: Plan[Any], notes: dict[str, Any], submit: Callable[[], str]
+    backend: RemoteBackend,
+    kind: str,
+    plan: Plan[Returned],
+    notes: dict[str, MethodNotes],
+    submit: Callable[[], str],
 ) -> Job:
     """``submit`` gives the id, and is called only once the record is known to be storable."""
     arrays: dict[str, np.ndarray] = {}
     state = {
-        "context": plan.context,
-        "doubts": plan.doubts,
+        "context": plan.facts,
+        "doubts": plan.spelling,
         "notes": notes,
-        "info": subject.info(subject.options.dtype or ""),
-        "vocabulary": subject.vocabulary.size,
+        "info": backend.info(backend.options.dtype or ""),
+        "vocabulary": backend.vocabulary.size,
         "function_files": function_files(task.arguments for task in plan.tasks),
     }
     encoded = encode(state, arrays)
     require_writable(cache_folder("jobs") / "new.job")
     submitted = datetime.now(UTC).isoformat(timespec="seconds")
-    job = Job(submit(), subject.server.host, subject.name, plan.kind, submitted)
+    job = Job(submit(), backend.server.host, backend.name, kind, submitted)
     write_file(_path(job.id, "job"), "job", {"job": vars(job), "state": encoded}, arrays)
     return job
 

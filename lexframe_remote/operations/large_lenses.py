@@ -2,50 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
-from ..backends.base import Task, no_supplies
+from ..backends.base import Returned, Task, no_supplies
 from ..engine.maps import apply_map
-from ..engine.types import Supplies
-from ..fitting.supply import Fitted
-from .plan import Plan
+from ..engine.transport.methods import MappedLens, Method, NotingLens
+from ..engine.types import Feature, Supplies
+from ..errors import RemoteError
+from ..fitting.supply import Supplier
 
 
 def without_large_lenses(
-    plan: Plan[Any], tasks: list[Task], supplies: Supplies, fitted: Fitted
+    needs: list[Feature], tasks: list[Task[Returned]], supplies: Supplies, supplier: Supplier
 ) -> Supplies:
     """The first request notes each state that a lens is asked for. The second gets them mapped."""
-    subject, lenses = fitted.subject, supplies["lenses"]
+    backend, methods = supplier.backend, dict(supplies["methods"])
+    lenses = {name: each["maps"] for name, each in methods.items() if "maps" in each}
     maps = [affine for layers in lenses.values() for affine in layers.values()]
     size = sum(tensor.nbytes for affine in maps for tensor in affine.values())
-    states_size = 4 * subject.width * len(maps) * sum(task.rows for task in tasks)
-    if (
-        not subject.is_remote
-        or "derivatives" in plan.needs
-        or size <= max(fitted.upload_budget, states_size)
-    ):
+    states_size = 4 * backend.width * len(maps) * sum(each.rows for each in tasks)
+    is_large = size > max(supplier.upload_budget, states_size)
+    if not (backend.is_remote and is_large) or "derivatives" in needs:
         return supplies
-    noting: Supplies = {
-        **no_supplies(),
-        "orders": dict.fromkeys(supplies["orders"]),  # no layer need run for the other methods
-        "lenses": {
-            kind: {layer: {"asked": {}} for layer in layers} for kind, layers in lenses.items()
-        },
-    }
-    reply = subject.run(tasks, noting)
+    noting = no_supplies()
+    for name in methods:  # no layer need run for the other methods
+        noting["methods"][name] = {"carried_by": NotingLens if name in lenses else Method}
+    try:
+        reply = backend.run(tasks, noting)
+    except RemoteError as error:
+        error.job_id = None  # its answers are those of the logit lens, so it is no job to fetch
+        raise
     dtype = getattr(torch, reply["dtype"])
-    mapped = {
-        kind: {
-            layer: {
-                "mapped": [
-                    apply_map(affine, x).to(dtype)
-                    for x in reply["lenses"][kind][layer]["asked"].values()
-                ]
-            }
-            for layer, affine in layers.items()
+    for name, layers in lenses.items():
+        mapped = {
+            layer: [apply_map(layers[layer], x).to(dtype) for x in states.values()]
+            for layer, states in reply["lenses"][name].items()
+            if layer in layers
         }
-        for kind, layers in lenses.items()
-    }
-    return {**supplies, "lenses": mapped}
+        methods[name] = {"carried_by": MappedLens, "mapped_states": mapped}
+    return {**supplies, "methods": methods}

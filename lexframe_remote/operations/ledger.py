@@ -2,102 +2,140 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..backends.base import Task
+from ..backends.base import task
+from ..context import warn
+from ..edits import Edit, TargetLike
 from ..engine.programs.ledger import MIDPOINTS, ledger
-from ..errors import warn
-from ..fitting.supply import Fitted
+from ..fitting.settings import resolve_settings
+from ..resolving.contrasts import at_first_difference
+from ..resolving.prompts import resolve
 from ..results.ledger import Ledger
-from ..text.resolving import resolve
+from ..text.positions import At
+from ..text.prompts import PromptLike
 from .batching import by_length
-from .many import Entry, Many
-from .plan import Outcome, Plan
-from .spelling import doubts_about
-from .targets import absent_heads, target_of
+from .operation import Operation
+from .plan import Facts, Outcome, Plan, numbers
+from .studied import (
+    NO_EDITS,
+    Studied,
+    needs_of_edits,
+    require_carried,
+    steps_of_batch,
+    studied_edits,
+)
+from .targets import absent_heads, spelling_of_targets, target_of, verdict_of
+
+if TYPE_CHECKING:
+    from ..engine.programs.ledger import Book
 
 # Of the largest step, or in nats: a split that misses its step by more gets a warning.
 LARGE_ERROR = 0.1
 
 
-class Bookkeeper(Many[Entry]):
-    kind = "ledger_many"
+@dataclass(frozen=True, kw_only=True)
+class LedgerOptions:
+    """Which layers raised a target's order-0 log-probability, and from which positions.
 
-    def __init__(
-        self, fitted: Fitted, *, target: Any = None, position: Any = -1, heads: bool = False
-    ) -> None:
-        super().__init__(fitted)
-        self.taken, self.heads = {"positions": position, "target": target}, bool(heads)
+    With ``edits`` it is of the edited model. A layer in which one head's write is set is unsplit.
+    """
 
-    def entry(self, prompt: Any) -> Entry:
-        resolved = resolve(prompt, self.subject, **self.taken)
-        columns = (resolved.position + 1) * (1 + self.heads * self.subject.architecture["heads"])
-        return Entry(
-            resolved, list(map(resolved.spell, resolved.target)), self.subject.depth * columns
+    target: TargetLike | None = None
+    position: int | At = -1
+    heads: bool = False
+    edits: Sequence[Edit] = ()
+
+
+class MakeLedger(Operation[LedgerOptions, PromptLike, Studied, "Book", Ledger]):
+    kind, title = "ledger", "Tracing"
+
+    def check(self, given: PromptLike) -> Studied:
+        options, backend = self.options, self.backend
+        resolved = resolve(
+            given, backend, positions=options.position, target=options.target, edits=options.edits
         )
+        resolved = at_first_difference(resolved, backend)
+        parts = 1 + (backend.architecture["heads"] if options.heads else 0)
+        count = backend.depth * parts * (resolved.position + 1)
+        edits = studied_edits(resolved, backend, self.means)
+        require_carried(edits, backend, "a ledger", "Read the edited model, or use sweep.")
+        return Studied(resolved, resolved.targets(), count, edits, NO_EDITS)
 
-    def plan(self, kind: str, entries: list[Entry]) -> Plan[Any]:
-        subject, layers = self.subject, list(range(1, self.subject.depth + 1))
+    def plan(self, entries: list[Studied]) -> Plan[Book]:
+        backend, heads = self.backend, bool(self.options.heads)
         sequences = [entry.resolved.ids[: entry.resolved.position + 1] for entry in entries]
         # The states, writes and what was read, and the midpoints' way up from every layer.
-        costs = [5 * len(ids) + len(MIDPOINTS) * subject.depth // 2 for ids in sequences]
-        batches, tasks = by_length(sequences, costs, subject), []
-        for batch in batches:
-            arguments = {
-                "sequences": [sequences[index] for index in batch],
-                "targets": [entries[index].sets() for index in batch],
-                "heads": self.heads,
-            }
-            tasks.append(Task(ledger, arguments, len(batch) * costs[batch[-1]]))
-        context = {
+        costs = [5 * len(ids) + len(MIDPOINTS) * backend.depth // 2 for ids in sequences]
+        batches = by_length(sequences, costs, backend)
+        tasks = [
+            task(
+                ledger,
+                sequences=[sequences[index] for index in batch],
+                sets=[entries[index].sets() for index in batch],
+                heads=heads,
+                edits=steps_of_batch(entries[index].edits for index in batch),
+            ).sized(len(batch) * costs[batch[-1]])
+            for batch in batches
+        ]
+        layers = list(range(1, backend.depth + 1))
+        facts = {
             "batches": batches,
             "prompts": [
-                each.context()
-                | {"prompt": each.resolved.prompt, "position": each.resolved.position}
+                each.facts() | {"prompt": each.resolved.prompt, "position": each.resolved.position}
                 for each in entries
             ],
             "method": "order0",
-            "absent_heads": absent_heads(subject, layers) if self.heads else None,
+            "absent_heads": absent_heads(backend, layers) if heads else None,
         }
-        doubts = doubts_about((e.resolved, e.resolved.position, e.resolved.target) for e in entries)
-        needs: Any = ["heads"] * self.heads
-        return Plan(kind, tasks, context, ["order0"], [0], needs, doubts)
+        settings = resolve_settings(backend, ["order0"])
+        needs = needs_of_edits(entries)
+        if heads:
+            needs.append("heads")
+        return Plan(tasks, facts, settings, [0], needs, spelling_of_targets(entries))
+
+    @staticmethod
+    def assemble(outcome: Outcome[Book]) -> list[Ledger]:
+        sources: dict[int, np.ndarray] = {}
+        for batch, answer in zip(outcome.facts["batches"], outcome.answers, strict=True):
+            ends = np.cumsum([outcome.facts["prompts"][index]["position"] + 1 for index in batch])
+            by_prompt = np.split(numbers(answer["sources"]), ends[:-1], axis=-1)
+            sources |= dict(zip(batch, by_prompt, strict=True))
+        ledgers = [
+            _ledger(outcome, *each, sources[i]) for i, each in enumerate(outcome.by_prompt())
+        ]
+        _warn_of_poor_splits(ledgers, outcome.answers[0]["has_slopes"])
+        return ledgers
 
 
-def assemble_ledgers(outcome: Outcome) -> list[Ledger]:
-    context, found = outcome.context, {}
-    for batch, answer in zip(context["batches"], outcome.results, strict=True):
-        ends = np.cumsum([context["prompts"][index]["position"] + 1 for index in batch])
-        by_prompt = np.split(outcome.numbers(answer["sources"]), ends[:-1], axis=-1)
-        for row, (index, sources) in enumerate(zip(batch, by_prompt, strict=True)):
-            found[index] = _ledger(outcome, context["prompts"][index], answer, row, sources)
-    ledgers = [found[index] for index in range(len(found))]
-    if not outcome.results[0]["has_slopes"]:
+def _warn_of_poor_splits(ledgers: list[Ledger], has_slopes: bool) -> None:
+    if not has_slopes:
         warn(
-            "The steps are unsplit: here the model's own layers give no gradients, and differences "
-            "are too coarse in this precision. For sources, run it on your own machine."
+            "The steps are unsplit: here the model has no true backward pass, and differences are "
+            "too coarse. For sources, load it in float32, or on a server use a trusted key."
         )
     if any((book.error > LARGE_ERROR * max(1, np.abs(book.steps).max())).any() for book in ledgers):
         warn("Some layer's sources miss its step by over a tenth. Check the ledger's error.")
-    return ledgers
 
 
 def _ledger(
-    outcome: Outcome, entry: dict[str, Any], answer: dict[str, Any], row: int, by_head: np.ndarray
+    outcome: Outcome[Book], entry: Facts, answer: Book, row: int, by_head: np.ndarray
 ) -> Ledger:
-    log_probability = outcome.numbers(answer["log_probability"][:, row])
+    log_probability = numbers(answer["log_probability"][:, row])
     steps, layers = np.diff(log_probability), np.arange(1, len(log_probability))
     unsplit = np.array([layer in answer["unsplit"][row] for layer in layers])
     by_head = np.where(unsplit[:, None, None], np.nan, by_head)
-    sinks = np.where(unsplit, np.nan, outcome.numbers(answer["sinks"][:, row]))
-    absent = outcome.context["absent_heads"]
+    sinks = np.where(unsplit, np.nan, numbers(answer["sinks"][:, row]))
+    absent = outcome.facts["absent_heads"]
     return Ledger(
-        info=outcome.info(),
+        info=outcome.info(entry, derivatives=answer["derivatives"]),
         prompt=entry["prompt"],
         position=entry["position"],
-        target=target_of(outcome, answer["targets"][row], entry["first_of"]),
+        target=target_of(outcome.vocabulary, answer["targets"][row], entry["first_of"]),
         base=float(log_probability[-1]),
         layers=layers,
         log_probability=log_probability,
@@ -108,4 +146,5 @@ def _ledger(
         error=np.abs(by_head.sum((1, 2)) + sinks - steps),
         unsplit=unsplit,
         top_id=answer["top"][row],
+        correct=verdict_of(answer, row),
     )

@@ -2,155 +2,190 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from ..backends.base import Task
+from ..backends.base import Task, task
 from ..engine.programs.patching import patch
+from ..engine.types import PatchPart
 from ..errors import InputError
-from ..fitting.supply import Fitted
+from ..resolving.edits import needs_for
 from ..results.interventions import Patching
-from ..support.selection import PATCH_PARTS, one_of, resolve_layers
-from ..text import places
-from ..text.resolving import resolve, resolve_source
+from ..support.selection import (
+    PATCH_PARTS,
+    Indices,
+    one_of,
+    resolve_layers,
+    whole_number,
+    window_around,
+)
+from ..text.positions import UNPAIRED
+from ..text.prompts import PromptLike
 from .batching import by_length
-from .editing import needs_for
-from .many import Many, fixed
-from .plan import Outcome, Plan, as_asked
-from .spelling import doubts_about
-from .targets import Pair, absent_heads, as_one_batch, target_of
+from .operation import Operation
+from .plan import Facts, Outcome, Plan, as_asked, numbers
+from .studied import (
+    FromSource,
+    Studied,
+    needs_of_edits,
+    steps_of_batch,
+    studied_edits,
+    with_its_source,
+)
+from .targets import Pairing, absent_heads, spelling_of_targets, target_of, verdict_of
+
+if TYPE_CHECKING:
+    from ..engine.programs.patching import Patched
 
 
-class Patcher(Many[Pair]):
-    kind = "patch_many"
+@dataclass(frozen=True, kw_only=True)
+class PatchOptions(FromSource):
+    """Activation patching: put the source's state or write in each place in turn.
+
+    ``window`` layers, centred on each, are patched together. ``edits`` act on the prompt and not on
+    the source, so that ``Noise`` on a prompt that is its own source gives a causal trace.
+    """
+
+    part: PatchPart = "state"
+    layers: Indices | None = None
+    heads: bool = False
+    window: int = 1
+
+
+@dataclass(frozen=True)
+class ToPatch(Studied):
+    """``pairs`` has the positions that have a counterpart in the source, each with that."""
+
+    pairing: Pairing
+    pairs: list[tuple[int, int]]
+
+
+class PatchEach(Operation[PatchOptions, PromptLike, ToPatch, "Patched", Patching]):
+    kind, title = "patch", "Patching"
     window_numbers: ClassVar = {"local": 4000, "remote": 200_000}  # each pair costs a run
 
-    def __init__(
-        self,
-        fitted: Fitted,
-        *,
-        source: Any = None,
-        target: Any = None,
-        part: str = "state",
-        layers: Any = None,
-        positions: Any = "all",
-        source_positions: Any = None,
-        heads: bool = False,
-    ) -> None:
-        super().__init__(fitted)
-        self.part, self.heads = one_of(part, PATCH_PARTS, "part"), bool(heads)
-        self.layers = resolve_layers(layers, self.subject.depth)
-        self.taken = {"positions": fixed(positions), "target": target, "source": source}
-        self.source_positions = fixed(source_positions)
-        self.variants = 1 + self.heads * self.subject.architecture["heads"]
-
-    def entry(self, prompt: Any) -> Pair:
-        resolved = resolve(prompt, self.subject, **self.taken)
-        if resolved.source is None:
+    def check_options(self, options: PatchOptions) -> None:
+        one_of(options.part, PATCH_PARTS, "part")
+        self.layers = resolve_layers(options.layers, self.backend.depth)
+        self.variants = 1 + (self.backend.architecture["heads"] if options.heads else 0)
+        self.window = whole_number(options.window, "window")
+        if options.heads and self.window > 1:
             raise InputError(
-                "Patching takes from a source prompt. Give --source (source=), or a column of them."
+                "A head is in one layer, so it has no window. Leave one of the two out."
             )
-        source, chosen = resolve_source(resolved.source, self.subject, self.source_positions)
-        there, how = places.pair(
-            resolved.prompt, resolved.selection, source.prompt, chosen, self.subject.vocabulary
-        )
-        numbers = 2 * len(self.layers) * self.variants * len(there)
-        return Pair(
-            resolved, list(map(resolved.spell, resolved.target)), numbers, source, there, how
-        )
 
-    def plan(self, kind: str, entries: list[Pair]) -> Plan[Any]:
-        sources = [entry.source.ids for entry in entries if entry.source]
-        # Both prompts' states, writes and heads, and each variant's new state.
-        costs = [
-            4 * (len(entry.resolved.prompt) + len(ids))
-            + self.variants * len(entry.source_positions)
-            for entry, ids in zip(entries, sources, strict=True)
-        ]
-        batches, tasks = (
-            by_length([entry.resolved.ids for entry in entries], costs, self.subject),
-            [],
+    def check(self, given: PromptLike) -> ToPatch:
+        options, backend = self.options, self.backend
+        resolved, pairing = with_its_source(given, options, backend)
+        pairs = zip(resolved.positions, pairing.positions, strict=True)
+        paired = [(here, there) for here, there in pairs if there != UNPAIRED]
+        count = 2 * len(self.layers) * self.variants * len(pairing.positions)
+        edits, of_source = (
+            studied_edits(each, backend, self.means) for each in (resolved, pairing.source)
         )
-        for batch in batches:
-            pairs = [_paired(entries[index]) for index in batch]
-            arguments = {
-                "sequences": [entries[index].resolved.ids for index in batch],
-                "sources": [sources[index] for index in batch],
-                "positions": [here for here, _ in pairs],
-                "source_positions": [there for _, there in pairs],
-                "layers": sorted(set(self.layers)),
-                "part": self.part,
-                "heads": self.heads,
-                "targets": [entries[index].sets() for index in batch],
-            }
-            tasks.append(Task(patch, arguments, len(batch) * costs[batch[-1]]))
-        context = {
+        return ToPatch(resolved, resolved.targets(), count, edits, of_source, pairing, paired)
+
+    def plan(self, entries: list[ToPatch]) -> Plan[Patched]:
+        sequences = [entry.resolved.ids for entry in entries]
+        batches = by_length(sequences, list(map(self._cost, entries)), self.backend)
+        facts = {
             "batches": batches,
-            "prompts": [entry.context() | {"fields": self._fields(entry)} for entry in entries],
+            "prompts": list(map(self._facts, entries)),
             "layers": self.layers,
-            "absent_heads": absent_heads(self.subject, self.layers)[:, None],
+            "absent_heads": absent_heads(self.backend, self.layers)[:, None],
             "method": "native",
         }
-        doubts = doubts_about(
-            (e.resolved, len(e.resolved.prompt) - 1, e.resolved.target) for e in entries
-        )
         return Plan(
-            kind, tasks, context, needs=needs_for(self.part != "state", self.heads), doubts=doubts
+            [self._task([entries[index] for index in batch]) for batch in batches],
+            facts,
+            needs=needs_for(self.options.part != "state", self.options.heads)
+            + needs_of_edits(entries),
+            spelling=spelling_of_targets(entries, at_end=True),
         )
 
-    def _fields(self, entry: Pair) -> dict[str, Any]:
-        return {
+    @staticmethod
+    def assemble(outcome: Outcome[Patched]) -> list[Patching]:
+        first_columns: dict[int, int] = {}
+        for batch in outcome.facts["batches"]:
+            counts = [np.count_nonzero(_is_paired(outcome.facts["prompts"][i])) for i in batch]
+            first_columns |= dict(zip(batch, np.cumsum([0, *counts]), strict=False))
+        return [
+            _patching(outcome, *each, first_columns[index])
+            for index, each in enumerate(outcome.by_prompt())
+        ]
+
+    def _cost(self, entry: ToPatch) -> int:
+        """Both prompts' states, writes and heads, and each variant's new state."""
+        tokens = len(entry.resolved.prompt) + len(entry.pairing.source.prompt)
+        return 4 * tokens + self.variants * len(entry.pairing.positions)
+
+    def _task(self, batch: list[ToPatch]) -> Task[Patched]:
+        return task(
+            patch,
+            sequences=[entry.resolved.ids for entry in batch],
+            sources=[entry.pairing.source.ids for entry in batch],
+            positions=[[here for here, _ in entry.pairs] for entry in batch],
+            source_positions=[[there for _, there in entry.pairs] for entry in batch],
+            layers=sorted(set(self.layers)),
+            part=self.options.part,
+            heads=bool(self.options.heads),
+            sets=[entry.sets() for entry in batch],
+            windows=list(map(self._window, sorted(set(self.layers)))),
+            edits=steps_of_batch(entry.edits for entry in batch),
+            source_edits=steps_of_batch(entry.source_edits for entry in batch),
+        ).sized(len(batch) * self._cost(batch[-1]))
+
+    def _window(self, layer: int) -> list[int]:
+        first = 0 if self.options.part == "state" else 1
+        return (
+            window_around(layer, self.window, first, self.backend.depth) if layer >= first else [0]
+        )
+
+    def _facts(self, entry: ToPatch) -> Facts:
+        fields = {
             "prompt": entry.resolved.prompt,
-            "source_prompt": entry.source and entry.source.prompt,
-            "part": self.part,
+            "source_prompt": entry.pairing.source.prompt,
+            "part": self.options.part,
             "positions": entry.resolved.positions,
-            "source_positions": entry.source_positions,
-            "alignment": entry.alignment,
+            "position_names": tuple(entry.resolved.position_names()),
+            "source_positions": entry.pairing.positions,
+            "alignment": entry.pairing.alignment,
+            "window": self.window,
         }
+        return entry.facts() | {"fields": fields}
 
 
-def assemble_patchings(outcome: Outcome) -> list[Patching]:
-    as_one_batch(outcome)
-    context, found = outcome.context, {}
-    for batch, answer in zip(context["batches"], outcome.results, strict=True):
-        first = 0
-        for row, index in enumerate(batch):
-            entry = context["prompts"][index]
-            is_paired = np.array(entry["fields"]["source_positions"]) != places.UNPAIRED
-            columns, first = slice(first, first + is_paired.sum()), first + is_paired.sum()
-            cells: dict[str, Any] = {}
-            for name in ("effects", "kl"):
-                measured = outcome.numbers(answer[name][..., columns])[as_asked(context["layers"])]
-                cells[name], cells[f"head_{name}"] = _cells(
-                    measured, is_paired, entry["fields"]["part"], context
-                )
-            found[index] = Patching(
-                info=outcome.info(),
-                target=target_of(outcome, answer["targets"][row], entry.get("first_of", ())),
-                base=float(answer["base"][row]),
-                source=float(answer["source"][row]),
-                layers=context["layers"],
-                top_id=answer["top"][row],
-                **entry["fields"],
-                **cells,
-            )
-    return [found[index] for index in range(len(found))]
+def _is_paired(prompt: Facts) -> np.ndarray:
+    return np.array(prompt["fields"]["source_positions"]) != UNPAIRED
 
 
-def _cells(
-    measured: np.ndarray, is_paired: np.ndarray, part: str, context: dict[str, Any]
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """[layer, variant, paired position] -> the part's [layer, position], and the heads'."""
-    cells = np.full((*measured.shape[:2], len(is_paired)), np.nan, np.float32)
-    cells[..., is_paired] = measured
-    cells[np.array(context["layers"]) == 0, 1 if part == "state" else 0 :] = np.nan  # no writes
-    if cells.shape[1] == 1:
-        return cells[:, 0], None
-    return cells[:, 0], np.where(context["absent_heads"], np.nan, cells[:, 1:].transpose(0, 2, 1))
-
-
-def _paired(entry: Pair) -> tuple[list[int], list[int]]:
-    pairs = zip(entry.resolved.positions, entry.source_positions, strict=True)
-    here, there = zip(*(pair for pair in pairs if pair[1] != places.UNPAIRED), strict=True)
-    return list(here), list(there)
+def _patching(
+    outcome: Outcome[Patched], prompt: Facts, answer: Patched, row: int, first_column: int
+) -> Patching:
+    facts, fields, is_paired = outcome.facts, dict(prompt["fields"]), _is_paired(prompt)
+    columns = slice(first_column, first_column + np.count_nonzero(is_paired))
+    for name, measured in (("effects", answer["effects"]), ("kl", answer["kl"])):
+        cells = np.full(
+            (len(facts["layers"]), measured.shape[1], len(is_paired)), np.nan, np.float32
+        )
+        cells[..., is_paired] = numbers(measured[..., columns])[as_asked(facts["layers"])]
+        first_write = 1 if fields["part"] == "state" else 0
+        cells[np.array(facts["layers"]) == 0, first_write:] = np.nan  # the embedding has none
+        fields[name], fields[f"head_{name}"] = cells[:, 0], None
+        if cells.shape[1] > 1:
+            by_head = cells[:, 1:].transpose(0, 2, 1)
+            fields[f"head_{name}"] = np.where(facts["absent_heads"], np.nan, by_head)
+    if not is_paired.all():
+        fields["source_positions"] = np.where(is_paired, fields["source_positions"], np.nan)
+    return Patching(
+        info=outcome.info(prompt),
+        target=target_of(outcome.vocabulary, answer["targets"][row], prompt["first_of"]),
+        base=float(answer["base"][row]),
+        source=float(answer["source"][row]),
+        layers=facts["layers"],
+        top_id=answer["top"][row],
+        correct=verdict_of(answer, row),
+        **fields,
+    )

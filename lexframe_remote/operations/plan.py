@@ -1,62 +1,79 @@
-"""A plan is what to run, and what is needed to turn the reply into a result."""
+"""A plan is what to run, and what is needed to turn the answers into results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias
 
 import numpy as np
+import torch
 
-from ..backends.base import Task
-from ..engine.types import Answer, Feature
-from ..fitting.settings import Settings
+from ..backends.base import Returned, Task
+from ..engine.types import Feature
+from ..fitting.settings import MethodNotes, Settings
 from ..results.base import Info
 from ..text.tokens import Vocabulary
+from .spelling import SpellingCheck
 
-Result = TypeVar("Result")
+# What assembling needs to know of a call. A job stores it, so that another process can assemble.
+Facts: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Plan(Generic[Result]):
-    """``kind`` is a row of the table of operations.
-
-    ``context`` can be stored, so that another process can assemble a job's result. ``methods``,
-    their ``settings`` and ``layers`` say what must be supplied, and ``needs`` what the model must
-    have. ``doubts`` are about the spelling of the caller's tokens. ``keep`` takes from the answers
-    what later calls use.
+class Plan(Generic[Returned]):
+    """``settings`` and ``layers`` say which maps must be supplied, and ``needs`` what the model
+    must have. ``keep`` takes from the answers what later calls use.
     """
 
-    kind: str
-    tasks: list[Task]
-    context: dict[str, Any]
-    methods: list[str] = field(default_factory=list)
+    tasks: list[Task[Returned]]
+    facts: Facts
+    settings: Settings = field(default_factory=Settings)
     layers: list[int] = field(default_factory=list)
     needs: list[Feature] = field(default_factory=list)
-    doubts: list[dict[str, Any]] = field(default_factory=list)
-    keep: Callable[[list[Answer]], None] | None = None
-    settings: Settings | None = None
+    spelling: list[SpellingCheck] = field(default_factory=list)
+    keep: Callable[[list[Returned]], None] | None = None
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """The programs' answers, with ``notes`` on what served each method."""
+class Outcome(Generic[Returned]):
+    """The answer to each task of a plan, with ``notes`` on what served each method."""
 
-    results: list[Answer]
-    context: dict[str, Any]
+    answers: list[Returned]
+    facts: Facts
     vocabulary: Vocabulary
     base_info: Info
-    notes: dict[str, dict[str, Any]]
+    notes: dict[str, MethodNotes]
 
-    def info(self, method: str | None = None, **more: Any) -> Info:
-        method = method or self.context.get("method")
-        routes = self.results[0].get("derivatives")
-        derivatives = " and ".join(routes) if routes else None
-        notes = self.notes.get(method or "", {})
-        return replace(self.base_info, method=method, derivatives=derivatives, **notes, **more)
+    def info(
+        self,
+        prompt: Facts | None = None,
+        method: str | None = None,
+        derivatives: Sequence[str] = (),
+    ) -> Info:
+        """``prompt`` has the facts of one prompt, among them its edits."""
+        method, prompt = method or self.facts.get("method"), prompt or {}
+        return replace(
+            self.base_info,
+            method=method,
+            derivatives=" and ".join(derivatives) or None,
+            edits=tuple(prompt.get("edits", ())),
+            experiment=prompt.get("experiment"),
+            **self.notes.get(method or "", MethodNotes()),
+        )
 
-    def numbers(self, tensor: Any) -> np.ndarray:
-        return tensor.float().numpy()
+    def by_prompt(self) -> list[tuple[Facts, Returned, int]]:
+        """Where each task is a batch of prompts: each one's facts, its answer and its row there."""
+        found = {
+            index: (self.facts["prompts"][index], answer, row)
+            for batch, answer in zip(self.facts["batches"], self.answers, strict=True)
+            for row, index in enumerate(batch)
+        }
+        return [found[index] for index in range(len(found))]
+
+
+def numbers(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.float().numpy()
 
 
 def as_asked(layers: list[int]) -> np.ndarray:

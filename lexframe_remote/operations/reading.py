@@ -1,164 +1,192 @@
-"""Readings and states of many prompts."""
+"""What each layer holds about the next token, by one method or several."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
 
-from ..backends.base import Subject
-from ..engine.anchors import needed
+from ..backends.base import Task, task
+from ..edits import Edit, TargetLike
 from ..engine.programs.reading import read
-from ..engine.programs.vectors import read_states
-from ..fitting.settings import resolve_settings
-from ..fitting.supply import Fitted
+from ..engine.transport.quick import needed
+from ..fitting.settings import anchor_layers, resolve_settings
+from ..methods import DEFAULT_METHODS, Anchors, Order, method_named, resolve_method, resolve_methods
 from ..models.budget import require_few_tokens
+from ..resolving.contrasts import at_first_difference
+from ..resolving.prompts import resolve
 from ..results.readings import Comparison, Reading
-from ..results.vectors import States, states_with_info
-from ..support.methods import DEFAULT_METHODS, method_named, resolve_method, resolve_methods
-from ..support.selection import resolve_layers, whole_number
-from ..text.resolving import resolve
+from ..support.selection import Indices, resolve_layers, whole_number
+from ..text.positions import Positions
+from ..text.prompts import PromptLike
 from ..text.tokens import Vocabulary
-from .batching import Item, batch_task, batches_of, needs_of, prepare, row_owners, rows_by_item
-from .many import Entry, Many, fixed
-from .plan import Outcome, Plan, as_asked
-from .spelling import Doubt, doubts_about
+from .batching import (
+    Batch,
+    Item,
+    arguments_of,
+    batches_of,
+    needs_of,
+    prepare,
+    row_owners,
+    rows_by_item,
+    size_of,
+)
+from .operation import Checked, Given, Operation, Options, Result, facts_of_edits
+from .plan import Facts, Outcome, Plan, as_asked, numbers
+from .spelling import SpellingCheck, spelling_checks
+
+if TYPE_CHECKING:
+    from ..engine.programs.reading import Readings
 
 LONG_WORK_PASSES = 100
 LONG_WORK_OPERATIONS = 10**12  # about ten seconds on a laptop
 
 
+@dataclass(frozen=True, kw_only=True)
+class WhatToRead:
+    layers: Indices | None = None
+    positions: Positions = -1
+    top_k: int = 5
+    track: Sequence[TargetLike] = ()
+    edits: Sequence[Edit] = ()
+    words_only: bool = False
+    carrier: PromptLike | None = None
+    anchors: Anchors = None
+
+    def method_names(self) -> list[str]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(WhatToRead):
+    """What each layer holds, by one method.
+
+    ``words_only`` leaves punctuation and bytes out of the top tokens. ``carrier`` is your own text
+    for the methods "carrier" and "broadcast". ``anchors`` is how many layers, or which, carry the
+    prefix of "quick".
+    """
+
+    order: Order = None
+    method: str | None = None
+
+    def method_names(self) -> list[str]:
+        return [resolve_method(self.method, self.order)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(WhatToRead):
+    """``{method: Reading}``, from one run."""
+
+    methods: Sequence[str] = DEFAULT_METHODS
+
+    def method_names(self) -> list[str]:
+        return resolve_methods(self.methods)
+
+
+Chosen = TypeVar("Chosen", bound=WhatToRead)
+
+
 @dataclass(frozen=True)
-class ReadEntry(Entry):
-    """``watched`` has sets of ids for each position: what follows there, then what is tracked."""
+class ToRead(Checked):
+    """One text to read, or a contrast's two. Each has the set that follows each position."""
 
-    item: Item
-    watched: list[list[list[int]]]
+    items: list[Item]
+    following: list[list[list[int]]]
+    tracked: list[list[int]]
 
 
-def top_tokens(vocabulary: Vocabulary, words_only: bool, top_k: int) -> tuple[Any, int]:
+def top_tokens(
+    vocabulary: Vocabulary, words_only: bool, top_k: int
+) -> tuple[torch.Tensor | None, int]:
     """Which tokens may be listed, or None for all, and how many are."""
     if not words_only:
         return None, whole_number(top_k, "top_k", 1, vocabulary.size)
-    return torch.tensor(vocabulary.is_word), whole_number(
-        top_k, "top_k", 1, int(vocabulary.is_word.sum())
-    )
+    words = int(np.count_nonzero(vocabulary.is_word))
+    return torch.tensor(vocabulary.is_word), whole_number(top_k, "top_k", 1, words)
 
 
-def by_one_method(
-    fitted: Fitted, *, order: Any = None, method: str | None = None, **options: Any
-) -> Reader:
-    return Reader(fitted, methods=[resolve_method(method, order)], kind="read_many", **options)
+class ReadsLayers(Operation[Options, Given, ToRead, "Readings", Result]):
+    """The plan that readings and scores share."""
 
-
-class Reader(Many[ReadEntry]):
-    def __init__(
-        self,
-        fitted: Fitted,
-        *,
-        methods: Any = DEFAULT_METHODS,
-        kind: str = "compare_many",
-        layers: Any = None,
-        positions: Any = -1,
-        top_k: int = 5,
-        track: Any = (),
-        edits: Any = (),
-        words_only: bool = False,
-        **settings: Any,
-    ) -> None:
-        super().__init__(fitted)
-        self.kind, self.methods = kind, resolve_methods(methods)
-        self.layers = resolve_layers(layers, self.subject.depth)
-        self.settings = resolve_settings(self.subject, self.methods, **settings)
-        self.is_listed, self.top_k = top_tokens(self.subject.vocabulary, words_only, top_k)
-        self.positions, self.track, self.edits = map(fixed, (positions, track, edits))
-
-    def entry(self, prompt: Any) -> ReadEntry:
-        """A prompt's target is tracked, before any other token."""
-        resolved = resolve(
-            prompt,
-            self.subject,
-            positions=self.positions,
-            track=self.track,
-            edits=self.edits,
-            target=None,
-        )
-        states = len(self.methods) * len(self.layers) * len(resolved.positions)
-        require_few_tokens(states, self.top_k, self.subject.memory_budget)
-        named = {
-            spelt.name: spelt for spelt in map(resolved.spell, resolved.target + resolved.track)
-        }
-        following, sets = [*resolved.ids[1:], 0], [list(spelt.ids) for spelt in named.values()]
-        watched = [[[following[position]], *sets] for position in resolved.positions]
-        item = prepare(resolved, self.subject)
-        return ReadEntry(resolved, list(named.values()), states * self.top_k, item, watched)
-
-    def context_of(self, entry: ReadEntry) -> dict[str, Any]:
-        return {
-            "prompt": entry.item.prompt,
-            "positions": entry.item.positions,
-            "edits": entry.item.edits.descriptions,
-            "tracked": [(spelt.name, *spelt.ids) for spelt in entry.tokens],
-            "first_of": [spelt.first_of for spelt in entry.tokens],
-            "has_target": bool(entry.resolved.target),
-        }
-
-    def doubts(self, entries: list[ReadEntry]) -> list[Doubt]:
-        prompts = (entry.resolved for entry in entries)
-        return doubts_about(
-            (each, max(each.positions), each.target + each.track) for each in prompts
+    def choose(self, what: WhatToRead) -> None:
+        self.methods = what.method_names()
+        self.layers = resolve_layers(what.layers, self.backend.depth)
+        self.settings = resolve_settings(self.backend, self.methods, what.carrier, what.anchors)
+        self.is_listed, self.top_k = top_tokens(
+            self.backend.vocabulary, what.words_only, what.top_k
         )
 
-    def plan(self, kind: str, entries: list[ReadEntry]) -> Plan[Any]:
-        items = [entry.item for entry in entries]
-        layers = sorted(set(self.layers))
-        columns = max((len(entry.watched[0]) for entry in entries), default=0)
-        batches = batches_of(items, self.subject)
-        tasks = []
-        for batch in batches:
-            rows = [entries[piece.item].watched[slot] for piece in batch for slot in piece.slots]
-            watched = [sets + [[0]] * (columns - len(sets)) for sets in rows]
-            options = {"layers": layers, "methods": self.methods, "top_k": self.top_k}
-            tasks.append(
-                batch_task(read, batch, items, **options, watched=watched, is_listed=self.is_listed)
+    def facts_of(self, entry: ToRead) -> Facts:
+        raise NotImplementedError
+
+    def spelling_of(self, entries: list[ToRead]) -> list[SpellingCheck]:
+        raise NotImplementedError
+
+    def plan(self, entries: list[ToRead]) -> Plan[Readings]:
+        items = [item for entry in entries for item in entry.items]
+        following = [sets for entry in entries for sets in entry.following]
+        tracked = [entry.tracked for entry in entries for _ in entry.items]
+        columns = max(map(len, tracked))
+        tracked = [sets + [[0]] * (columns - len(sets)) for sets in tracked]
+        layers, batches = sorted(set(self.layers)), batches_of(items, self.backend)
+        tasks = [
+            self.task_of(
+                arguments_of(batch, items),
+                [following[piece.item][slot] for piece in batch for slot in piece.slots],
+                [tracked[piece.item] for piece in batch],
+                any(entry.tokens for entry in entries),
+                size_of(batch),
             )
-        context = {
+            for batch in batches
+        ]
+        facts = {
             "layers": self.layers,
             "defined": {
-                method: self.fitted.defined_layers(method, self.layers) for method in self.methods
+                method: self.supplier.defined_layers(method, self.layers) for method in self.methods
             },
             "owners": row_owners(batches),
             "words_only": self.is_listed is not None,
-            "prompts": list(map(self.context_of, entries)),
+            "prompts": list(map(self.facts_of, entries)),
         }
+        self._tell_of_quick(items)
         self._tell_of_long_work(items)
-        return Plan(
-            kind,
-            tasks,
-            context,
-            self.methods,
-            layers,
-            needs_of(items),
-            self.doubts(entries),
-            settings=self.settings,
-        )
+        return Plan(tasks, facts, self.settings, layers, needs_of(items), self.spelling_of(entries))
+
+    def task_of(
+        self,
+        batch: Batch,
+        following: list[list[int]],
+        tracked: list[list[list[int]]],
+        judges: bool,
+        size: tuple[int, int],
+    ) -> Task[Readings]:
+        return task(
+            read,
+            **batch,
+            layers=sorted(set(self.layers)),
+            methods=self.methods,
+            top_k=self.top_k,
+            is_listed=self.is_listed,
+            following=following,
+            tracked=tracked,
+            judges=judges,
+        ).sized(*size)
 
     def _tell_of_long_work(self, items: list[Item]) -> None:
         """A recurrent mixer runs a whole sequence for each position that it is asked at."""
-        shapes = self.subject.architecture["layers"]
-        runs = sum(
-            shape["mixer_chunk"] > 1 for start in set(self.layers) for shape in shapes[start:]
-        )
-        orders = [method_named(name).order or 0 for name in self.methods]
-        self._tell_of_quick(items)
-        streams_below = max(max(orders) - 1, 0)
+        shapes = self.backend.architecture["layers"]
+        above = [shape for start in set(self.layers) for shape in shapes[start:]]
+        runs = len([shape for shape in above if shape["mixer_chunk"] > 1])
+        rows = [row for row in map(method_named, self.methods) if row.responds and row.order != 0]
+        streams_below = max([row.order - 1 for row in rows if row.order], default=0)
         passes = 0
-        for item in items if any(orders) else ():
+        for item in items if rows else ():
             passes += runs * (len(item.positions) + streams_below * len(item.prompt))
-        if (passes := passes // self.subject.depth // max(1, len(items))) > LONG_WORK_PASSES:
-            self.subject.reporter.say_once(
+        if (passes := passes // self.backend.depth // max(1, len(items))) > LONG_WORK_PASSES:
+            self.backend.reporter.say_once(
                 "This model's recurrent mixers run the whole prompt for each position: about "
                 f"{passes:,} forward passes a prompt. Fewer positions or layers are quicker."
             )
@@ -167,78 +195,123 @@ class Reader(Many[ReadEntry]):
         """Where it would save half of a long wait."""
         if "order1" not in self.methods or "quick" in self.methods:
             return
-        depth, anchors = self.subject.depth, resolve_settings(self.subject, ["quick"]).anchors
+        depth, anchors = self.backend.depth, anchor_layers(None, self.backend.depth)
         exact = sum(depth - layer for layer in set(self.layers))
         saved = exact - sum(depth - layer for layer in needed(anchors, depth, self.layers))
         prefixes = sum(max(item.positions) + 1 for item in items)
         rows = prefixes + sum(len(item.positions) for item in items)
-        operations = 2 * self.subject.architecture["parameters"] * exact * rows / depth
+        operations = 2 * self.backend.architecture["parameters"] * exact * rows / depth
         if operations > LONG_WORK_OPERATIONS and 2 * saved * prefixes > exact * rows:
-            self.subject.reporter.say_once(
+            self.backend.reporter.say_once(
                 f"Order 1 takes about {exact * rows / depth / prefixes:.0f} forward passes a "
                 'prompt here. The method "quick" comes close to it, in under half of that.'
             )
 
 
-def assemble_readings(outcome: Outcome) -> list[Reading]:
-    return [comparison.first for comparison in assemble_comparisons(outcome)]
+class ReadsPrompts(ReadsLayers[Chosen, PromptLike, Result]):
+    title = "Reading"
+
+    def check_options(self, options: Chosen) -> None:
+        self.choose(options)
+
+    def check(self, given: PromptLike) -> ToRead:
+        """A prompt's target is tracked, before any other token."""
+        options, backend = self.options, self.backend
+        resolved = resolve(
+            given,
+            backend,
+            positions=options.positions,
+            track=options.track,
+            edits=options.edits,
+            target=None,
+        )
+        resolved = at_first_difference(resolved, backend)
+        states = len(self.methods) * len(self.layers) * len(resolved.positions)
+        require_few_tokens(states, self.top_k, backend.memory_budget)
+        tokens, ids = list(map(resolved.spell, resolved.target + resolved.track)), resolved.ids
+        following = [ids[position + 1 : position + 2] or [0] for position in resolved.positions]
+        item, sets = prepare(resolved, backend, self.means), [list(t.ids) for t in tokens]
+        return ToRead(resolved, tokens, states * self.top_k, [item], [following], sets)
+
+    def facts_of(self, entry: ToRead) -> Facts:
+        resolved, (item,) = entry.resolved, entry.items
+        return {
+            **entry.facts(),
+            **facts_of_edits(item.edits),
+            "prompt": item.prompt,
+            "positions": item.positions,
+            "position_names": resolved.position_names(),
+            "tracked": [(token.name, *token.ids) for token in entry.tokens],
+            "has_target": bool(resolved.target),
+            "target_sides": len(resolved.target),
+            "contrasts": resolved.contrasts,
+        }
+
+    def spelling_of(self, entries: list[ToRead]) -> list[SpellingCheck]:
+        prompts = (entry.resolved for entry in entries)
+        return spelling_checks(
+            (each, max(each.positions), each.target + each.track) for each in prompts
+        )
 
 
-def joined_readings(outcome: Outcome) -> dict[str, dict[str, np.ndarray]]:
+class Compare(ReadsPrompts[CompareOptions, Comparison]):
+    kind = "compare"
+
+    @staticmethod
+    def assemble(outcome: Outcome[Readings]) -> list[Comparison]:
+        joined, output = joined_readings(outcome), joined_outputs(outcome)
+        prompts = zip(outcome.facts["prompts"], rows_by_item(outcome.facts["owners"]), strict=True)
+        return [
+            Comparison(
+                {
+                    method: _reading(outcome, method, prompt, arrays, output, rows)
+                    for method, arrays in joined.items()
+                }
+            )
+            for prompt, rows in prompts
+        ]
+
+
+class Read(ReadsPrompts[ReadOptions, Reading]):
+    kind = "read"
+
+    @staticmethod
+    def assemble(outcome: Outcome[Readings]) -> list[Reading]:
+        return [comparison.first for comparison in Compare.assemble(outcome)]
+
+
+def joined_readings(outcome: Outcome[Readings]) -> dict[str, dict[str, np.ndarray]]:
     """By method and name, [layer, the rows of all batches, ...]."""
-    context = outcome.context
-    order = as_asked(context["layers"])
+    order = as_asked(outcome.facts["layers"])
     joined: dict[str, dict[str, np.ndarray]] = {}
-    for method, defined in context["defined"].items():
-        joined[method] = {}
-        for name in outcome.results[0][method]:
-            array = torch.cat([result[method][name] for result in outcome.results], dim=1)
-            array = (array.long().numpy() if name == "ids" else outcome.numbers(array))[order]
+    for method, defined in outcome.facts["defined"].items():
+        joined[method], batches = {}, [answer["methods"][method] for answer in outcome.answers]
+        for name in batches[0]:
+            tensor = torch.cat([batch[name] for batch in batches], dim=1)
+            array = (tensor.long().numpy() if name == "ids" else numbers(tensor))[order]
             array[~np.array(defined)] = -1 if name == "ids" else np.nan
             joined[method][name] = array
     return joined
 
 
-def assemble_comparisons(outcome: Outcome) -> list[Comparison]:
-    context, joined = outcome.context, joined_readings(outcome)
-    output = {
-        name: torch.cat([result["output"][name] for result in outcome.results]).numpy()
-        for name in ("ids", "probs")
+def joined_outputs(outcome: Outcome[Readings]) -> dict[str, np.ndarray]:
+    """The model's own output at the rows of all batches, and that of the unedited model."""
+    outputs = [answer["output"] for answer in outcome.answers]
+    joined: dict[str, np.ndarray] = {
+        name: torch.cat([each[name] for each in outputs]).numpy() for name in outputs[0]
     }
-    return [
-        Comparison(
-            {
-                method: _reading(outcome, method, each, arrays, output, rows)
-                for method, arrays in joined.items()
-            }
-        )
-        for each, rows in zip(context["prompts"], rows_by_item(context["owners"]), strict=True)
-    ]
-
-
-def plan_states(subject: Subject, items: list[Item], layers: Any) -> Plan[States]:
-    chosen = resolve_layers(layers, subject.depth)
-    batches = batches_of(items, subject)
-    tasks = [batch_task(read_states, batch, items, layers=chosen) for batch in batches]
-    described = tuple(
-        dict.fromkeys(description for item in items for description in item.edits.descriptions)
-    )
-    return Plan(
-        "states", tasks, {"owners": row_owners(batches), "edits": described}, needs=needs_of(items)
-    )
-
-
-def assemble_states(outcome: Outcome) -> States:
-    states = torch.cat([result["states"] for result in outcome.results], dim=1).transpose(0, 1)
-    rows = [row for each in rows_by_item(outcome.context["owners"]) for row in each]
-    info = outcome.info(edits=outcome.context["edits"])
-    return states_with_info(outcome.numbers(states[rows]), info)
+    if "log_tracked" in joined:  # a job of format version 2 has neither
+        unedited = [answer["unedited"] or answer["output"] for answer in outcome.answers]
+        joined["unedited_top"] = torch.cat([each["ids"][:, 0] for each in unedited]).numpy()
+        for name in ("log_tracked", "log_next"):
+            joined[f"unedited_{name}"] = torch.cat([each[name] for each in unedited]).numpy()
+    return joined
 
 
 def _reading(
-    outcome: Outcome,
+    outcome: Outcome[Readings],
     method: str,
-    entry: dict[str, Any],
+    entry: Facts,
     arrays: dict[str, np.ndarray],
     output: dict[str, np.ndarray],
     rows: list[int],
@@ -250,9 +323,9 @@ def _reading(
     tracked = slice(1, 1 + len(names))
     is_last = np.array(entry["positions"]) == len(entry["prompt"]) - 1
     return Reading(
-        info=outcome.info(method, edits=entry["edits"]),
+        info=outcome.info(entry, method),
         prompt=entry["prompt"],
-        layers=outcome.context["layers"],
+        layers=outcome.facts["layers"],
         positions=entry["positions"],
         ids=arrays["ids"],
         tokens=texts(arrays["ids"]),
@@ -270,8 +343,24 @@ def _reading(
         tracked_probability=arrays["probability"][..., tracked],
         tracked_rank=arrays["rank"][..., tracked],
         tracked_coefficient=arrays["coefficient"][..., tracked],
-        tracked_first_of=tuple(entry.get("first_of", ())),
+        tracked_first_of=tuple(entry["first_of"]),
         tracked_members=sets,
-        has_target=entry.get("has_target", False),
-        words_only=outcome.context.get("words_only", False),
+        has_target=entry["has_target"],
+        words_only=outcome.facts["words_only"],
+        position_names=tuple(entry["position_names"]),
+        contrasts=tuple(entry["contrasts"] or ()),
+        correct=_is_correct(entry, output, rows),
     )
+
+
+def _is_correct(entry: Facts, output: dict[str, np.ndarray], rows: list[int]) -> bool | None:
+    """Of the unedited model. The answer is the target, or else the one thing that is tracked."""
+    last = len(entry["prompt"]) - 1
+    if entry["contrasts"] is None or last not in entry["positions"]:  # None in an old job
+        return None
+    row, is_contrast = rows[entry["positions"].index(last)], entry["contrasts"][:1] == [0]
+    if (entry["target_sides"] or len(entry["tracked"])) != (2 if is_contrast else 1):
+        return None
+    if is_contrast:
+        return bool(output["unedited_log_tracked"][row, 0] > output["unedited_log_tracked"][row, 1])
+    return int(output["unedited_top"][row]) in entry["tracked"][0][1:]

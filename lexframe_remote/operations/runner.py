@@ -1,90 +1,125 @@
-"""Carry out plans: supply their maps, run them now or as a job, and assemble their results."""
+"""Carry out an operation: supply its maps, run it now or as a job, and assemble its results."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..backends.base import Task
-from ..backends.hosted import RemoteSubject
+import torch
+
+from ..backends.base import Returned, Task, task
+from ..backends.hosted import RemoteBackend
+from ..engine.programs.directions import check_derivatives
 from ..engine.programs.spelling import spelling_odds
-from ..engine.types import Answer
 from ..errors import InputError, LexFrameError, RemoteError
-from ..fitting.supply import Fitted
+from ..fitting.settings import MethodNotes
+from ..fitting.supply import Supplier
+from ..methods import needs_calibration
 from .jobs import Job, record_job
 from .large_lenses import without_large_lenses
-from .plan import Outcome, Plan, Result
-from .table import OPERATIONS, assemble
+from .operation import Entry, Given, Operation, Options, Result
+from .plan import Outcome, Plan
+from .spelling import without_spelling
 
 # A server has a time limit, so a long list goes in several requests.
 TOKENS_PER_REQUEST = 32_768
 
 
-def run(plan: Plan[Result], fitted: Fitted) -> Result:
-    subject = fitted.subject
-    if not plan.tasks:
-        return []  # type: ignore[return-value]
-    with subject.turn():
-        subject.require(plan.needs)
-        supplies, notes = fitted.supply(plan.methods, plan.layers, plan.settings)
-        requests = _requests(plan) if subject.is_remote else [_tasks(plan)]
-        answers: list[Answer] = []
+def run(
+    operation: Operation[Options, Given, Entry, Returned, Result],
+    entries: list[Entry],
+    is_many: bool = False,
+    means: dict[str, torch.Tensor] | None = None,
+) -> list[Result]:
+    """``means`` holds the values of mean ablations from earlier runs, and gets this one's."""
+    supplier, backend = operation.supplier, operation.backend
+    if not entries:
+        return []
+    with backend.turn():
+        plan = operation.plan(entries)
+        backend.require(plan.needs)
+        _refuse_before_calibrating(plan, supplier)
+        supplies, notes = supplier.supply(plan.settings, plan.layers)
+        requests = _requests(plan) if backend.is_remote else [_tasks(plan)]
+        if means is None and len(requests) > 1:
+            means = {}
+        answers = []
         for tasks in requests:
+            sent = without_large_lenses(plan.needs, tasks, {**supplies, "means": means}, supplier)
             try:
-                reply = subject.run(
-                    tasks,
-                    without_large_lenses(plan, tasks, supplies, fitted),
-                    OPERATIONS[plan.kind].title,
-                )
+                reply = backend.run(tasks, sent, operation.title)
             except RemoteError as error:
-                raise (
-                    _recoverable(error, plan, subject, notes) if len(requests) == 1 else error
-                ) from None
+                if len(requests) > 1 or not isinstance(backend, RemoteBackend):
+                    raise
+                kind = _job_kind(operation.kind, is_many)
+                raise _recoverable(error, kind, plan, backend, notes) from None
             answers += reply["results"]
+            if means is not None and reply.get("means"):
+                means.clear()
+                means.update(reply["means"])
+        answers = without_spelling(answers, plan.spelling, backend.vocabulary)
         if plan.keep is not None:
             plan.keep(answers)
-    outcome = Outcome(
-        answers, plan.context, subject.vocabulary, subject.info(reply["dtype"]), notes
-    )
-    return assemble(plan.kind, outcome, plan.doubts)
+    info = backend.info(reply["dtype"])
+    return operation.assemble(Outcome(answers, plan.facts, backend.vocabulary, info, notes))
 
 
-def submit(plan: Plan[Any], fitted: Fitted) -> Job:
-    subject = fitted.subject
-    if not isinstance(subject, RemoteSubject):
+def submit(
+    operation: Operation[Options, Given, Entry, Returned, Result],
+    entries: list[Entry],
+    is_many: bool,
+) -> Job:
+    supplier, backend = operation.supplier, operation.backend
+    if not isinstance(backend, RemoteBackend):
         raise InputError("Only a server takes jobs. Make the frame with remote=True.")
-    if not plan.tasks:
+    if not entries:
         raise InputError("There is no prompt to submit. Give at least one.")
-    subject.require(plan.needs)
-    supplies, notes = fitted.supply(plan.methods, plan.layers, plan.settings)
-    request = subject.request(
-        _tasks(plan), without_large_lenses(plan, _tasks(plan), supplies, fitted)
-    )
-    return record_job(subject, plan, notes, lambda: subject.submit(request))
+    plan = operation.plan(entries)
+    backend.require(plan.needs)
+    supplies, notes = supplier.supply(plan.settings, plan.layers)
+    tasks = _tasks(plan)
+    request = backend.request(tasks, without_large_lenses(plan.needs, tasks, supplies, supplier))
+    kind = _job_kind(operation.kind, is_many)
+    return record_job(backend, kind, plan, notes, lambda: backend.submit(request))
 
 
-def _tasks(plan: Plan[Any]) -> list[Task]:
-    return plan.tasks + [Task(spelling_odds, doubt) for doubt in plan.doubts]
+def _job_kind(kind: str, is_many: bool) -> str:
+    return f"{kind}_many" if is_many else kind
 
 
-def _requests(plan: Plan[Any]) -> list[list[Task]]:
-    requests: list[list[Task]] = [[]]
+def _refuse_before_calibrating(plan: Plan[Returned], supplier: Supplier) -> None:
+    is_calibrated = any(map(needs_calibration, plan.settings.methods))
+    if is_calibrated and supplier.calibration is None and "derivatives" in plan.needs:
+        supplier.backend.run([task(check_derivatives)])
+
+
+def _tasks(plan: Plan[Returned]) -> list[Task[Any]]:
+    return [*plan.tasks, *(task(spelling_odds, **check) for check in plan.spelling)]
+
+
+def _requests(plan: Plan[Returned]) -> list[list[Task[Any]]]:
+    requests: list[list[Task[Any]]] = [[]]
     tokens = 0
-    for task in _tasks(plan):
-        if task.tokens and tokens >= TOKENS_PER_REQUEST:
+    for each in _tasks(plan):
+        if each.work and tokens >= TOKENS_PER_REQUEST:
             requests.append([])
             tokens = 0
-        requests[-1].append(task)
-        tokens += task.tokens
+        requests[-1].append(each)
+        tokens += each.work
     return requests
 
 
 def _recoverable(
-    error: RemoteError, plan: Plan[Any], subject: Any, notes: dict[str, Any]
+    error: RemoteError,
+    kind: str,
+    plan: Plan[Returned],
+    backend: RemoteBackend,
+    notes: dict[str, MethodNotes],
 ) -> RemoteError:
+    """Record a job that the server may still finish, so that its result can be fetched."""
     if error.job_id is None:
         return error
     try:
-        record_job(subject, plan, notes, lambda: str(error.job_id))
+        record_job(backend, kind, plan, notes, lambda: str(error.job_id))
     except LexFrameError:  # it holds a function, which no file can, or the cache is full
         return error
     hint = f"`lexframe jobs fetch {error.job_id}` gets the result once the server has it."

@@ -2,108 +2,157 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
+from ..edits import Edit, TargetLike
 from ..errors import InputError
-from ..fitting.supply import Fitted
+from ..methods import Anchors, Order
+from ..resolving.prompts import Resolved, TokenSet, resolve
 from ..results.score import Score
-from ..support.methods import resolve_method
-from ..support.selection import plain
+from ..support.selection import Indices, plain
 from ..text.answers import Answer
-from ..text.resolving import Resolved, Spelt, resolve
+from ..text.prompts import Prompt, PromptLike, content_of
+from ..text.targets import Tracked
 from .batching import Item, prepare, rows_by_item
-from .plan import Outcome
-from .reading import ReadEntry, Reader, joined_readings
-from .spelling import doubts_about
+from .operation import facts_of_edits
+from .plan import Facts, Outcome
+from .reading import ReadOptions, ReadsLayers, ToRead, joined_outputs, joined_readings
+from .spelling import SpellingCheck, spelling_checks
+
+if TYPE_CHECKING:
+    from ..engine.programs.reading import Readings
 
 
-class Scorer(Reader):
-    def __init__(
-        self,
-        fitted: Fitted,
-        *,
-        answer: Any = None,
-        order: Any = None,
-        method: str | None = None,
-        layers: Any = None,
-        edits: Any = (),
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            fitted,
-            methods=[resolve_method(method, order)],
-            kind="score_many",
-            layers=layers,
-            top_k=1,
-            edits=edits,
-            **settings,
+@dataclass(frozen=True)
+class ScoreOptions:
+    """The log-probability of a whole answer, by default the prompt's target, at each layer.
+
+    A ``Contrast`` gives the difference of two. With None for a prompt, they are whole texts.
+    """
+
+    answer: TargetLike | Sequence[Tracked] | None = None
+    _: KW_ONLY
+    order: Order = None
+    method: str | None = None
+    layers: Indices | None = None
+    edits: Sequence[Edit] = ()
+    carrier: PromptLike | None = None
+    anchors: Anchors = None
+
+
+class ScoreAnswer(ReadsLayers[ScoreOptions, PromptLike | None, Score]):
+    kind, title = "score", "Scoring"
+
+    def check_options(self, options: ScoreOptions) -> None:
+        shared = {name: value for name, value in vars(options).items() if name != "answer"}
+        self.choose(ReadOptions(top_k=1, **shared))
+
+    @staticmethod
+    def assemble(outcome: Outcome[Readings]) -> list[Score]:
+        return _scores(outcome)
+
+    def check(self, prompt: PromptLike | None) -> ToRead:
+        is_sentence = content_of(prompt) is None
+        if prompt is None or is_sentence:
+            start = [self._start_of_text()]
+            prompt = replace(prompt, text=start) if isinstance(prompt, Prompt) else start
+        resolved = resolve(
+            prompt, self.backend, target=self.options.answer, edits=self.options.edits
         )
-        self.answer = answer
+        resolved = replace(resolved, opens_reply=True) if is_sentence else resolved
+        if not resolved.target:
+            raise InputError("A score is of an answer. Give one, or a prompt with a target.")
+        answers = [_tokens_of(resolved, side) for side in resolved.target]
+        following = [[list(token.ids) for token in tokens] for tokens in answers]
+        if following[1:] == following[:1]:
+            raise InputError("Both answers of the contrast are the same. Give two that differ.")
+        # The same edits act on both, so they may reach as far as the longer.
+        edited = prepare(resolved, self.backend, self.means, max(map(len, answers)))
+        items = []
+        for tokens in answers:
+            whole = self.backend.tokenize(resolved.ids + [token.ids[0] for token in tokens])
+            positions = list(range(len(resolved.prompt) - 1, len(whole) - 1))
+            items.append(Item(whole, positions, edited.edits, edited.generated_from))
+        every_token = [token for tokens in answers for token in tokens]
+        numbers = len(self.layers) * len(every_token)
+        return ToRead(resolved, every_token, numbers, items, following, [])
 
-    def entry(self, prompt: Any) -> ReadEntry:
-        resolved = resolve(prompt, self.subject, target=self.answer, edits=self.edits)
-        if len(resolved.target) != 1:
-            raise InputError(
-                "A score is of one answer. Give it as the answer, or as a prompt's target."
-            )
-        tokens = _tokens_of(resolved, resolved.target[0])
-        whole = self.subject.tokenize(resolved.ids + [token.ids[0] for token in tokens])
-        positions = list(range(len(resolved.prompt) - 1, len(whole) - 1))
-        before = prepare(resolved, self.subject, reach=len(whole))
-        item = Item(whole, positions, before.edits, before.generated_from)
-        watched = [[list(token.ids)] for token in tokens]
-        return ReadEntry(resolved, tokens, len(self.layers) * len(tokens), item, watched)
-
-    def context_of(self, entry: ReadEntry) -> dict[str, Any]:
-        sets = [list(token.ids) for token in entry.tokens]
+    def facts_of(self, entry: ToRead) -> Facts:
         return {
+            **facts_of_edits(entry.items[0].edits),
             "prompt": entry.resolved.prompt,
-            "edits": entry.item.edits.descriptions,
-            "sets": sets,
+            "sets": entry.following[0],
+            "against": entry.following[1] if entry.following[1:] else None,
         }
 
-    def doubts(self, entries: list[ReadEntry]) -> list[dict[str, Any]]:
-        return doubts_about(
-            (e.resolved, len(e.resolved.prompt) - 1, _first_texts(e)) for e in entries
+    def spelling_of(self, entries: list[ToRead]) -> list[SpellingCheck]:
+        return spelling_checks(
+            (e.resolved, len(e.resolved.prompt) - 1, _first_texts(e))
+            for e in entries
+            if not e.resolved.opens_reply or len(e.resolved.prompt) > 1
         )
 
+    def _start_of_text(self) -> int:
+        """What a whole sentence follows, as in the usual harnesses for minimal pairs."""
+        tokenizer = self.backend.vocabulary.tokenizer
+        for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+            if token is not None:
+                return int(token)
+        raise InputError("This tokenizer has no token that starts a text. Give a prompt.")
 
-def assemble_scores(outcome: Outcome) -> list[Score]:
+
+def _scores(outcome: Outcome[Readings]) -> list[Score]:
     ((method, arrays),) = joined_readings(outcome).items()
-    output = {
-        name: torch.cat([answer["output"][name] for answer in outcome.results]).numpy()
-        for name in ("ids", "log_next")
-    }
+    output, rows_of_items = joined_outputs(outcome), iter(rows_by_item(outcome.facts["owners"]))
+
+    def names(sets: list[list[int]]) -> np.ndarray:
+        return np.array([outcome.vocabulary.name_of(members) for members in sets], object)
+
+    def are_on_top(tops: np.ndarray, sets: list[list[int]]) -> bool:
+        return all(top in members for top, members in zip(tops, sets, strict=True))
+
     scores = []
-    for entry, rows in zip(
-        outcome.context["prompts"], rows_by_item(outcome.context["owners"]), strict=True
-    ):
-        by_token = arrays["log_next"][:, rows]
+    for entry in outcome.facts["prompts"]:
+        sets, against = entry["sets"], entry.get("against")
+        rows = next(rows_of_items)
+        against_rows = next(rows_of_items) if against else []
+
+        def difference(
+            by_row: np.ndarray, rows: list[int] = rows, others: list[int] = against_rows
+        ) -> np.ndarray:
+            return by_row[..., rows].sum(-1) - by_row[..., others].sum(-1)
+
+        correct = None
+        if "unedited_top" in output and against:
+            correct = bool(difference(output["unedited_log_next"]) > 0)
+        elif "unedited_top" in output:
+            correct = are_on_top(output["unedited_top"][rows], sets)
         scores.append(
             Score(
-                info=outcome.info(method, edits=entry["edits"]),
+                info=outcome.info(entry, method),
                 prompt=entry["prompt"],
-                ids=np.array([members[0] for members in entry["sets"]]),
-                tokens=np.array(
-                    [outcome.vocabulary.name_of(each) for each in entry["sets"]], object
-                ),
-                layers=outcome.context["layers"],
-                log_probability=by_token.sum(1),
-                token_log_probability=by_token,
-                output_log_probability=float(output["log_next"][rows].sum()),
-                is_greedy=all(
-                    top in members
-                    for top, members in zip(output["ids"][rows, 0], entry["sets"], strict=True)
-                ),
+                ids=np.array([members[0] for members in sets]),
+                tokens=names(sets),
+                layers=outcome.facts["layers"],
+                log_probability=difference(arrays["log_next"]),
+                token_log_probability=arrays["log_next"][:, rows],
+                output_log_probability=float(difference(output["log_next"])),
+                is_greedy=are_on_top(output["ids"][rows, 0], sets),
+                against_tokens=names(against) if against else None,
+                against_token_log_probability=arrays["log_next"][:, against_rows]
+                if against
+                else None,
+                correct=correct,
             )
         )
     return scores
 
 
-def _tokens_of(prompt: Resolved, answer: Any) -> list[Spelt]:
+def _tokens_of(prompt: Resolved, answer: Tracked | Sequence[Tracked]) -> list[TokenSet]:
     if not isinstance(answer := plain(answer), str | Answer):
         listed = answer if isinstance(answer, list | tuple) and answer else [answer]
         tokens = list(map(prompt.spell, listed))
@@ -112,14 +161,12 @@ def _tokens_of(prompt: Resolved, answer: Any) -> list[Spelt]:
                 f"{longer!r} has several tokens, so no set or list can hold it. Score it alone."
             )
         return tokens
-    spelt = prompt.spell(
-        answer if isinstance(answer, Answer) else Answer(answer, as_typed=True), is_whole=True
-    )
-    first, *others = prompt.vocabulary.continuation(str(spelt.name), after=prompt.prompt.text)
-    return [Spelt(first, (first,), got_space=spelt.got_space), *map(prompt.spell, others)]
+    whole = answer if isinstance(answer, Answer) else Answer(answer, as_typed=True)
+    _, (first, *others), got_space = prompt.answer_ids(whole)
+    return [TokenSet(first, (first,), got_space=got_space), *map(prompt.spell, others)]
 
 
-def _first_texts(entry: ReadEntry) -> list[str]:
+def _first_texts(entry: ToRead) -> list[str]:
     """The first token of an answer that was given as exact text."""
     is_exact = isinstance(entry.resolved.target[0], str)
-    return [entry.resolved.vocabulary.text(entry.tokens[0].ids[0])] * is_exact
+    return [entry.resolved.vocabulary.text(entry.tokens[0].ids[0])] if is_exact else []

@@ -3,46 +3,57 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypedDict
 
-from ..errors import warn
-from ..text.resolving import Resolved
+from ..context import warn
+from ..resolving.prompts import Resolved
+from ..text.targets import Tracked
 from ..text.tokens import Vocabulary
 
 FAR_LIKELIER = 20
 # Each costs a forward pass, and a few are enough to show the habit.
 MOST_PROMPTS_ASKED = 8
 
-Doubt = dict[str, Any]
+
+class SpellingCheck(TypedDict):
+    """The arguments of ``spelling_odds``: a text, and each typed token with its twin."""
+
+    ids: list[int]
+    pairs: list[list[int]]
 
 
-def doubts_about(uses: Iterable[tuple[Resolved, int, Iterable[Any]]]) -> list[Doubt]:
-    """The arguments of ``spelling_odds``, for tokens that are used at a position of a prompt."""
-    doubts: list[Doubt] = []
-    for prompt, position, tokens in uses:
+def spelling_checks(
+    uses: Iterable[tuple[Resolved, int, Sequence[Tracked | None]]],
+) -> list[SpellingCheck]:
+    """For tokens that are used at a position of a prompt."""
+    checks: list[SpellingCheck] = []
+    for prompt, position, used in uses:
+        tokens = [token for token in used if isinstance(token, str)]
         pairs = [
             [prompt.vocabulary.id_of(token), twin]
             for token in tokens
             if (twin := _twin(token, prompt, position)) is not None
         ]
         named = {typed for typed, _ in pairs} | {
-            prompt.vocabulary.single(token) for token in tokens if isinstance(token, str)
+            prompt.vocabulary.single(token) for token in tokens
         }
         if pairs := [pair for pair in pairs if pair[1] not in named]:
-            doubts.append({"ids": prompt.ids[: position + 1], "pairs": pairs})
-        if len(doubts) == MOST_PROMPTS_ASKED:
+            checks.append({"ids": prompt.ids[: position + 1], "pairs": pairs})
+        if len(checks) == MOST_PROMPTS_ASKED:
             break
-    return doubts
+    return checks
 
 
-def warn_of_likelier_twins(
-    doubts: list[Doubt], results: list[dict[str, Any]], vocabulary: Vocabulary
-) -> None:
+def without_spelling(
+    answers: list[Any], checks: list[SpellingCheck], vocabulary: Vocabulary
+) -> list[Any]:
+    """Warn of what the checks found. Their answers come after the operation's own."""
+    count = len(answers) - len(checks)
     found = {
         f"{vocabulary.text(other)!r} than {vocabulary.text(typed)!r}": None
-        for doubt, result in zip(doubts, results, strict=True)
-        for (typed, other), log_odds in zip(doubt["pairs"], result["log_odds"], strict=True)
+        for check, answer in zip(checks, answers[count:], strict=True)
+        for (typed, other), log_odds in zip(check["pairs"], answer["log_odds"], strict=True)
         if log_odds > math.log(FAR_LIKELIER)
     }
     if found:
@@ -50,10 +61,11 @@ def warn_of_likelier_twins(
             f"Tokens are read as typed, but the model is over {FAR_LIKELIER} times likelier to say "
             f"{', and '.join(found)}. Check the leading space."
         )
+    return answers[:count]
 
 
-def _twin(token: Any, prompt: Resolved, position: int) -> int | None:
-    if not isinstance(token, str) or not token.removeprefix(" ")[:1].isalnum():
+def _twin(token: str, prompt: Resolved, position: int) -> int | None:
+    if not token.removeprefix(" ")[:1].isalnum():
         return None
     if not token.startswith(" "):
         return prompt.vocabulary.single(f" {token}")

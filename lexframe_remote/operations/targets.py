@@ -1,46 +1,61 @@
-"""What attribution, patching and the ledger share."""
+"""What the operations share that measure a target."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..backends.base import Subject
+from ..backends.base import Backend
+from ..resolving.prompts import Resolved, resolve_source
 from ..results.interventions import Target
-from ..text.resolving import Resolved
-from .many import Entry
-from .plan import Outcome
+from ..text import positions as places
+from ..text.positions import Positions
+from ..text.tokens import Vocabulary
+from .operation import Checked
+from .spelling import SpellingCheck, spelling_checks
+
+if TYPE_CHECKING:
+    from ..engine.targets import OfTargets
 
 
 @dataclass(frozen=True)
-class Pair(Entry):
-    """A prompt with its source, and the source's position for each of its own."""
+class Pairing:
+    """A source prompt, its position for each of the prompt's, and how those were found."""
 
-    source: Resolved | None
-    source_positions: list[int]
-    alignment: str | None
+    source: Resolved
+    positions: list[int]
+    alignment: str
 
 
-def target_of(outcome: Outcome, sets: list[list[int]], first_of: tuple[Any, ...] = ()) -> Target:
-    names = np.array([outcome.vocabulary.name_of(members) for members in sets], dtype=object)
+def pairing_of(prompt: Resolved, backend: Backend, positions: Positions | None) -> Pairing:
+    appended = prompt.prompt.appended_ids()
+    source, chosen = resolve_source(prompt.source, backend, positions, appended, edits=())
+    paired = places.pair(prompt.prompt, prompt.selection, source.prompt, chosen, backend.vocabulary)
+    return Pairing(source, *paired)
+
+
+def target_of(
+    vocabulary: Vocabulary, sets: list[list[int]], first_of: tuple[str | None, ...] = ()
+) -> Target:
+    names = np.array([vocabulary.name_of(members) for members in sets], dtype=object)
     return Target([members[0] for members in sets], names, tuple(map(tuple, sets)), first_of)
 
 
-def absent_heads(subject: Subject, layers: list[int]) -> np.ndarray:
+def verdict_of(answer: OfTargets, row: int) -> bool | None:
+    return answer["correct"][row] if "correct" in answer else None
+
+
+def spelling_of_targets(entries: Iterable[Checked], at_end: bool = False) -> list[SpellingCheck]:
+    prompts = (entry.resolved for entry in entries)
+    return spelling_checks(
+        (each, len(each.prompt) - 1 if at_end else each.position, each.target) for each in prompts
+    )
+
+
+def absent_heads(backend: Backend, layers: list[int]) -> np.ndarray:
     """[layer, head]: in a hybrid, layers differ in how many heads they have."""
-    counts = [0, *(shape["heads"] for shape in subject.architecture["layers"])]
-    return np.arange(subject.architecture["heads"]) >= np.array(counts)[layers, None]
-
-
-def as_one_batch(outcome: Outcome) -> None:
-    """A job of format version 1 holds one prompt, and its answer has no axis of prompts."""
-    context, answer = outcome.context, outcome.results[0]
-    if "batches" in context:
-        return
-    context |= {"batches": [[0]], "prompts": [{"fields": context["fields"]}], "absent_heads": False}
-    context["layers"] = context["fields"].pop("layers", None)
-    answer |= {"targets": [[[token] for token in answer["target"]]], "top": [None]}
-    batched = ("base", "source") if "kl" in answer else ("base", "effects")
-    answer |= {name: answer[name][None] for name in batched}
+    counts = [0, *(shape["heads"] for shape in backend.architecture["layers"])]
+    return np.arange(backend.architecture["heads"]) >= np.array(counts)[layers, None]

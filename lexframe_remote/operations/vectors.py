@@ -2,111 +2,204 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 
-from ..backends.base import Subject, Task
+from ..backends.base import Backend, task
+from ..context import warn
+from ..dictionaries.files import Vectors
+from ..edits import VectorsLike, as_vectors
 from ..engine.programs.vectors import read_vectors
-from ..errors import InputError, warn
+from ..errors import InputError
 from ..fitting.settings import resolve_settings
-from ..fitting.supply import Fitted
+from ..methods import Anchors, Order, resolve_method
 from ..models.budget import require_few_tokens
+from ..models.identity import warn_of_other_model
+from ..resolving.components import components_of
+from ..resolving.edits import needs_for
+from ..resolving.prompts import Resolved, resolve
 from ..results.vectors import TokenChanges, VectorReading
-from ..support.selection import (
-    finite_number,
-    one_of,
-    resolve_index,
-)
-from ..text.edits import as_vectors
-from ..text.resolving import resolve
-from ..text.vector_files import Vectors
-from .directions import at_state, defined_layer
+from ..support.selection import finite_number, one_of, resolve_index
+from ..text.positions import At
+from ..text.prompts import PromptLike
+from .directions import defined_layer
+from .operation import Checked, Operation
 from .plan import Outcome, Plan
 from .reading import top_tokens
+
+if TYPE_CHECKING:
+    from ..engine.programs.vectors import Changes
+
+    Measured = Literal[
+        "promoted_ids", "promoted_change", "suppressed_ids", "suppressed_change", "kl"
+    ]
 
 # Model-written, and about nothing in particular.
 NEUTRAL_PROMPT = "The next part of the text has to do with the"
 
 
-def plan_vector_reading(
-    fitted: Fitted,
-    vectors: Any,
-    layer: int | None,
-    prompt: Any,
-    position: Any,
-    mode: str,
-    scale: float,
-    method: str,
-    top_k: int,
-    words_only: bool,
-    **settings: Any,
-) -> Plan[VectorReading]:
-    names: tuple[str, ...] = ()
-    if isinstance(vectors, Vectors):
-        vectors, names, layer = (
-            vectors.vectors,
-            vectors.names,
-            _layer_of(vectors, layer, fitted.subject),
-        )
-    if layer is None:
-        raise InputError("Nothing says which layer these vectors are of. Give --layer (layer=).")
-    resolved = resolve(
-        NEUTRAL_PROMPT if prompt is None else prompt, fitted.subject, positions=position
-    )
-    arguments, fields = at_state(resolved, method)
-    subject, array = fitted.subject, np.atleast_2d(as_vectors(vectors))
-    if array.ndim != 2 or array.shape[1] != subject.width or not len(array):
-        raise InputError(
-            f"The vectors have shape {array.shape}. Give them as [vector, {subject.width}]."
-        )
-    adds = one_of(mode, ("add", "replace"), "mode") == "add"
-    names = names or tuple(map(str, range(len(array))))
-    if adds and not array.any(1).all():
-        raise InputError(
-            f"Vector {names[array.any(1).argmin()]} is zero, and has no direction. Leave it out."
-        )
-    if arguments["position"] == 0:
-        warn("Position 0 is exact in every stream, so the order has no effect there.")
-    shared = {
-        "layer": defined_layer(fitted, layer, method),
-        "scale": finite_number(scale, "scale") if adds else None,
-    }
-    is_listed, top_k = top_tokens(subject.vocabulary, words_only, top_k)
-    require_few_tokens(2 * len(array), top_k, subject.memory_budget)
-    arguments |= shared | {"vectors": torch.tensor(array), "top_k": top_k, "is_listed": is_listed}
-    context = {"fields": fields | shared | {"mode": mode, "names": names}, "method": method}
-    task = Task(read_vectors, arguments, len(arguments["ids"]), len(array))
-    chosen = resolve_settings(subject, [method], **settings)
-    return Plan("read_vectors", [task], context, [method], [arguments["layer"]], settings=chosen)
+@dataclass(frozen=True, kw_only=True)
+class VectorOptions:
+    """Add each vector to a state at ``scale`` times |x|, or "replace" the state with it.
+
+    What ``load_vectors`` gives knows its own layer. So do neurons, named as "9.mlp.1234", which
+    stand for what they write at an activation of one. The default prompt is a neutral one.
+    """
+
+    layer: int | None = None
+    prompt: PromptLike | None = None
+    position: int | At = -1
+    mode: Literal["add", "replace"] = "add"
+    scale: float = 0.1
+    order: Order = None
+    method: str | None = None
+    top_k: int = 5
+    words_only: bool = False
+    carrier: PromptLike | None = None
+    anchors: Anchors = None
 
 
-def assemble_vector_reading(outcome: Outcome) -> VectorReading:
-    result = outcome.results[0]
-    changes: dict[str, Any] = {
-        name: TokenChanges(
-            result[f"{name}_ids"].numpy(),
-            outcome.vocabulary.texts(result[f"{name}_ids"].numpy()),
-            outcome.numbers(result[f"{name}_change"]),
+@dataclass(frozen=True)
+class ToPlace(Checked):
+    """By layer, vectors or the numbers of neurons. ``order`` has each name's row among
+    all those.
+    """
+
+    by_layer: dict[int, torch.Tensor | list[int]]
+    order: list[int]
+    names: tuple[str, ...]
+    before_mlp: bool = False
+
+
+class ReadVectors(
+    Operation[
+        VectorOptions, Vectors | VectorsLike | Sequence[str], ToPlace, "Changes", VectorReading
+    ]
+):
+    kind, title = "read_vectors", "Reading vectors"
+
+    def check_options(self, options: VectorOptions) -> None:
+        backend, self.method = self.backend, resolve_method(options.method, options.order)
+        self.settings = resolve_settings(backend, [self.method], options.carrier, options.anchors)
+        adds = one_of(options.mode, ("add", "replace"), "mode") == "add"
+        self.scale = finite_number(options.scale, "scale") if adds else None
+        self.is_listed, self.top_k = top_tokens(
+            backend.vocabulary, options.words_only, options.top_k
         )
-        for name in ("promoted", "suppressed")
-    }
-    kl = outcome.numbers(result["kl"])
-    return VectorReading(info=outcome.info(), kl=kl, **changes, **outcome.context["fields"])
+
+    def check(self, given: Vectors | VectorsLike | Sequence[str]) -> ToPlace:
+        prompt = NEUTRAL_PROMPT if self.options.prompt is None else self.options.prompt
+        resolved = resolve(prompt, self.backend, positions=self.options.position)
+        are_names = isinstance(given, Sequence) and any(isinstance(each, str) for each in given)
+        entry = self._neurons(given, resolved) if are_names else self._vectors(given, resolved)
+        if resolved.position == 0:
+            warn("Position 0 is exact in every stream, so the order has no effect there.")
+        require_few_tokens(2 * len(entry.names), self.top_k, self.backend.memory_budget)
+        return entry
+
+    def _neurons(self, names: object, resolved: Resolved) -> ToPlace:
+        if self.options.layer is not None:
+            raise InputError("A neuron is read at its own layer. Leave the layer out.")
+        neurons = components_of(names, self.backend, "neuron")
+        by_layer: dict[int, torch.Tensor | list[int]] = {
+            defined_layer(self.supplier, layer, self.method): [
+                each.number or 0 for each in neurons if each.layer == layer
+            ]
+            for layer in sorted({each.layer for each in neurons})
+        }
+        order = np.argsort([each.layer for each in neurons], kind="stable").argsort().tolist()
+        return ToPlace(resolved, [], 0, by_layer, order, tuple(each.name for each in neurons))
+
+    def _vectors(self, given: object, resolved: Resolved) -> ToPlace:
+        backend, layer = self.backend, self.options.layer
+        names: tuple[str, ...] = ()
+        before_mlp = isinstance(given, Vectors) and given.part == "attention"
+        if isinstance(given, Vectors):
+            warn_of_other_model(given.model, backend.name, "These vectors are")
+            names, layer = given.names, _layer_of(given, layer, backend)
+            given = given.vectors
+        if layer is None:
+            raise InputError(
+                "Nothing says which layer these vectors are of. Give --layer (layer=)."
+            )
+        array = np.atleast_2d(as_vectors(given))
+        if array.ndim != 2 or array.shape[1] != backend.width or not len(array):
+            raise InputError(
+                f"The vectors have shape {array.shape}. Give them as [vector, {backend.width}]."
+            )
+        names = names or tuple(map(str, range(len(array))))
+        if self.scale is not None and not array.any(1).all():
+            zero = names[array.any(1).argmin()]
+            raise InputError(f"Vector {zero} is zero, and has no direction. Leave it out.")
+        layer = defined_layer(self.supplier, layer, self.method)
+        order = list(range(len(array)))
+        return ToPlace(
+            resolved, [], 0, {layer: torch.tensor(array)}, order, names, before_mlp and layer > 0
+        )
+
+    def plan(self, entries: list[ToPlace]) -> Plan[Changes]:
+        (entry,) = entries
+        here, layers = entry.resolved.position, list(entry.by_layer)
+        tasks = [
+            task(
+                read_vectors,
+                ids=entry.resolved.ids[: here + 1],
+                layer=layer,
+                vectors=vectors,
+                scale=self.scale,
+                method=self.method,
+                top_k=self.top_k,
+                is_listed=self.is_listed,
+                before_mlp=entry.before_mlp,
+            ).sized(here + 1, len(vectors))
+            for layer, vectors in entry.by_layer.items()
+        ]
+        fields = {
+            "prompt": entry.resolved.prompt,
+            "position": here,
+            "layer": layers[0] if len(layers) == 1 else None,
+            "scale": self.scale,
+            "mode": self.options.mode,
+            "names": entry.names,
+            "before_mlp": entry.before_mlp,
+        }
+        facts = {"fields": fields, "method": self.method, "order": entry.order}
+        return Plan(tasks, facts, self.settings, layers, needs_for(entry.before_mlp, False))
+
+    @staticmethod
+    def assemble(outcome: Outcome[Changes]) -> list[VectorReading]:
+        def joined(name: Measured) -> np.ndarray:
+            whole = torch.cat([answer[name] for answer in outcome.answers]).numpy()
+            return whole[outcome.facts.get("order", slice(None))]
+
+        def listed(ids: np.ndarray, change: np.ndarray) -> TokenChanges:
+            return TokenChanges(ids, outcome.vocabulary.texts(ids), change)
+
+        reading = VectorReading(
+            info=outcome.info(),
+            promoted=listed(joined("promoted_ids"), joined("promoted_change")),
+            suppressed=listed(joined("suppressed_ids"), joined("suppressed_change")),
+            kl=joined("kl"),
+            **outcome.facts["fields"],
+        )
+        return [reading]
 
 
-def _layer_of(found: Vectors, layer: int | None, subject: Subject) -> int | None:
+def _layer_of(found: Vectors, layer: int | None, backend: Backend) -> int | None:
     """The file's own, which a caller may not contradict unawares."""
     if found.layer is None:
         return layer
-    own = resolve_index(found.layer, subject.depth + 1, "layer")
-    if found.is_module and subject.architecture["layers"][own - 1]["post_norm"]:
+    own = resolve_index(found.layer, backend.depth + 1, "layer")
+    if found.is_module and backend.architecture["layers"][own - 1]["post_norm"]:
         raise InputError(
             f"These vectors are of the {found.part} module's output, and in this model a norm "
             "comes between that and the residual stream. Give one of the block's output."
         )
-    if layer is not None and resolve_index(layer, subject.depth + 1, "layer") != own:
+    if layer is not None and resolve_index(layer, backend.depth + 1, "layer") != own:
         warn(
             f"These vectors belong to layer {own} (block {own - 1}), and are read at layer {layer}."
         )

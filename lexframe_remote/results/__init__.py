@@ -2,22 +2,26 @@
 
 from ..support.records import load, save_result
 from . import (  # each makes its classes storable
+    circuits,
     interventions,
     ledger,
     readings,
     score,
+    steering,
     study,
     summary,
     vectors,
 )
 
 __all__ = [
+    "circuits",
     "interventions",
     "ledger",
     "load",
     "readings",
     "save_result",
     "score",
+    "steering",
     "study",
     "summary",
     "vectors",

@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import numpy as np
 
 from ..errors import InputError, import_extra
 from ..support.files import PathLike
-from ..support.records import Frozen, jsonable, load, save_result, storable
+from ..support.records import Frozen, JsonObject, jsonable, load, save_result, storable
 from ..text.prompts import Tokenized
 from ..version import JSON_SCHEMA, VERSION
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+    from rich.console import ConsoleRenderable
+
+
+# A position or a variant: by its number, or by a name such as the text that stands there.
+Label = int | float | str
+# One observation of a tidy table, by column.
+Row: TypeAlias = dict[str, Any]
+
+
+class Measure(NamedTuple):
+    """A field of which a summary gives means. One without a ``title`` is in its files alone."""
+
+    axes: tuple[str, ...] = ()
+    title: str = ""  # with its unit in brackets
+    over: str | None = None  # its mean is divided by that of this measure
 
 
 @storable
@@ -34,8 +56,10 @@ class Info:
     carrier: str | None = None
     carrier_scale: float | None = None  # of a broadcast
     anchors: tuple[int, ...] = ()
+    experiment: str | None = None  # the same for edits that differ only in positions and sources
+    logit_cap: float | None = None  # the model's soft cap, before which logits are read
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         calibration = {"rank": self.calibration_rank, "fingerprint": self.calibration_fingerprint}
         return {
             "schema": JSON_SCHEMA,
@@ -49,7 +73,7 @@ class Info:
             "edits": list(self.edits),
         }
 
-    def of_method(self) -> dict[str, Any]:
+    def of_method(self) -> JsonObject:
         """As JSON, what only some methods have."""
         names = ("carrier", "carrier_scale", "anchors")
         return {name: jsonable(getattr(self, name)) for name in names if getattr(self, name)}
@@ -60,18 +84,18 @@ class Result(Frozen):
 
     info: Info
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         """A tidy table, one observation a row."""
         raise NotImplementedError
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         """Built-in values for strict JSON: an undefined cell is None."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
         info = values.pop("info")
         made = {"method": info.method, "derivatives": info.derivatives, **info.of_method()}
         return {**info.to_json(), **made, **jsonable(values), "edits": list(info.edits)}
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> DataFrame:
         return import_extra("pandas", "pandas").DataFrame(self.rows())
 
     def save(self, path: PathLike) -> None:
@@ -86,7 +110,7 @@ class Result(Frozen):
             )
         return result
 
-    def __rich__(self) -> Any:
+    def __rich__(self) -> ConsoleRenderable:
         return view("terminal:Tables")(self)
 
     def _repr_html_(self) -> str:
@@ -94,23 +118,73 @@ class Result(Frozen):
 
 
 class Plottable(Result):
-    def plot(self, kind: str | None = None) -> Any:
+    def plot(self, kind: str | None = None) -> Figure:
         """A matplotlib figure. Readings have five kinds: grid, tracked, rank, kl and words."""
-        return view("plots:figure_of")(self, kind)
+        return view("registry:figure_of")(self, kind)
 
 
 class Measured(Plottable):
-    """One prompt's result by layer, which a summary can take."""
+    """One prompt's result. It declares its measures, and its rows and summaries follow."""
 
     prompt: Tokenized
     layers: Any
+    MEASURES: ClassVar[dict[str, Measure]]
+    TITLE: ClassVar = "{method}"  # of a summary, which also fills in the {part}
+    # Measures by layer and position that are drawn as maps, each with the title of its columns.
+    MAPS: ClassVar[dict[str, str]] = {}
+    IS_BY_BLOCK: ClassVar = False  # whether its layers are also shown as blocks
 
-    def measures(self) -> dict[str, Any]:
-        """The fields of which a summary gives means."""
-        raise NotImplementedError
+    @property
+    def caption(self) -> str:
+        """What the numbers are, and what their sign means."""
+        return ""
+
+    def position_labels(self) -> list[tuple[Label | None, ...]]:
+        """For each position, the true ways to call it, the best first."""
+        return []
+
+    def axis_tokens(self) -> list[str]:
+        """Where its figure has tokens on its axes, those."""
+        return []
+
+    def tracked_labels(self) -> list[tuple[str, str]]:
+        """For each tracked token, its text, and what it is there for."""
+        return []
+
+    @classmethod
+    def titles(cls, present: Collection[str]) -> dict[str, str]:
+        """Of those measures that a summary has and shows."""
+        titles = {name: measure.title for name, measure in cls.MEASURES.items()}
+        return {name: title for name, title in titles.items() if title and name in present}
+
+    def labels(self) -> dict[str, tuple[Label, ...]]:
+        """Of its own axes, which all results of a summary must share. Others are numbered."""
+        return {}
+
+    def measures(self) -> dict[str, np.ndarray | float]:
+        """The values of those measures that this result has."""
+        values = {name: getattr(self, name) for name in self.MEASURES}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def rows(self) -> Iterator[Row]:
+        """A row for each cell of the largest measure, with all measures that are defined there."""
+        values = {name: np.asarray(value) for name, value in self.measures().items()}
+        largest = max(values, key=lambda name: values[name].ndim)
+        axes, labels = self.MEASURES[largest].axes, {"layer": self.layers.tolist(), **self.labels()}
+        for index in np.ndindex(values[largest].shape):
+            at = dict(zip(axes, index, strict=True))
+            row: Row = {axis: labels[axis][i] if axis in labels else i for axis, i in at.items()}
+            for name, value in values.items():
+                if at.keys() >= set(self.MEASURES[name].axes):
+                    row[name] = float(value[tuple(map(at.__getitem__, self.MEASURES[name].axes))])
+            yield with_columns(row | self.about(), self.prompt)
+
+    def about(self) -> Row:
+        """The columns that all of its rows have."""
+        return {"prompt": self.prompt.text}
 
     def is_correct(self) -> bool:
-        """Whether the model gets this prompt right."""
+        """Whether the unedited model gets this prompt right."""
         raise NotImplementedError
 
     def setting(self) -> list[Any]:
@@ -125,10 +199,36 @@ class Measured(Plottable):
             info.carrier,
             info.anchors,
         ]
-        return [type(self), *made, bool(info.edits), self.layers.tolist()]
+        return [type(self), *made, self.layers.tolist(), self.labels()]
+
+    def _labels(
+        self, positions: Iterable[int], names: tuple[Label | None, ...]
+    ) -> list[tuple[Label | None, ...]]:
+        """The caller's name, then the distance from the end, then the index."""
+        pairs = itertools.zip_longest(names, map(int, positions))
+        return [(name, position - len(self.prompt), position) for name, position in pairs]
+
+    def _require_unedited(self) -> None:
+        if self.info.edits:
+            raise InputError("This stored result lacks the unedited model's answer. Run it again.")
 
 
-def with_columns(row: dict[str, Any], prompt: Tokenized) -> dict[str, Any]:
+def in_logits(info: Info, is_contrast: bool) -> str:
+    """What "logits" means in a caption."""
+    what = (
+        "A contrast is a logit difference"
+        if is_contrast
+        else "A token's logit is centred: less the mean logit"
+    )
+    cap = (
+        f" Logits are read before the model's soft cap of {info.logit_cap:g}."
+        if info.logit_cap
+        else ""
+    )
+    return f"{what}.{cap}"
+
+
+def with_columns(row: Row, prompt: Tokenized) -> JsonObject:
     """The caller's columns come first. One that shares a name with ours gets a prefix."""
     carried = {}
     for name, value in prompt.columns.items():

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from ..edits import Edit
 from ..errors import InputError
-from ..support.records import Frozen, jsonable, storable
+from ..methods import method_named
+from ..support.components import head_name as head_name
+from ..support.records import Frozen, JsonObject, jsonable, storable
 from ..support.selection import WRITE_PARTS
-from ..text.edits import Add, Edit
 from ..text.prompts import Continuation, Tokenized
-from .base import Info, Measured, Result, with_columns
+from .base import Info, Label, Measure, Measured, Result, Row, in_logits, with_columns
 
 
 @storable
@@ -29,53 +31,65 @@ class Target(Frozen):
     members: tuple[tuple[int, ...], ...] = ()
     first_of: tuple[str | None, ...] = ()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         sets = {"members": self.members} if any(len(each) > 1 for each in self.members) else {}
         longer = {"first_of": self.first_of} if any(self.first_of) else {}
         return jsonable({"ids": self.ids, "tokens": self.tokens} | sets | longer)
 
 
-class ByBlock(Measured):
-    """Effects of the parts of layers, which papers number by block.
-
-    ``alignment`` says how a source's positions were paired, and ``top_id`` is the model's answer.
+class OfTarget(Measured):
+    """``top_id`` is the model's answer. Under edits, ``correct`` is the unedited model's
+    verdict.
     """
 
-    layers: np.ndarray
     target: Target
     base: float
     top_id: int | None
+    correct: bool | None = None
 
     def is_correct(self) -> bool:
+        if self.correct is not None:
+            return self.correct
         if len(self.target.ids) == 2:
             return self.base > 0
         if self.top_id is None:
             raise InputError("This stored result does not hold the model's answer. Run it again.")
         return self.top_id in self.target.members[0]
 
-    def setting(self) -> list[Any]:
-        kind = [getattr(self, name, None) for name in ("part", "linear")]
-        return [*super().setting(), *kind, self.caption, list(self.measures())]
-
-    def _fields(self, *names: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
-    def _row(self, cells: dict[str, Any]) -> dict[str, Any]:
+    def about(self) -> Row:
         target, against = [*self.target.tokens, None][:2]
-        about = {"prompt": self.prompt.text, "target": target, "against": against}
-        return with_columns(cells | about, self.prompt)
+        return {"prompt": self.prompt.text, "target": target, "against": against}
+
+    def _row(self, cells: Row) -> Row:
+        return with_columns(cells | self.about(), self.prompt)
+
+
+class ByBlock(OfTarget):
+    """Effects of the parts of layers, which papers number by block.
+
+    ``alignment`` says how a source's positions were paired.
+    """
+
+    layers: np.ndarray
+    IS_BY_BLOCK: ClassVar = True
+
+    def setting(self) -> list[Any]:
+        names = ("part", "linear", "window", "to", "through_mlps")
+        kind = [getattr(self, name, None) for name in names]
+        return [*super().setting(), *kind, list(self.measures())]
+
+    def strongest_heads(self, count: int = 10) -> dict[str, float]:
+        """The heads whose effect is largest in magnitude, by name."""
+        if "head_effects" not in (measures := self.measures()):
+            raise InputError("This result has no effects of heads. Ask for them with heads=True.")
+        return strongest_heads(np.asarray(measures["head_effects"]), self.layers, count)
 
     @property
     def blocks(self) -> np.ndarray:
         """Each row's index in the model's own list of blocks. The embedding has -1."""
         return self.layers - 1
 
-    @property
-    def caption(self) -> str:
-        """What the numbers are, and what their sign means."""
-        raise NotImplementedError
-
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return super().to_json() | {"blocks": self.blocks.tolist(), "caption": self.caption}
 
 
@@ -91,22 +105,27 @@ class AtPosition(ByBlock):
         return super().is_correct()
 
 
-def head_name(layer: int, head: int) -> str:
-    """As papers write it: the block, then the head, both counted from 0."""
-    return f"{layer - 1}.{head}"
+def strongest_heads(effects: np.ndarray, layers: np.ndarray, count: int) -> dict[str, float]:
+    """Of [layer, ..., head]. A head with several effects is listed with its largest."""
+    found: dict[str, float] = {}
+    for flat in np.argsort(-np.abs(effects), axis=None)[: np.isfinite(effects).sum()]:
+        index = np.unravel_index(flat, effects.shape)
+        found.setdefault(head_name(int(layers[index[0]]), int(index[-1])), float(effects[index]))
+    return dict(list(found.items())[:count])
 
 
-def _part_columns(layer: int, part: str, head: int | None) -> dict[str, Any]:
+def _part_columns(layer: int, part: str, head: int | None) -> JsonObject:
     return {"part": part, "head": head, "name": None if head is None else head_name(layer, head)}
 
 
 @storable
 @dataclass(frozen=True, eq=False)
 class Attribution(AtPosition):
-    """How much each write adds to the target. ``base`` is the target at the model's output.
+    """How much each write adds to the target. ``base`` is its value in the prediction made there.
 
     Direct attribution also has the ``embedding``'s share, and the ``bias`` of the final norm and
-    the head. With the layers' writes they add up to ``base``.
+    the head. With the layers' writes, and what edits of later states have ``added``, they add up
+    to ``base``. ``neurons`` are the largest, in the order of their effects' magnitudes.
     """
 
     info: Info
@@ -125,23 +144,42 @@ class Attribution(AtPosition):
     source_position: int | None = None
     alignment: str | None = None
     top_id: int | None = None
+    position_name: Label | None = None
+    neurons: tuple[str, ...] = ()
+    neuron_effects: np.ndarray | None = None
+    added: float | None = None
+    correct: bool | None = None
 
-    def measures(self) -> dict[str, Any]:
-        return self._fields("base", "effects", "head_effects")
+    TITLE: ClassVar = "{method} attribution"
+    MEASURES: ClassVar = {
+        "base": Measure((), "The target"),
+        "effects": Measure(("layer", "part"), "effect (logits)"),
+        "head_effects": Measure(("layer", "head"), "effect (logits)"),
+    }
+
+    def setting(self) -> list[Any]:
+        return [*super().setting(), self.source is None]
+
+    def position_labels(self) -> list[tuple[Label | None, ...]]:
+        return self._labels([self.position], (self.position_name,))
 
     @property
     def caption(self) -> str:
+        responds = "Later layers respond, and the write's own layer does not."
         if self.info.method == "direct":
             what = "the write" if self.source is None else "the write minus the source's"
-            return f"Direct effect, in logits: positive if {what} itself raises the target."
-        if self.source is None:
-            return "Intact minus removed, in logits: positive if the write raises the target."
-        return (
-            "Unpatched minus patched, in logits: positive if the source's write lowers the "
-            "target. Patching from the same source has the opposite sign."
-        )
+            sign = f"Direct effect, in logits: positive if {what} itself raises the target."
+            responds = "No layer responds."
+        elif self.source is None:
+            sign = "Intact minus removed, in logits: positive if the write raises the target."
+        else:
+            sign = "Unpatched minus patched, in logits: positive if the source lowers the target."
+        if not method_named(self.info.method).responds and self.info.method != "direct":
+            responds = "No layer responds: the lens reads the change."
+        where = "The target is read in the prediction made at the write's own position."
+        return f"{sign} {where} {responds} {in_logits(self.info, len(self.target.ids) == 2)}"
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         for i, layer in enumerate(self.layers.tolist()):
             cells: list[Any] = list(zip(self.parts, [None] * 3, self.effects[i], strict=True))
             if self.head_effects is not None:
@@ -149,6 +187,14 @@ class Attribution(AtPosition):
             for part, head, effect in cells:
                 place = {"layer": layer, "block": layer - 1, **_part_columns(layer, part, head)}
                 yield self._row(place | {"effect": float(effect)})
+        for name, effect in self.effects_by_neuron().items():
+            block = int(name.partition(".")[0])
+            place = {"layer": block + 1, "block": block, "part": "neuron", "head": None}
+            yield self._row(place | {"name": name, "effect": effect})
+
+    def effects_by_neuron(self) -> dict[str, float]:
+        effects = [] if self.neuron_effects is None else self.neuron_effects.tolist()
+        return dict(zip(self.neurons, effects, strict=True))
 
 
 @storable
@@ -168,25 +214,47 @@ class Patching(ByBlock):
     source: float
     layers: np.ndarray
     positions: np.ndarray
-    source_positions: np.ndarray  # -1 where the source has no counterpart; effects are NaN there
+    source_positions: np.ndarray  # NaN where the source has no counterpart, as the effects are
     effects: np.ndarray  # [layer, position]: patched minus base
     kl: np.ndarray  # [layer, position]: from the unpatched output to the patched
     head_effects: np.ndarray | None  # [layer, position, head]
     head_kl: np.ndarray | None
     alignment: str | None = None
     top_id: int | None = None
+    position_names: tuple[Label | None, ...] = ()
+    window: int = 1  # the layers, centred on each, that were patched together
+    correct: bool | None = None
 
-    def measures(self) -> dict[str, Any]:
-        return self._fields("base", "source", "effects", "kl", "head_effects", "head_kl")
+    TITLE: ClassVar = "patching the {part}"
+    MEASURES: ClassVar = {
+        "base": Measure((), "The target"),
+        "source": Measure((), "In the source"),
+        "effects": Measure(("layer", "position"), "change (logits)"),
+        "kl": Measure(("layer", "position")),
+        "head_effects": Measure(("layer", "position", "head"), "effect (logits)"),
+        "head_kl": Measure(("layer", "position", "head")),
+    }
+
+    def position_labels(self) -> list[tuple[Label | None, ...]]:
+        return self._labels(self.positions, self.position_names)
+
+    def to_json(self) -> JsonObject:
+        paired = [None if np.isnan(each) else int(each) for each in self.source_positions]
+        return super().to_json() | {"source_positions": paired}
 
     @property
     def caption(self) -> str:
+        together = (
+            f" {self.window} layers around each are patched together." if self.window > 1 else ""
+        )
+        edited = " The prompt is under the edits, and the source is not." if self.info.edits else ""
         return (
-            "Patched minus unpatched, in logits: positive if the source raises the target. "
-            "Attribution against the same source has the opposite sign."
+            "Patched minus unpatched, in logits: positive if the source raises the target. The "
+            "target is read at the last position. All that follows the patch responds, the same "
+            f"block's MLP too.{together}{edited} {in_logits(self.info, len(self.target.ids) == 2)}"
         )
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         for i, j in np.ndindex(self.effects.shape):
             layer, position = int(self.layers[i]), int(self.positions[j])
             cells: list[Any] = [(self.part, None, self.effects[i, j], self.kl[i, j])]
@@ -209,40 +277,6 @@ class Patching(ByBlock):
 
 @storable
 @dataclass(frozen=True, eq=False)
-class Steering(Result):
-    """A sweep of steps, in units of |x|, toward ``target``'s first token and from its second.
-
-    ``step`` and ``side`` are those of the first flip, and NaN if there is none. ``edit`` makes
-    that move, or else the one that came closest.
-    """
-
-    info: Info
-    prompt: Tokenized
-    position: int
-    layer: int
-    target: Target
-    direction: str
-    solver: str | None
-    flipped: bool
-    step: float
-    side: float
-    edit: Add
-    # [step]; a margin is the token's log-probability minus its best rival's
-    steps: np.ndarray
-    sides: np.ndarray
-    margins: np.ndarray
-    # [before and after, k]
-    ids: np.ndarray
-    tokens: np.ndarray
-    probs: np.ndarray
-
-    def rows(self) -> Iterator[dict[str, Any]]:
-        for step, margin, side in np.stack([self.steps, self.margins, self.sides], 1).tolist():
-            yield {"step": step, "flipped": margin > 0, "margin": margin, "side": side}
-
-
-@storable
-@dataclass(frozen=True, eq=False)
 class Generation(Result, Continuation):
     """A continuation. ``text``, ``ids`` and ``tokens`` leave the prompt out."""
 
@@ -254,7 +288,9 @@ class Generation(Result, Continuation):
     edits: tuple[Edit, ...]
     temperature: float
     seed: int | None
+    top_p: float | None = None
+    top_k: int | None = None
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         for index, (token_id, token) in enumerate(zip(self.ids.tolist(), self.tokens, strict=True)):
             yield {"position": len(self.prompt) + index, "token_id": token_id, "token": token}

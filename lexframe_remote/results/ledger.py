@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ..support.records import storable
 from ..text.prompts import Tokenized
-from .base import Info
+from .base import Info, Label, Measure, Row
 from .interventions import AtPosition, Target, head_name
 
 
@@ -38,19 +38,31 @@ class Ledger(AtPosition):
     error: np.ndarray  # [layer]
     unsplit: np.ndarray  # [layer]
     top_id: int | None = None
+    correct: bool | None = None
+
+    MAPS: ClassVar = {"sources": "where attention read"}
+    TITLE: ClassVar = "the ledger"
+    MEASURES: ClassVar = {
+        "base": Measure((), "The target"),
+        "steps": Measure(("layer",), "step (nats)"),
+        "sources": Measure(("layer", "position"), "read there (nats)"),
+        "head_sources": Measure(("layer", "head", "position")),
+    }
+
+    def position_labels(self) -> list[tuple[Label | None, ...]]:
+        sources = range(self.position + 1)
+        back = [f"{self.position - s} before the one read" for s in sources[:-1]] + ["the one read"]
+        return [(*ways, way) for ways, way in zip(self._labels(sources, ()), back, strict=True)]
 
     @property
     def caption(self) -> str:
         return (
             "In nats: what each layer's real attention adds to the order-0 log-probability, over "
-            "its typical value. A source is where attention read, which need not be the token "
-            "that put the information there."
+            "its typical value. A source is where attention read, not how much its token "
+            "matters: what a token says is often read at a later position. To test one, ablate it."
         )
 
-    def measures(self) -> dict[str, Any]:
-        return self._fields("base", "steps", "sources", "head_sources")
-
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         """A layer's rows of the kinds "source", "sink" and "unsplit" add up to its "step"."""
         for i, layer in enumerate(self.layers.tolist()):
             cells: list[Any] = [("step", None, None, self.steps[i])]

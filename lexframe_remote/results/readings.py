@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
+from ..edits import Contrast
 from ..errors import InputError
 from ..support.files import PathLike
-from ..support.records import jsonable, storable
-from ..support.selection import plain, resolve_layers, whole_number
+from ..support.records import JsonObject, jsonable, storable
+from ..support.selection import Indices, plain, resolve_layers, whole_number
+from ..text.answers import Answer
 from ..text.prompts import Tokenized
-from ..text.token_sets import AnyOf, Word
-from ..text.tokens import Token
-from .base import Info, Measured, Plottable, view, with_columns
-
-Tracked = Token | Word | AnyOf
+from ..text.targets import AnyOf, Tracked, Word
+from .base import Info, Label, Measure, Measured, Plottable, Row, in_logits, view, with_columns
 
 
 class Standing(NamedTuple):
@@ -65,6 +64,18 @@ class Reading(Measured):
     tracked_members: tuple[tuple[int, ...], ...] = ()
     has_target: bool = False  # whether the first tracked token is the prompt's target
     words_only: bool = False  # whether the top tokens are words alone; numbers are of all tokens
+    position_names: tuple[Label | None, ...] = ()
+    contrasts: tuple[int, ...] = ()  # where among the tracked tokens each one's two sides begin
+    correct: bool | None = None  # of the unedited model, where there is one answer to judge by
+
+    MEASURES: ClassVar = {
+        "kl": Measure(("layer", "position"), "KL (nats)"),
+        "tracked_probability": Measure(("layer", "position", "tracked"), "probability"),
+        "tracked_rank": Measure(("layer", "position", "tracked"), "rank"),
+        "difference": Measure(("layer", "position", "contrast"), "logit difference"),
+        "above_zero": Measure(("layer", "position", "contrast"), "share above zero"),
+        "first_layer": Measure(("position", "tracked")),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,8 +92,24 @@ class Reading(Measured):
         """Of a tracked token, [layer, position]. The top token has rank 1."""
         return self.tracked_rank[..., self._column(token)]
 
-    def coefficient(self, token: Tracked) -> np.ndarray:
-        """A tracked token's logit minus the mean logit, before any soft cap: [layer, position]."""
+    @property
+    def differences(self) -> np.ndarray:
+        """Each contrast's logit difference, before any soft cap: [layer, position, contrast]."""
+        first = np.array(self.contrasts, dtype=int)
+        return self.tracked_coefficient[..., first] - self.tracked_coefficient[..., first + 1]
+
+    @property
+    def caption(self) -> str:
+        return in_logits(self.info, is_contrast=True) if self.contrasts else ""
+
+    def coefficient(self, token: Tracked | Contrast) -> np.ndarray:
+        """A tracked token's logit minus the mean logit, before any soft cap: [layer, position].
+
+        Of a ``Contrast``, the logit difference.
+        """
+        if isinstance(token, Contrast):
+            first, second = (self._column(side) for side in (token.token, token.against))
+            return self.tracked_coefficient[..., first] - self.tracked_coefficient[..., second]
         return self.tracked_coefficient[..., self._column(token)]
 
     def first_layer(self, token: Tracked, *, top: int = 1, settled: bool = False) -> np.ndarray:
@@ -98,7 +125,9 @@ class Reading(Measured):
         is_all = len(read) == read[-1] + 1
         return read[len(read) // 5 : len(read) - len(read) // 5] if is_all else read
 
-    def standing_out(self, layers: Any = None, *, count: int = 5) -> list[list[Standing]]:
+    def standing_out(
+        self, layers: Indices | None = None, *, count: int = 5
+    ) -> list[list[Standing]]:
         """For each position, the top tokens that stand out over these layers, or the ``band``.
 
         Spellings of a word are merged. Its weight is the mean over the layers of 1 / its place.
@@ -124,22 +153,38 @@ class Reading(Measured):
             )
         return found
 
-    def measures(self) -> dict[str, Any]:
+    def measures(self) -> JsonObject:
         arrivals = [
             self._arrival(ranks, 1, False) for ranks in np.moveaxis(self.tracked_rank, 2, 0)
         ]
         fields = {
             name: getattr(self, name) for name in ("kl", "tracked_probability", "tracked_rank")
         }
+        if self.contrasts:
+            fields |= {
+                "difference": self.differences,
+                "above_zero": np.heaviside(self.differences, 0),
+            }
         return fields | {"first_layer": np.reshape(arrivals, (-1, len(self.positions))).T}
 
+    def position_labels(self) -> list[tuple[Label | None, ...]]:
+        return self._labels(self.positions, self.position_names)
+
+    def tracked_labels(self) -> list[tuple[str, str]]:
+        roles = dict.fromkeys((first + 1 for first in self.contrasts), "against")
+        roles |= {0: "target"} if self.has_target else {}
+        return [(token, roles.get(i, "tracked")) for i, token in enumerate(self.tracked_tokens)]
+
     def is_correct(self) -> bool:
+        if self.correct is not None:
+            return self.correct
         positions, last = self.positions.tolist(), len(self.prompt) - 1
         if last not in positions or not (self.has_target or len(self.tracked_ids) == 1):
             raise InputError(
                 "To tell which prompts the model gets right, a reading needs the last position and "
                 "one answer. Read that position, and track one token or give a target."
             )
+        self._require_unedited()
         return self.output_ids[positions.index(last), 0] in self.tracked_members[0]
 
     def _arrival(self, ranks: np.ndarray, top: int, settled: bool) -> np.ndarray:
@@ -151,8 +196,12 @@ class Reading(Measured):
             reached = np.logical_and.accumulate(reached[::-1])[::-1]
         return np.where(reached.any(0), self.layers[order][reached.argmax(0)], np.nan)
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """A row for each top token and each tracked token of each state."""
+    def rows(self) -> Iterator[Row]:
+        """A row for each top token and each tracked token of each state.
+
+        A contrast's ``difference`` stands in the row of its first side.
+        """
+        differences = self.differences
         for i, j in np.ndindex(self.kl.shape):
             state = {
                 "prompt": self.prompt.text,
@@ -167,20 +216,24 @@ class Reading(Measured):
             top = (self.ids[i, j], self.tokens[i, j], self.probs[i, j])
             ranks = np.where(top[0] >= 0, np.arange(1, len(top[0]) + 1), np.nan)
             tracked = (self.tracked_ids, self.tracked_tokens, self.tracked_probability[i, j])
+            leads = dict(zip(self.contrasts, differences[i, j].tolist(), strict=True))
             for kind, each in (
                 ("top", (*top, ranks, [None] * len(ranks))),
                 ("tracked", (*tracked, self.tracked_rank[i, j], self.tracked_first_of)),
             ):
-                for token_id, token, probability, rank, first_of in zip(*each, strict=True):
+                for column, cells in enumerate(zip(*each, strict=True)):
+                    token_id, token, probability, rank, first_of = cells
                     row = state | {"kind": kind, "token_id": int(token_id), "token": token}
                     row |= {
                         "probability": float(probability),
                         "rank": _whole(rank),
                         "first_of": first_of,
                     }
+                    if self.contrasts:
+                        row["difference"] = leads.get(column) if kind == "tracked" else None
                     yield with_columns(row, self.prompt)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return self.as_comparison().to_json()
 
     def save_html(self, path: PathLike) -> None:
@@ -194,7 +247,12 @@ class Reading(Measured):
         shape = f"{len(self.layers)} layers, {len(self.positions)} positions"
         return f"<Reading {self.info.method} of {self.prompt.text[:40]!r}: {shape}>"
 
-    def _column(self, token: Tracked) -> int:
+    def _column(self, token: Tracked | Sequence[Tracked]) -> int:
+        if isinstance(token, Answer):  # it is known by its text, with or without a space in front
+            spellings = (
+                [token.text] if token.as_typed else [token.text.strip(), f" {token.text.strip()}"]
+            )
+            token = next((each for each in spellings if each in self.tracked_names), token.text)
         token = repr(token) if isinstance(token, Word | AnyOf) else token
         by_text = isinstance(token, str)
         key: Any = token if by_text else (plain(token),)
@@ -221,11 +279,11 @@ class Comparison(dict[str, Reading], Plottable):
         own: Any = {"lens_fingerprint": None, "carrier": None, "carrier_scale": None, "anchors": ()}
         return replace(calibrated, method=",".join(self), **own)
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         for reading in self.values():
             yield from reading.rows()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         first = self.first
         output = {
             "ids": first.output_ids,
@@ -260,7 +318,7 @@ def _whole(rank: float) -> int | float:
     return float(rank) if np.isnan(rank) else int(rank)
 
 
-def _reading_json(reading: Reading) -> dict[str, Any]:
+def _reading_json(reading: Reading) -> JsonObject:
     def ranks(array: np.ndarray) -> list[list[int | float]]:
         return [[_whole(rank) for rank in row] for row in array]
 
@@ -278,6 +336,13 @@ def _reading_json(reading: Reading) -> dict[str, Any]:
             zip(reading.tracked_ids, reading.tracked_first_of, strict=True)
         )
     ]
+    contrasts = [
+        {
+            "tokens": reading.tracked_tokens[first : first + 2],
+            "difference": reading.differences[..., index],
+        }
+        for index, first in enumerate(reading.contrasts)
+    ]
     defined = reading.ids >= 0
     return jsonable(
         {
@@ -289,6 +354,7 @@ def _reading_json(reading: Reading) -> dict[str, Any]:
             "next_probability": reading.next_probability,
             "next_rank": ranks(reading.next_rank),
             "tracked": tracked,
+            **({"contrasts": contrasts} if contrasts else {}),
             "lens": reading.info.lens_fingerprint,
             **({"words_only": True} if reading.words_only else {}),
             **reading.info.of_method(),

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ..support.records import storable
 from ..text.prompts import Tokenized
-from .base import Info, Measured, with_columns
+from .base import Info, Measure, Measured, Row, with_columns
 
 
 @storable
 @dataclass(frozen=True, eq=False)
 class Score(Measured):
-    """In nats. Each token of the answer is read after the true ones before it."""
+    """In nats. Each token of the answer is read after the true ones before it.
+
+    Of a contrast, ``log_probability`` and the output's are the answer's less the other's.
+    """
 
     info: Info
     prompt: Tokenized
@@ -28,20 +31,55 @@ class Score(Measured):
     output_log_probability: float  # the model's own
     is_greedy: bool  # whether each token is the model's top one
 
-    def measures(self) -> dict[str, Any]:
-        return {
+    against_tokens: np.ndarray | None = None
+    against_token_log_probability: np.ndarray | None = None  # [layer, token]
+    correct: bool | None = None  # of the unedited model
+
+    MEASURES: ClassVar = {
+        "log_probability": Measure(("layer",), "log-probability"),
+        "output_log_probability": Measure((), "The model's own"),
+        "above_zero": Measure(("layer",), "share above zero"),
+        "output_above_zero": Measure((), "Share above zero there"),
+    }
+
+    @property
+    def caption(self) -> str:
+        if self.against_tokens is None:
+            return ""
+        return "A contrast is the log-probability of the whole answer less that of the other."
+
+    @classmethod
+    def titles(cls, present: Collection[str]) -> dict[str, str]:
+        of_contrast = {"log_probability": "difference (nats)"} if "above_zero" in present else {}
+        return super().titles(present) | of_contrast
+
+    def measures(self) -> dict[str, np.ndarray | float]:
+        measures: dict[str, np.ndarray | float] = {
             "log_probability": self.log_probability,
             "output_log_probability": self.output_log_probability,
         }
+        if self.against_tokens is not None:
+            measures["above_zero"] = np.heaviside(self.log_probability, 0)
+            measures["output_above_zero"] = np.heaviside(self.output_log_probability, 0)
+        return measures
+
+    def setting(self) -> list[Any]:
+        return [*super().setting(), self.against_tokens is None]
 
     def is_correct(self) -> bool:
+        if self.correct is not None:
+            return self.correct
+        self._require_unedited()
         return self.is_greedy
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         shared = {
             "prompt": self.prompt.text,
             "answer": "".join(self.tokens),
             "method": self.info.method,
         }
+        against = None if self.against_tokens is None else "".join(self.against_tokens)
+        later = {"against": against, "edits": "; ".join(self.info.edits)}
         for layer, value in zip(self.layers.tolist(), self.log_probability.tolist(), strict=True):
-            yield with_columns(shared | {"layer": layer, "log_probability": value}, self.prompt)
+            row = shared | {"layer": layer, "log_probability": value} | later
+            yield with_columns(row, self.prompt)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..support.records import jsonable, storable
-from .base import Info, Plottable
+from ..support.records import JsonObject, jsonable, storable
+from .base import Info, Plottable, Row
 
 
 @storable
@@ -21,18 +21,18 @@ class Study(Plottable):
 
     info: Info
     name: str
-    settings: dict[str, Any]
+    settings: JsonObject
     layers: list[int]
     methods: dict[str, dict[str, dict[str, Any]]]
-    details: dict[str, Any] = field(default_factory=dict)
+    details: JsonObject = field(default_factory=dict)
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         """The means have no layer. A study of several sets has each, after the mean over them."""
         for name, methods in [(None, self.methods), *self.details.get("sets", {}).items()]:
             about = {"study": self.name} | ({"set": name} if "sets" in self.details else {})
             yield from (about | row for row in self._rows_of(methods))
 
-    def _rows_of(self, methods: dict[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    def _rows_of(self, methods: dict[str, dict[str, Any]]) -> Iterator[Row]:
         for method, statistics in methods.items():
             for statistic, each in statistics.items():
                 shared = {"method": method, "statistic": statistic}
@@ -41,7 +41,7 @@ class Study(Plottable):
                     by_layer = {key: values[index] for key, values in each["by_layer"].items()}
                     yield shared | {"layer": layer} | by_layer
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         values = {
             name: getattr(self, name) for name in ("settings", "layers", "methods", "details")
         }

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..support.records import Frozen, jsonable, storable
+from ..support.records import Frozen, JsonObject, jsonable, storable
 from ..text.prompts import Tokenized
-from .base import Info, Result
+from .base import Info, Result, Row
 
 
 @storable
@@ -28,7 +28,7 @@ class Directions(Result):
     tokens: np.ndarray
     vectors: np.ndarray  # [layer, token, d]
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         for i, j in np.ndindex(self.vectors.shape[:2]):
             yield {
                 "layer": int(self.layers[i]),
@@ -47,7 +47,7 @@ class TokenChanges(Frozen):
     tokens: np.ndarray
     change: np.ndarray
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return jsonable({"ids": self.ids, "tokens": self.tokens, "change": self.change})
 
 
@@ -59,19 +59,20 @@ class VectorReading(Result):
     info: Info
     prompt: Tokenized
     position: int
-    layer: int
+    layer: int | None  # None for neurons of several layers
     mode: str
     scale: float | None
     promoted: TokenChanges
     suppressed: TokenChanges
     kl: np.ndarray  # [vector]
     names: tuple[str, ...] = ()  # [vector]
+    before_mlp: bool = False  # whether they went in where attention writes
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "names", self.names or tuple(map(str, range(len(self.kl)))))
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         for kind, each in (("promoted", self.promoted), ("suppressed", self.suppressed)):
             for vector, k in np.ndindex(each.ids.shape):
                 yield {
@@ -91,7 +92,7 @@ class States(np.ndarray):
 
     info: Info | None
 
-    def stored_fields(self) -> dict[str, Any]:
+    def stored_fields(self) -> JsonObject:
         return {"array": np.asarray(self), "info": self.info}
 
     @staticmethod

@@ -9,7 +9,9 @@ import numpy as np
 
 from ..errors import InputError
 from ..frame import LexFrame
+from ..resolving.corpus import Texts
 from ..results.study import Study
+from ..support.records import JsonObject
 from ..support.selection import WRITE_PARTS
 from . import statistics
 from .protocol import Defaults, Measured, Protocol, Run
@@ -17,7 +19,7 @@ from .protocol import Defaults, Measured, Protocol, Run
 DEFAULTS = Defaults(8, ("logit", "order0", "order1"), every_layer=True)
 
 
-def attribution(frame: LexFrame, text: Any = None, *, states: int = 2, **options: Any) -> Study:
+def attribution(frame: LexFrame, text: Texts = None, *, states: int = 2, **options: Any) -> Study:
     """Pearson's correlation over states in each layer, for the model's top token."""
     run = Run("attribution", frame, text, Protocol(**options), DEFAULTS)
     positions = [run.positions(index, states) for index in range(run.count)]
@@ -42,7 +44,7 @@ def attribution(frame: LexFrame, text: Any = None, *, states: int = 2, **options
 
     measured = run.measure(work, states=states)
 
-    def correlation(name: str, part: int) -> dict[str, Any]:
+    def correlation(name: str, part: int) -> JsonObject:
         ours, true = ([sample[key][:, part] for sample in measured] for key in (name, "true"))
         return run.by_layer(
             lambda drawn: statistics.pearson(

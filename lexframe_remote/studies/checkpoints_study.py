@@ -11,11 +11,11 @@ from typing import Any
 
 from ..errors import InputError
 from ..frame import LexFrame
+from ..resolving.corpus import CALIBRATION_SEQUENCES, Texts
 from ..results.study import Study
 from ..support.cache import discard, if_writable, place
 from ..support.records import load, save_result
 from ..support.storage import digest
-from ..text.corpus import CALIBRATION_SEQUENCES
 from ..version import VERSION
 from .directions_study import directions
 from .readings_study import readings
@@ -27,7 +27,7 @@ SEQUENCES = 4
 def checkpoints(
     model: str,
     revisions: Sequence[str],
-    text: Any = None,
+    text: Texts = None,
     *,
     tokens: int = 64,
     frame_options: Mapping[str, Any] | None = None,

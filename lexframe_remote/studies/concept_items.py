@@ -11,14 +11,14 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from ..datasets.fields import matching_fields
+from ..datasets.prompt_files import read_prompts
 from ..errors import InputError
 from ..frame import LexFrame
+from ..resolving.prompts import naming_origin
 from ..text.answers import needs_space
-from ..text.inputs.prompt_files import read_prompts
-from ..text.inputs.records import matching_fields
-from ..text.places import common_start
+from ..text.positions import common_start
 from ..text.prompts import Prompt
-from ..text.resolving import naming_origin
 
 NUMBER_WORDS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "

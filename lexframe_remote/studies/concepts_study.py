@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ..frame import LexFrame
+from ..methods import resolve_methods
 from ..results.study import Study
-from ..support.methods import resolve_methods
+from ..support.records import JsonObject
 from ..support.selection import READ_AT, Indices, one_of, resolve_layers, whole_number
 from ..support.storage import digest
 from ..text.prompts import Prompt
-from ..text.token_sets import Word
+from ..text.targets import Word
 from ..text.tokens import Vocabulary
 from .concept_items import ConceptItem, concept_sets
 from .statistics import bootstrap
@@ -126,7 +127,7 @@ def _shares(items: list[ConceptItem], tops: np.ndarray, spelt: Spellings) -> np.
     return np.array(rows).swapaxes(1, 2)
 
 
-def _intervals(sets: list[np.ndarray], resamples: int, seed: int) -> dict[str, Any]:
+def _intervals(sets: list[np.ndarray], resamples: int, seed: int) -> JsonObject:
     """Of each set's [item, statistic, layer and any]. Items are drawn within their sets."""
     sizes = [len(each) for each in sets]
 
@@ -142,7 +143,7 @@ def _intervals(sets: list[np.ndarray], resamples: int, seed: int) -> dict[str, A
     }
 
 
-def _counts(items: list[ConceptItem], spelt: Spellings) -> dict[str, Any]:
+def _counts(items: list[ConceptItem], spelt: Spellings) -> JsonObject:
     words = [word for item in items for word in item.words]
     return {
         "items": len(items),

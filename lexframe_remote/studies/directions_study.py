@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..frame import LexFrame
+from ..resolving.corpus import Texts
 from ..results.study import Study
+from ..support.records import JsonObject
 from ..support.selection import whole_number
 from . import statistics
 from .probe_fit import probe
@@ -18,7 +20,12 @@ DEFAULTS = Defaults(8, ("logit", "order0", "order1", "order2"), with_lenses=True
 
 
 def directions(
-    frame: LexFrame, text: Any = None, *, tokens: int = 64, probe_sequences: int = 8, **options: Any
+    frame: LexFrame,
+    text: Texts = None,
+    *,
+    tokens: int = 64,
+    probe_sequences: int = 8,
+    **options: Any,
 ) -> Study:
     """Cosine and angle to the native readout, at one state of each sequence.
 
@@ -73,7 +80,7 @@ def directions(
     )
 
 
-def _fit(run: Run, measured: list[Measured], name: str, saturates: bool) -> dict[str, Any]:
+def _fit(run: Run, measured: list[Measured], name: str, saturates: bool) -> JsonObject:
     angles = np.stack([sample[f"{name}/angle"].mean(1)[run.inner] for sample in measured])
     layers = np.array(run.layers)[run.inner]
     steps = run.frame.depth - layers if saturates else layers

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from ..engine.regression import ridge_regression
+from ..fitting.halves import halves_of
 from ..frame import LexFrame
+from ..resolving.corpus import SEQUENCE_LENGTH, Texts, require_sequences
 from ..support.selection import Indices, resolve_layers
-from ..text.corpus import SEQUENCE_LENGTH, require_sequences
-from ..text.halves import halves_of
 from ..text.tokens import Token
 
 
 def probe(
-    frame: LexFrame, tokens: Sequence[Token], text: Any, *, layers: Indices | None = None
+    frame: LexFrame, tokens: Sequence[Token], text: Texts, *, layers: Indices | None = None
 ) -> np.ndarray:
     """[layer, token, d], with the ridge cross-validated as a calibration's is.
 

@@ -13,16 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, warn
+from ..context import warn
+from ..errors import InputError
 from ..fitting.calibration import Calibration
 from ..frame import LexFrame
+from ..methods import LENS_METHODS, needs_calibration, resolve_methods
+from ..resolving.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, Texts, require_sequences
 from ..results.study import Study
 from ..support.cache import if_writable, locked, place
-from ..support.methods import LENS_METHODS, needs_calibration, resolve_methods
 from ..support.progress import Reporter
+from ..support.records import JsonObject
 from ..support.selection import Indices, resolve_layers, whole_number
 from ..support.storage import digest, read_file, write_file
-from ..text.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, require_sequences
 from .statistics import bootstrap
 
 Measured = dict[str, np.ndarray]
@@ -68,7 +70,7 @@ class Run:
         self,
         name: str,
         frame: LexFrame,
-        text: Any,
+        text: Texts,
         protocol: Protocol,
         defaults: Defaults,
         spare: int = 0,
@@ -89,7 +91,7 @@ class Run:
         require_sequences(ids, self.count + spare, "This study", protocol.length or SEQUENCE_LENGTH)
         self.sequences, self.spare = ids[: self.count], ids[self.count :]
         self.methods = self._methods(defaults)
-        self.settings: dict[str, Any] = {
+        self.settings: JsonObject = {
             "text": "bundled" if text is None else text.name if isinstance(text, Path) else "given",
             "text_fingerprint": digest(ids),
             "sequences": self.count,
@@ -179,7 +181,7 @@ class Run:
             statistic, self.count if count is None else count, self.resamples, self.seed
         )
 
-    def by_layer(self, statistic: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
+    def by_layer(self, statistic: Callable[[np.ndarray], np.ndarray]) -> JsonObject:
         """``statistic(indices)`` gives a value for each layer; their mean is unweighted."""
 
         def with_mean(drawn: np.ndarray) -> np.ndarray:
@@ -190,7 +192,7 @@ class Run:
         means = {key: values[-1] for key, values in found.items()}
         return means | {"by_layer": {key: values[:-1] for key, values in found.items()}}
 
-    def mean_by_layer(self, measured: list[Measured], name: str) -> dict[str, Any]:
+    def mean_by_layer(self, measured: list[Measured], name: str) -> JsonObject:
         """Of each sequence's array [layer, state], over the states that are defined."""
         sums = np.stack([np.nansum(sample[name], axis=1, dtype=float) for sample in measured])
         counts = np.stack([(~np.isnan(sample[name])).sum(1) for sample in measured])

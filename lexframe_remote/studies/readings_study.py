@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..frame import LexFrame
+from ..resolving.corpus import Texts
 from ..results.readings import Reading
 from ..results.study import Study
+from ..support.records import JsonObject
 from . import statistics
 from .protocol import Defaults, Measured, Protocol, Run
 
@@ -19,7 +21,7 @@ SEQUENCES_PER_REQUEST = 16
 POSITION_EDGES = (0, 16, 32, 64, 128, 256, 512, 1024)
 
 
-def readings(frame: LexFrame, text: Any = None, **options: Any) -> Study:
+def readings(frame: LexFrame, text: Texts = None, **options: Any) -> Study:
     """KL, top-1 agreement, calibration error, and the settled and skipped shares."""
     run = Run("readings", frame, text, Protocol(**options), DEFAULTS)
     arms = run.arms()
@@ -112,7 +114,7 @@ def _by_position(run: Run, measured: list[Measured], name: str) -> list[dict[str
     ]
 
 
-def _pooled(run: Run, values: list[np.ndarray]) -> dict[str, Any]:
+def _pooled(run: Run, values: list[np.ndarray]) -> JsonObject:
     """The mean over all states, from an array of them for each sequence."""
     sums, counts = (
         np.array([value.sum() for value in values]),

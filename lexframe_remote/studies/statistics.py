@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from scipy import optimize, stats
 
+from ..support.records import JsonObject
+
 CALIBRATION_BINS = 15
 EXIT_AGREEMENT = 0.95
 THRESHOLDS_TRIED = 400
@@ -25,7 +27,7 @@ def undefined_is_quiet() -> Iterator[None]:
 
 def bootstrap(
     statistic: Callable[[np.ndarray], Any], count: int | list[int], resamples: int, seed: int
-) -> dict[str, Any]:
+) -> JsonObject:
     """``statistic(indices)`` on all sequences, and its 95% percentile interval over resamples.
 
     With several counts, the indices are those within each group, one group after another.

@@ -11,7 +11,9 @@ from scipy import sparse
 
 from ..errors import InputError
 from ..frame import LexFrame
+from ..resolving.corpus import Texts
 from ..results.study import Study
+from ..support.records import JsonObject
 from ..support.selection import whole_number
 from . import statistics
 from .protocol import Defaults, Measured, Protocol, Run
@@ -23,7 +25,7 @@ LOCAL_STATES = 128
 ROWS_PER_CHUNK = 1024
 
 
-def substitution(frame: LexFrame, text: Any = None, *, pairs: int = 32, **options: Any) -> Study:
+def substitution(frame: LexFrame, text: Texts = None, *, pairs: int = 32, **options: Any) -> Study:
     """One state of each sequence is replaced, in turn, by ``pairs`` others from the test text."""
     run = Run("substitution", frame, text, Protocol(**options), DEFAULTS)
     starts = np.cumsum([0] + [len(ids) - 1 for ids in run.sequences])
@@ -87,7 +89,7 @@ def substitution(frame: LexFrame, text: Any = None, *, pairs: int = 32, **option
     )
     effects = np.stack([sample["effect"] for sample in measured])
 
-    def correlation(name: str) -> dict[str, Any]:
+    def correlation(name: str) -> JsonObject:
         distances = np.stack([sample[name] for sample in measured])
         return run.by_layer(
             lambda drawn: statistics.spearman(

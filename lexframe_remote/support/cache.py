@@ -13,7 +13,8 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from ..errors import InputError, LexFrameError, first_line, warn
+from ..context import warn
+from ..errors import InputError, LexFrameError, first_line
 from .progress import Reporter
 from .storage import home, read_header
 

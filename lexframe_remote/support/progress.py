@@ -1,7 +1,8 @@
-"""Notices, progress bars and the status line. All of them go to standard error."""
+"""Notices and progress: told to the call's context, and else shown on standard error."""
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,8 @@ from importlib.util import find_spec
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from ..context import Notice, current
 
 # Where no bar can be drawn, as in a log file, a line says how far a task is.
 SECONDS_BETWEEN_LINES = 30
@@ -22,13 +25,19 @@ def duration_text(seconds: float) -> str:
 
 
 class Reporter:
+    # A terminal can hold one live display, so all tasks of all threads share it.
     _display: Progress | None = None
+    _display_lock = threading.Lock()
 
     def __init__(self, enabled: bool = True) -> None:
         self.console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
         self._last_notice = ""
 
     def say(self, message: str) -> None:
+        if not self.console.quiet and not current().tell(Notice("note", message)):
+            self.show(message)
+
+    def show(self, message: str) -> None:
         self.console.print(message, style="dim", soft_wrap=True, emoji=False)
 
     def say_once(self, message: str) -> None:
@@ -41,15 +50,19 @@ class Reporter:
     def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
         """Yields a function that takes how much is done."""
         began = last_line = time.monotonic()
-        if not self._is_live():
+        context = current()
+        context.report(title, done / total)
+        is_in_lines = not self._is_live() and context.on_progress is None
+        if is_in_lines:
             self.say(title)
         with self._task(title, total, done) as update:
 
             def reach(count: int) -> None:
                 nonlocal last_line
+                context.report(title, count / total)
                 update(completed=count)
                 now = time.monotonic()
-                if not self._is_live() and now - last_line > SECONDS_BETWEEN_LINES and count > done:
+                if is_in_lines and now - last_line > SECONDS_BETWEEN_LINES and count > done:
                     left = (now - began) * (total - count) / (count - done)
                     self.say(f"{title}: {count} of {total}, about {duration_text(left)} left")
                     last_line = now
@@ -62,10 +75,13 @@ class Reporter:
 
         The pace counts from the first report, since what precedes it is done only once.
         """
-        first, reach = None, None
+        first, reach, context = None, None, current()
 
         def report(share: float) -> None:
             nonlocal first, reach
+            context.report(title, share)
+            if context.on_progress is not None:
+                return
             first = first or (time.monotonic(), share)
             taken, gained = time.monotonic() - first[0], share - first[1]
             if reach is None and gained > 0 and taken > SECONDS_BEFORE_A_BAR:
@@ -77,41 +93,48 @@ class Reporter:
                 reach(int(1000 * share))
 
         with ExitStack() as stack:
-            yield report if title and not self.console.quiet else None
+            yield report if title else None
 
     @contextmanager
     def status(self) -> Iterator[Callable[[str], None]]:
         """Yields a function that sets the text of one live line."""
+        context = current()
         with self._task("", None, 0) as update:
-            yield lambda text: update(description=text)
+
+            def show(text: str) -> None:
+                context.report(text, None)
+                update(description=text)
+
+            yield show
 
     def _is_live(self) -> bool:
         has_widgets = self.console.is_jupyter and find_spec("ipywidgets") is not None
-        return not self.console.quiet and (self.console.is_terminal or has_widgets)
+        can_draw = self.console.is_terminal or has_widgets
+        return can_draw and not self.console.quiet and current().on_progress is None
 
     @contextmanager
     def _task(self, title: str, total: int | None, done: int) -> Iterator[Callable[..., None]]:
-        """Nested tasks share one display, since a terminal can hold only one."""
         if not self._is_live():
             yield lambda **_: None
             return
-        outer = Reporter._display
-        display = Reporter._display = outer or Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(20),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-            console=self.console,
-            transient=True,
-            redirect_stdout=False,
-            speed_estimate_period=600,
-        )
-        task = display.add_task(title, total=total, completed=done)
-        try:
+        with Reporter._display_lock:
+            display = Reporter._display = Reporter._display or Progress(
+                TextColumn("{task.description}", markup=False),
+                BarColumn(20),
+                TaskProgressColumn(),
+                TimeRemainingColumn(),
+                console=self.console,
+                transient=True,
+                redirect_stdout=False,
+                speed_estimate_period=600,
+            )
+            task = display.add_task(title, total=total, completed=done)
             display.start()
+        try:
             yield lambda **changes: display.update(task, **changes)
         finally:
-            display.remove_task(task)
-            if outer is None:
-                display.stop()
-                Reporter._display = None
+            with Reporter._display_lock:
+                display.remove_task(task)
+                if not display.tasks:
+                    display.stop()
+                    Reporter._display = None

@@ -9,16 +9,19 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from ..errors import InputError
 from .files import PathLike
+from .hub_files import fetched
 from .selection import plain
 from .storage import read_file, write_file
 
 Kind = TypeVar("Kind", bound=type)
+
+JsonObject: TypeAlias = dict[str, Any]
 
 STORABLE: dict[str, Any] = {}
 
@@ -63,7 +66,7 @@ def save_result(result: Any, path: PathLike) -> None:
 
 def load(path: PathLike) -> Any:
     """Open any result that was saved with ``save``."""
-    tree, arrays = read_file(path, "result")
+    tree, arrays = read_file(fetched(path), "result")
     try:
         return decode(tree, arrays)
     except (KeyError, TypeError) as error:

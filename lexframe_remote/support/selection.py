@@ -6,20 +6,22 @@ import math
 import numbers
 import re
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from ..errors import InputError
 
 Indices: TypeAlias = int | str | slice | Iterable[int]
+Choice = TypeVar("Choice", bound=str)
 
 ROUTES = ("auto", "opened", "general")
 DTYPES = ("float32", "bfloat16", "float16")
-SOLVERS = ("exact", "lsmr")
+SOLVERS: tuple[Literal["exact", "lsmr"], ...] = ("exact", "lsmr")
 READ_AT = ("last", "target", "newline")
 PLOT_KINDS = ("grid", "tracked", "rank", "kl", "words")
 WRITE_PARTS = ("layer", "attention", "mlp")
 PATCH_PARTS = ("state", *WRITE_PARTS)
-DIRECTIONS = ("basis", "readout")
+Direction: TypeAlias = Literal["basis", "readout", "fisher"]
+DIRECTIONS: tuple[Direction, ...] = ("basis", "readout", "fisher")
 
 
 def plain(value: Any) -> Any:
@@ -47,11 +49,12 @@ def finite_number(value: Any, name: str, least: float = -math.inf) -> float:
     return float(value)
 
 
-def one_of(value: Any, choices: Iterable[str], name: str) -> str:
-    choices = list(choices)
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")
-    return value
+def one_of(value: str, choices: Iterable[Choice], name: str) -> Choice:
+    known = list(choices)
+    for choice in known if isinstance(value, str) else ():
+        if choice == value:
+            return choice
+    raise InputError(f"Unknown {name} {value!r}. Choose from {', '.join(known)}.")
 
 
 def block(index: int) -> int:
@@ -86,9 +89,10 @@ def parse_indices(text: str, name: str) -> list[int | slice]:
             else:
                 items.append(parse_index(item, name))
         except (TypeError, ValueError):
+            by_block = " b9 is the layer that block 9 writes." if name == "layer" else ""
             raise InputError(
                 f"Cannot read {text!r} as {name}s. Write numbers and ranges, such as 0,8,16:24, "
-                "or all." + " b9 is the layer that block 9 writes." * (name == "layer")
+                f"or all.{by_block}"
             ) from None
     return items
 
@@ -133,8 +137,13 @@ def _resolve_slice(item: slice, count: int, name: str, reach: int) -> range:
     return range(start, stop, 1 if item.step is None else whole_number(item.step, "A range's step"))
 
 
-def resolve_layers(layers: Any, depth: int) -> list[int]:
+def resolve_layers(layers: Indices | None, depth: int) -> list[int]:
     return resolve_indices("all" if layers is None else layers, depth + 1, "layer")
+
+
+def window_around(layer: int, size: int, first: int, last: int) -> list[int]:
+    """As in causal tracing: centred, with one more below where the size is even, and cut short."""
+    return list(range(max(first, layer - size // 2), min(last, layer + (size - 1) // 2) + 1))
 
 
 def parse_rank(rank: int | str) -> int | str:

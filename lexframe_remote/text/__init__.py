@@ -1,1 +1,1 @@
-"""What callers give: prompts, tokens, edits, corpora and files of them."""
+"""Prompts, tokens, positions and targets, as callers give them."""

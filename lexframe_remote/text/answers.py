@@ -34,7 +34,7 @@ OPENS_A_WORD = re.compile(r'[(\[{"“‘«„¿¡#@]\S|-\d|& ')
 class Answer:
     """Text that continues a prompt, and stands for its first token there.
 
-    It gets a space in front where running text would have one, unless ``as_typed``.
+    Unless ``as_typed``, it loses stray spaces, and gets one in front where running text has one.
     """
 
     text: str
@@ -46,10 +46,19 @@ class Answer:
             raise InputError(f"An answer is text, not {self.text!r}. Give at least one character.")
 
 
+def trimmed(answer: str) -> str:
+    """Without stray spaces. One in front is meant, and so is an answer of newlines alone."""
+    if not (word := answer.strip()):
+        return "".join(each for each in answer if each == "\n")
+    return answer[: answer.index(word)][-1:] + word
+
+
 def needs_space(before: str, answer: str) -> bool:
     if not before or before[-1].isspace() or answer[0].isspace() or _ends_open(before):
         return False
     if unicodedata.category(answer[0]).startswith("P") and not OPENS_A_WORD.match(answer):
+        return False
+    if before[-1].isdecimal() and answer[0].isdecimal():  # as in 18|40
         return False
     last_letter = next((each for each in reversed(before) if each.isalpha()), " ")
     is_unspaced = _is_unspaced(before[-1]) or (

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from ..errors import InputError
-from ..support.records import Frozen, jsonable, storable
+from ..support.records import Frozen, JsonObject, jsonable, storable
 from ..support.selection import plain
 from .tokens import Vocabulary
 
@@ -38,19 +38,27 @@ class Prompt:
 @storable
 @dataclass(frozen=True, eq=False)
 class Tokenized(Frozen):
-    """A prompt as the model sees it."""
+    """A prompt as the model sees it.
+
+    Its last ``appended`` tokens were not typed: both answers of a contrast start with them.
+    """
 
     text: str
     ids: np.ndarray | Any
     tokens: np.ndarray
     columns: Mapping[str, Any] = field(default_factory=dict)
 
+    appended: int = 0
+
     def __len__(self) -> int:
         return len(self.ids)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         parts = {"text": self.text, "ids": self.ids, "tokens": self.tokens, "columns": self.columns}
-        return jsonable(parts)
+        return jsonable(parts | ({"appended": self.appended} if self.appended else {}))
+
+    def appended_ids(self) -> list[int]:
+        return list(self.ids[len(self) - self.appended :].tolist())
 
 
 class Continuation:
@@ -60,6 +68,19 @@ class Continuation:
     text: str
     ids: np.ndarray
     edits: tuple[Any, ...]
+
+
+class Array(Protocol):
+    """A NumPy array or a tensor."""
+
+    def tolist(self) -> Any: ...
+
+
+Message: TypeAlias = Mapping[str, Any]
+# What a caller may give as a prompt: text, token ids, a chat, or one of our own.
+PromptLike: TypeAlias = (
+    str | Sequence[int] | Array | Sequence[Message] | Prompt | Tokenized | Continuation
+)
 
 
 class TextSide(Protocol):
@@ -72,7 +93,7 @@ class TextSide(Protocol):
     def max_length(self) -> int: ...
 
 
-def tokenize(prompt: Any, model: TextSide) -> Tokenized:
+def tokenize(prompt: PromptLike, model: TextSide) -> Tokenized:
     vocabulary, max_length = model.vocabulary, model.max_length
     prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
     if prompt.template_options and not is_chat(prompt.text):
@@ -90,7 +111,16 @@ def tokenize(prompt: Any, model: TextSide) -> Tokenized:
     return Tokenized(text, ids, vocabulary.texts(ids), dict(prompt.columns or {}))
 
 
-def content_of(prompt: Any) -> Any:
+def extended(prompt: Tokenized, ids: list[int], model: TextSide) -> Tokenized:
+    """The prompt, followed by what two answers share."""
+    if not ids:
+        return prompt
+    whole = tokenize(prompt.ids.tolist() + ids, model)
+    text = prompt.text + "".join(model.vocabulary.texts(ids))
+    return Tokenized(text, whole.ids, whole.tokens, prompt.columns, len(ids))
+
+
+def content_of(prompt: PromptLike | None) -> Any:
     """A prompt without the options around it."""
     return prompt.text if isinstance(prompt, Prompt) else prompt
 
@@ -101,7 +131,7 @@ def is_chat(content: Any) -> bool:
 
 
 def _text_and_ids(
-    prompt: Any, vocabulary: Vocabulary, template_options: Mapping[str, Any]
+    prompt: PromptLike, vocabulary: Vocabulary, template_options: Mapping[str, Any]
 ) -> tuple[str | None, list[Any]]:
     if isinstance(prompt, str):
         return prompt, vocabulary.require_known(vocabulary.encode(prompt))

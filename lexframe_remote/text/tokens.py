@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ..errors import InputError, first_line
 from ..support.selection import is_integer, plain
 from .chat import template_arguments
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Token: TypeAlias = int | str
 
@@ -36,12 +38,12 @@ def _byte_alphabet() -> dict[str, int]:
 class Vocabulary:
     """``size`` is the model's, which may exceed the tokenizer's."""
 
-    def __init__(self, tokenizer: Any, size: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
         self.tokenizer = tokenizer
         self.size = size
         self._texts: dict[int, str] = {-1: ""}
 
-    def copy_of_tokenizer(self) -> Any:
+    def copy_of_tokenizer(self) -> PreTrainedTokenizerBase:
         """For nnsight, which sets the padding. A deep copy of a large vocabulary is slow."""
         twin = copy.copy(self.tokenizer)
         for name, value in vars(twin).items():
@@ -174,8 +176,8 @@ class Vocabulary:
             + (f"{single!r} is one token." if single else "Give one of them, usually the first.")
         )
 
-    def spans(self, text: str, ids: list[int]) -> tuple[Any, list[tuple[int, int]]]:
-        """The prompt as text or as bytes, and where each token lies in it."""
+    def spans(self, text: str, ids: list[int]) -> tuple[str, list[tuple[int, int]]]:
+        """The prompt as the tokens spell it, and which of its characters each token touches."""
         if self._spelling == "other" and self.tokenizer.is_fast:
             for special in (True, False):
                 found = self.tokenizer(
@@ -184,8 +186,12 @@ class Vocabulary:
                 if found["input_ids"] == ids:
                     return text, found["offset_mapping"]
         pieces = [self._bytes(token) for token in ids]
-        ends = np.cumsum([0, *map(len, pieces)]).tolist()
-        return b"".join(pieces), list(itertools.pairwise(ends))
+        spelt = b"".join(pieces).decode("utf-8", "surrogateescape")
+        sizes = [len(each.encode("utf-8", "surrogateescape")) for each in spelt]
+        characters, tokens = np.cumsum([0, *sizes]), np.cumsum([0, *map(len, pieces)])
+        starts = np.searchsorted(characters, tokens[:-1], side="right") - 1
+        ends = np.searchsorted(characters, tokens[1:])
+        return spelt, list(zip(starts.tolist(), ends.tolist(), strict=True))
 
     def single(self, text: str) -> int | None:
         """The one token that spells the text, if there is one."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from ..results.base import Result
 from .page import template
-from .sheets import sheets_of
+from .registry import sheets_of
 
 NOTEBOOK_WIDTH = 140
 
 
-def html_of(result: Any) -> str:
+def html_of(result: Result) -> str:
     return template("notebook.html").render(sheets=sheets_of(result, NOTEBOOK_WIDTH))

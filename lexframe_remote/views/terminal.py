@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
-
-from rich.console import Console, ConsoleOptions
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from .sheet import Cell, Sheet
-from .sheets import sheets_of
+from ..results.base import Result
+from .registry import sheets_of
+from .tables.sheet import Cell, Sheet
 
 
 class Tables:
-    def __init__(self, result: Any, top_k: int = 1) -> None:
+    def __init__(self, result: Result | Sheet, top_k: int = 1) -> None:
         self.result, self.top_k = result, top_k
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Any]:
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for index, sheet in enumerate(sheets_of(self.result, options.max_width, self.top_k)):
             if index:
                 yield Text()
             for number, line in enumerate(sheet.above):
                 yield Text(line, style="dim" if number else "bold")
             if sheet.rows:
-                yield from [Text()] * (len(sheet.above) > 1)
+                if len(sheet.above) > 1:
+                    yield Text()
                 yield _table(sheet)
             if sheet.below:
                 yield Text("\n".join(["", *sheet.below]), style="dim")

@@ -8,17 +8,23 @@ import unicodedata
 
 from rich.cells import cell_len, set_cell_size
 
-from ..results.base import Info
+from ..methods import method_named
+from ..results.base import Info, Label
 from ..results.interventions import Target, head_name
 from ..results.readings import Comparison, Reading
-from ..support.methods import method_named
+from ..text.prompts import Tokenized
 
 GLYPHS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 # Controls, invisible formatting, unassigned code points and unusual spaces.
 ESCAPED_CATEGORIES = ("C", "Z")
 ORDERS_NOTE = "Order 0 is what the state holds; order 1 is what it can draw from its prefix."
 QUICK_NOTE = "Quick is near order 1: between its anchors, it sees a little of a later prefix."
-CARRIER_NOTE = "A state that is read in another text shows what it is about, not what comes next."
+CARRIER_NOTE = (
+    "A state that is read in another text shows what it is about, not what comes next, so only "
+    "its words and ranks are shown."
+)
+LIKE_A_HOOK = "removed where it is written, as by a hook"
+UNLIKE_A_HOOK = "removed after the layer, unseen by its MLP; a hook would propagate"
 WORDS_NOTE = "Only words are listed; probabilities and ranks are among all tokens."
 
 
@@ -64,6 +70,11 @@ def method_title(method: str | None) -> str:
     return method_named(method).title
 
 
+def has_probabilities(info: Info) -> bool:
+    """Those of a state in another text are not about this prompt, and nor is its KL."""
+    return info.carrier is None
+
+
 def is_about_words(reading: Reading) -> bool:
     return bool(reading.words_only or reading.info.carrier)
 
@@ -92,14 +103,36 @@ def block_label(layer: int) -> str:
 
 
 def edit_line(description: str) -> str:
-    """With the block, and a head's name as papers write it."""
-    found = re.match(r"(Ablate|Patch|Add)\(layer=([1-9]\d*),", description)
-    if not found:
-        return inert(description)
-    head = re.search(r"head=(\d+), propagate=\w+\)$", description)
-    layer = int(found[2])
-    place = f"head {head_name(layer, int(head[1]))}" if head else f"block {layer - 1}"
-    return inert(f"{description}: {place}")
+    """With the block, a head's name as papers write it, and what an ablation lets the MLP see."""
+    notes = []
+    if found := re.match(r"(Ablate|Patch|Add|Mask|Noise)\(layer=([1-9]\d*),", description):
+        head, layer = re.search(r"head=(\d+), propagate=\w+\)", description), int(found[2])
+        notes.append(f"head {head_name(layer, int(head[1]))}" if head else f"block {layer - 1}")
+    if found := re.match(r"Ablate\(.*part='attention'.*propagate=(True|False)\)", description):
+        notes.append(LIKE_A_HOOK if found[1] == "True" else UNLIKE_A_HOOK)
+    return inert(f"{description}: {', '.join(notes)}" if notes else description)
+
+
+def edit_lines(info: Info) -> list[str]:
+    return [f"with {edit_line(edit)}" for edit in info.edits]
+
+
+def appended_note(prompt: Tokenized) -> list[str]:
+    if not prompt.appended:
+        return []
+    shared = visible("".join(prompt.tokens[-prompt.appended :]))
+    return [f"Both answers start with {shared}, so it was added; they are contrasted after it."]
+
+
+def heading(prompt: Tokenized, info: Info) -> list[str]:
+    """What stands above one prompt's tables."""
+    return [prompt_line(prompt.text), provenance(info), *appended_note(prompt), *edit_lines(info)]
+
+
+def position_title(label: Label) -> str:
+    if not isinstance(label, str):
+        return f"position {label}"
+    return inert(label) if label.startswith(("each prompt's", "the one")) else f"at {inert(label)}"
 
 
 def provenance(info: Info) -> str:

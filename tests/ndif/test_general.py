@@ -26,6 +26,13 @@ OPERATIONS = [
     lambda f: [
         each.probs for each in f.compare(IDS, methods="carrier,broadcast,quick", anchors=2).values()
     ],
+    lambda f: (
+        f.sweep(
+            IDS, dict(enumerate([*EDITS, lfr.Mask(2, 10), lfr.Keep(["1.1"], source=SOURCE)]))
+        ).values
+    ),
+    lambda f: f.paths(IDS, source=SOURCE, to="3.mlp", through_mlps=True).head_effects,
+    lambda f: f.attention(IDS[:6], layers=[1, 2]).weights,
     lambda f: [each.kl for each in f.read_many([IDS, [*IDS[:-1], 5]], positions="all")],
 ]
 
@@ -45,6 +52,10 @@ def test_agrees(kind, tmp_path):
     frames[1].use_calibration(hosted)
     for operation in OPERATIONS:
         assert_allclose(*map(operation, frames), atol=1e-3)
+    if kind == "gpt_oss":
+        assert_allclose(
+            *(f.paths(IDS, source=SOURCE, to="2.1.k").mlp_effects for f in frames), atol=1e-3
+        )
     there, here = (frame.ledger(IDS) for frame in frames)
     for field in ("steps", "sources", "sinks"):
         assert_allclose(getattr(there, field), getattr(here, field), atol=0.02)

@@ -34,7 +34,7 @@ def pair(folder):
 
 
 def requests_of(frame):
-    return frame._subject.server.requests
+    return frame._backend.server.requests
 
 
 def halve(model):
@@ -50,7 +50,30 @@ EDITS = [
     lfr.Remove([1, 2], np.eye(WIDTH)[:3], position="all"),
     lfr.Swap([2, 3], *np.eye(WIDTH)[4:6]),
 ]
+INNER_EDITS = [
+    lfr.Keep({"0.1": "all", "2.2": -1, "3.0": -1}, mean=[SOURCE, IDS]),
+    lfr.Mask([3, 4], [1, 28]),
+    lfr.Noise(0, 0.2, position=[2, 3]),
+    lfr.Patch(3, SOURCE, part="mlp", neuron=[1, 2]),
+    lfr.Ablate(3, "attention", head=1, propagate=True),
+]
 OPERATIONS = {
+    "a sweep": lambda f: f.sweep(IDS, dict(enumerate([*EDITS, *INNER_EDITS, INNER_EDITS]))).values,
+    "paths": lambda f: f.paths(IDS, source=SOURCE, to="2.1.k,3.0.q,3.mlp").head_effects,
+    "paths through MLPs": lambda f: (
+        f.paths(IDS, source=SOURCE, to="3.0.v", through_mlps=True, edits=INNER_EDITS).mlp_effects
+    ),
+    "attention": lambda f: f.attention(IDS, edits=INNER_EDITS).weights,
+    "direct neurons": lambda f: f.attribute(IDS, method="direct", neurons=5).neuron_effects,
+    "edited neurons": lambda f: f.attribute(IDS, neurons=5, edits=INNER_EDITS).neuron_effects,
+    "an edited ledger": lambda f: f.ledger(IDS, edits=INNER_EDITS).sources,
+    "a trace": lambda f: f.patch(IDS, source=IDS, window=2, edits=INNER_EDITS[2:3]).effects,
+    "samples": lambda f: [
+        each.ids
+        for each in f.generate_many(
+            [IDS, IDS[:9]], samples=2, max_new_tokens=3, temperature=1, top_p=0.9, seed=0
+        )
+    ],
     "edited readings": lambda f: [
         whole_distribution(each)
         for each in f.compare(
@@ -65,6 +88,8 @@ OPERATIONS = {
     "states": lambda f: f.states([IDS, SOURCE[:5]]),
     "vectors": lambda f: f.read_vectors(np.eye(WIDTH), layer=1, prompt=IDS).promoted.change,
     "readouts": lambda f: f.readout(IDS, [5, 6]).vectors,
+    "steering by fisher": lambda f: f.steer(IDS, layer=3, direction="fisher").edit.vector,
+    "stated changes": lambda f: f.steer(IDS, layer=3, changes={5: 0.3}, direction="fisher").changes,
     "steering by the basis": lambda f: f.steer(IDS, layer=1).edit.vector,
     "generation": lambda f: (
         f.generate(IDS, edits=EDITS, max_new_tokens=4, temperature=1, seed=0).ids
@@ -150,11 +175,11 @@ def test_an_overflow_is_named(pair):
 def test_a_calibration_in_several_jobs_resumes(pair, home, monkeypatch):
     frame, usual, fitted = pair[0].with_calibration(), sweeps.Progress.add, []
 
-    def add(progress, reply):
-        fitted.extend(reply["results"][0]["maps"])
+    def add(progress, maps, dtype):
+        fitted.extend(maps)
         if len(fitted) == 3:
             raise KeyboardInterrupt
-        usual(progress, reply)
+        usual(progress, maps, dtype)
 
     monkeypatch.setattr(sweeps, "TIME_LIMIT_SHARE", 0)
     monkeypatch.setattr(sweeps.Progress, "add", add)
@@ -188,7 +213,7 @@ def test_the_commands(pair, lexframe, folder):
         item["supported"] for item in listed if item["running"] and item["model"] == folder
     ] == [True]
     checks = [json.loads(line) for line in lexframe("doctor --json").stdout.splitlines()]
-    assert checks[-1]["check"] == "tiny job" and all(check["ok"] for check in checks)
+    assert checks[-1]["found"] == "by identity probes" and all(check["ok"] for check in checks)
 
 
 @pytest.mark.parametrize(

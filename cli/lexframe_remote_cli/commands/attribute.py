@@ -6,15 +6,19 @@ from typing import Annotated
 
 from typer import Option
 
+from ..command import without
 from ..experiment import Experiment, ExperimentOptions, each_alone
 from ..input_options import InputOptions
 from ..options import ChatOptions, MethodOptions, ModelOptions, OnePrompt, TargetOptions
 from ..output import Output
+from ..reading_options import AblationOptions
 
 
+@without("track_column")
 def attribute(
     aim: TargetOptions,
     how: MethodOptions,
+    ablating: AblationOptions,
     given: InputOptions,
     chatting: ChatOptions,
     many: ExperimentOptions,
@@ -27,6 +31,7 @@ def attribute(
     ] = False,
     source: Annotated[str | None, Option(help="A corrupt prompt, in place of zero.")] = None,
     source_position: Annotated[int | None, Option(help="The default is --position.")] = None,
+    neurons: Annotated[int, Option(min=0, help="Also this many of the strongest neurons.")] = 0,
 ) -> None:
     """Show how much each layer's attention and MLP add to a token."""
     options = aim.keywords(given.token) | {
@@ -35,7 +40,9 @@ def attribute(
         "linear": linear,
         "source": None if source is None else chatting.prompt(source),
         "source_position": source_position,
+        "neurons": neurons,
+        "edits": ablating.edits(-1),
     }
     prompts = given.prompts(prompt, chatting, [])
-    experiment = Experiment(many, given, where, output, ("attribute", options))
+    experiment = Experiment(many, given, chatting, where, output, "attribute", options)
     experiment.run(prompts, each_alone("attribute", given, prompts, **options))

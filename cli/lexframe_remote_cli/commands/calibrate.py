@@ -30,7 +30,7 @@ def calibrate(
     corpus = read_text(text, column, encoding)
     frame = where.open()
     from lexframe_remote.fitting.calibration_fit import cache_path
-    from lexframe_remote.text.corpus import CALIBRATION_SEQUENCES
+    from lexframe_remote.resolving.corpus import CALIBRATION_SEQUENCES
 
     ids = frame.sequences(corpus, most=sequences or CALIBRATION_SEQUENCES)
     made = frame.calibrate(ids, sequences=sequences)
@@ -49,7 +49,7 @@ def calibrate(
 
 def read_text(path: Path | None, column: str | None, encoding: str | None) -> Any:
     """Before the model is opened, so that a bad file fails at once."""
-    from lexframe_remote.text.inputs.prompt_files import read_corpus
+    from lexframe_remote.datasets.prompt_files import read_corpus
 
     if path is None and column is not None:
         raise InputError("--column names a part of a file. Give --text too.")

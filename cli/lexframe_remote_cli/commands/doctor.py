@@ -25,7 +25,7 @@ def doctor(
     timeout: Annotated[float, Option(help="Seconds to wait for the tiny job.")] = 300,
     as_json: AsJson = False,
 ) -> None:
-    """Check versions, the cache, the key and the host, and run a tiny job."""
+    """Check versions, the cache, the key and the host, and run a tiny job and a derivative."""
     from lexframe_remote.backends.faults import own_versions, versions_text
 
     checks: dict[str, Callable[[], str]] = {
@@ -56,7 +56,9 @@ def doctor(
 
 def _run_with(installed: str) -> str:
     tested = f"nnsight {RUN_WITH['nnsight']}, and servers of NDIF {RUN_WITH['ndif']}"
-    return tested + f"; your nnsight {installed} is untried" * (installed != RUN_WITH["nnsight"])
+    if installed == RUN_WITH["nnsight"]:
+        return tested
+    return f"{tested}; your nnsight {installed} is untried"
 
 
 def _cache() -> str:
@@ -78,6 +80,7 @@ def _server_checks(model: str | None, timeout: float) -> dict[str, Callable[[], 
     server = Server(timeout=timeout)
 
     listed: list[Any] = []
+    frames: list[lfr.LexFrame] = []
 
     def host() -> str:
         listed.extend(server.deployments())
@@ -88,9 +91,13 @@ def _server_checks(model: str | None, timeout: float) -> dict[str, Callable[[], 
         running = [each for each in listed if each.running and each.is_readable()]
         chosen = running[0] if running else None
         name = model or (chosen.name if chosen else DEFAULT_MODEL)
-        frame = lfr.LexFrame(name, remote=True, timeout=timeout)
-        reading = frame.read("Hello", method="logit", layers=-1)
+        frames.append(lfr.LexFrame(name, remote=True, timeout=timeout))
+        reading = frames[0].read("Hello", method="logit", layers=-1)
         return f"{reading.info.model} runs in {reading.info.dtype}, and the engine matches it"
+
+    def derivative() -> str:
+        found = frames[0].readout("Hello there", [0], layers=-2, order="inf")
+        return f"by {found.info.derivatives}"
 
     return {
         "key": lambda: (
@@ -99,4 +106,5 @@ def _server_checks(model: str | None, timeout: float) -> dict[str, Callable[[], 
         "host": host,
         "server versions": lambda: versions_text(server.versions()),
         "tiny job": tiny_job,
+        "derivative": derivative,
     }

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import typer
 from typer import Option
 
 import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
-from lexframe_remote.support.methods import resolve_methods
+from lexframe_remote.methods import resolve_methods
 from lexframe_remote.support.selection import one_of
 
 from ..options import CarrierText, Encoding, Layers, ModelOptions, Text, check_indices, require_file
@@ -24,7 +24,7 @@ STUDIES = {
     "directions": ("tokens", "probe_sequences"),
     "substitution": ("pairs",),
     "selectivity": ("tokens", "solver"),
-    "steering": ("states", "solver"),
+    "steering": ("states", "solver", "margin"),
     "attribution": ("states",),
     "checkpoints": ("tokens", "revisions"),
     "concepts": ("input", "k", "read_at", "carrier"),
@@ -35,6 +35,8 @@ FOR_CONCEPTS = ("methods", "layers", "seed", "resamples")
 
 @dataclass
 class ProtocolOptions:
+    HEADING: ClassVar = "The protocol"
+
     methods: Annotated[str | None, Option(help="Such as logit,order1,tuned.")] = None
     sequences: Annotated[int | None, Option(min=1, help="Test sequences. The paper has 64.")] = None
     length: Annotated[int | None, Option(min=2, help="Tokens in each (128).")] = None
@@ -55,6 +57,8 @@ class ProtocolOptions:
 
 @dataclass
 class StudyOptions:
+    HEADING: ClassVar = "For some studies"
+
     tokens: Annotated[int | None, Option(min=1, help="directions, selectivity: how many (64).")] = (
         None
     )
@@ -64,6 +68,7 @@ class StudyOptions:
     pairs: Annotated[int | None, Option(min=3, help="substitution: for each state (32).")] = None
     states: Annotated[int | None, Option(min=1, help="steering, attribution: a sequence.")] = None
     solver: Annotated[str | None, Option(help="selectivity, steering: exact or lsmr.")] = None
+    margin: Annotated[float | None, Option(min=0, help="steering: past the flip (0.1).")] = None
     revisions: Annotated[str | None, Option(help="checkpoints: revisions or folders, a,b,c.")] = (
         None
     )

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from lexframe_remote.support.methods import LENS_METHODS
+from lexframe_remote.methods import LENS_METHODS
 from lexframe_remote.support.selection import one_of
 
 from ..options import AsJson, Encoding, Layers, ModelOptions, OutputFile, Text, check_indices
@@ -51,7 +51,8 @@ def fit(
     if losses := lens.settings.get("losses"):
         print_records("KL in training, by layer", _curve(losses, lens.layers), as_json=False)
     typer.echo(
-        f"Fitted the {kind} lens. Use it with --methods {kind}" + f" --lens {output}" * bool(output)
+        f"Fitted the {kind} lens. Use it with --methods {kind}"
+        + (f" --lens {output}" if output else "")
     )
 
 

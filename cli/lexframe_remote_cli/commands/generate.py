@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
 
-from ..options import ChatOptions, ModelOptions, PromptArgument, check_indices, require_file
-from ..output import ReadingOutput, print_tables
+from ..options import ChatOptions, ModelOptions, PromptArgument, check_indices
+from ..output import Group, ReadingOutput, print_tables
 from ..reading_options import AblationOptions, ShownOptions, edit_position
+from ..vector_files import by_layer, vectors_to_add
+
+OF_THE_REPLY = ("text", "ids", "tokens", "temperature", "seed", "top_p", "top_k")
 
 
 def generate(
@@ -25,6 +28,11 @@ def generate(
     max_new_tokens: Annotated[int, Option(min=1, help="The reply's length at most.")] = 20,
     temperature: Annotated[float, Option(min=0, help="0 takes the top token.")] = 0.0,
     seed: Annotated[int | None, Option(min=0, help="For sampling.")] = None,
+    samples: Annotated[int, Option(min=1, help="How many replies to draw.")] = 1,
+    top_p: Annotated[
+        float | None, Option(help="Draw from the fewest that hold this share.")
+    ] = None,
+    sample_top_k: Annotated[int | None, Option(min=1, help="Draw from this many tokens.")] = None,
     add: Annotated[Path | None, Option(help="Add this vector: .npy or safetensors.")] = None,
     layers: Annotated[
         str | None, Option(help="Where --add adds it, or else what --read reads.")
@@ -36,38 +44,38 @@ def generate(
     """Write a reply, under edits if any are given."""
     check_indices(layers, "layer")
     text, edits = chatting.prompt(prompt), ablating.edits("generated")
-    if add is not None:
-        edits.append(_addition(add, layers, scale, edit_position(add_positions, "generated")))
+    vectors = None if add is None else vectors_to_add(add, layers)
+    position = edit_position(add_positions, "generated")
     reads = bool(read or output.html or output.plot)
     if not reads and (what != ShownOptions() or (layers and not add)):
         raise InputError("Methods, layers and tracked tokens are for a reading. Add --read.")
     frame = where.open()
+    if vectors is not None and layers is not None:
+        edits.append(
+            lfr.Add(layers, scale * by_layer(vectors, layers, frame.depth), position=position)
+        )
     if reads:  # a bad layer or token is refused before the reply is written
-        frame.stream("compare", [text], layers=None if add else layers, **what.shown())
-    reply = frame.generate(
-        text, edits=edits, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
+        shown = {"layers": None if add else layers, **what.shown()}
+        frame.stream("compare", [text], **shown)
+        reader = frame.reader(**shown)  # the samples share their prompt's work
+    replies = frame.generate_many(
+        [text],
+        edits=edits,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        samples=samples,
+        top_p=top_p,
+        top_k=sample_top_k,
     )
-    if not reads:
-        output.show(reply)
-        return
-    if not output.as_json:
-        print_tables(reply)
-    reading = frame.compare(
-        reply, positions="generated", layers=None if add else layers, **what.shown()
-    )
-    written = {
-        key: value
-        for key, value in reply.to_json().items()
-        if key in ("text", "ids", "tokens", "temperature", "seed")
-    }
-    output.stream([([reading], written)], False, what.top_k or 1)
+    chatting.tell_of_template(frame, [text], where.quiet)
 
+    def with_reading(reply: lfr.Generation) -> Group:
+        if not reads:
+            return Group([reply])
+        if not output.as_json:
+            print_tables(reply)
+        reading = reader(reply, positions="generated")
+        return Group([reading], {key: reply.to_json()[key] for key in OF_THE_REPLY})
 
-def _addition(path: Path, layers: str | None, scale: float, position: Any) -> lfr.Add:
-    require_file(path)
-    if layers is None:
-        raise InputError("--add needs the layers to add it at. Give --layers.")
-    vector = lfr.load_vectors(path).vectors
-    return lfr.Add(
-        layers, scale * (vector[0] if vector.shape[:-1] == (1,) else vector), position=position
-    )
+    output.stream(map(with_reading, replies), samples > 1, what.top_k or 1)

@@ -9,11 +9,12 @@ import typer
 
 import lexframe_remote as lfr
 
-from ..command import command
+from ..command import command, without
 from ..input_options import InputOptions
 from ..options import AsJson, ChatOptions, ModelOptions, Timeout
-from ..output import ReadingOutput, print_json, print_records
+from ..output import Group, ReadingOutput, print_json, print_records
 from ..reading_options import AblationOptions, ReadingOptions
+from ..sections import SectionedCommand
 
 app = typer.Typer(help="Submit to a server without waiting, and fetch the result later.")
 JobId = Annotated[str, typer.Argument(help="As `submit` printed it.", show_default=False)]
@@ -25,8 +26,9 @@ def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
         list_jobs(as_json=as_json)
 
 
-@app.command()
+@app.command(cls=SectionedCommand)
 @command
+@without("source_column", "skip_bad_rows")
 def submit(
     what: ReadingOptions,
     ablating: AblationOptions,
@@ -60,7 +62,7 @@ def list_jobs(as_json: AsJson = False) -> None:
         print_records("No jobs", records, as_json)
         return
     for record in records:  # not a table, which would fold the ids
-        fetched = ", fetched" * record["fetched"]
+        fetched = ", fetched" if record["fetched"] else ""
         typer.echo(
             f"{record['id']}  {record['submitted']}  {record['kind']} of {record['model']}{fetched}"
         )
@@ -86,4 +88,4 @@ def fetch(job_id: JobId, output: ReadingOutput, timeout: Timeout = None) -> None
     results = result if isinstance(result, list) else [result]
     if not hasattr(results[0], "rows"):
         raise lfr.InputError("This job gave an array. Fetch it with lfr.Job.load(id).result().")
-    output.stream((([each], {}) for each in results), several=len(results) > 1)
+    output.stream((Group([each]) for each in results), several=len(results) > 1)

@@ -50,7 +50,7 @@ def models(
             }
             records.append(
                 {
-                    "model": hosted.name + f"@{hosted.revision}" * bool(hosted.revision),
+                    "model": "@".join(filter(None, [hosted.name, hosted.revision])),
                     **words,
                     **about,
                 }

@@ -3,23 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import re
 import sys
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import lexframe_remote as lfr
 
-from ..command import complain
-from ..experiment import Experiment, ExperimentOptions, each_alone
+from ..command import complain, without
+from ..experiment import (
+    Experiment,
+    ExperimentOptions,
+    before_and_after,
+    each_alone,
+    with_its_before,
+)
 from ..input_options import InputOptions
 from ..options import ChatOptions, ModelOptions
 from ..output import Group, ReadingOutput
 from ..reading_options import AblationOptions, ReadingOptions
 
+if TYPE_CHECKING:
+    from lexframe_remote.text.prompts import PromptLike
 
+# What people try at an interactive prompt, and would not mean as text.
+LIKE_A_COMMAND = re.compile(
+    r"^\s*[:/]\w+\s*$|^\s*:[a-z]+ |^\s*(help|exit|quit|\?)\s*$|^\s*--[a-z]"
+    r"|\s--(track|methods?|order|layers|positions|ablate|top-k|chat)\b"
+)
+
+
+@without("source_column")
 def read(
     what: ReadingOptions,
     ablating: AblationOptions,
@@ -35,38 +51,44 @@ def read(
     """Show what each layer holds about the next token."""
     options, edits = what.keywords(source), ablating.edits(-1)
 
-    def groups(frame: lfr.LexFrame, prompts: list[Any], start: int = 0) -> Iterator[Group]:
-        after = each_alone("compare", source, prompts, edits=edits, **options)(frame, start)
-        if not edits:
-            return after
-        before = each_alone("compare", source, prompts, **options)(frame, start)
-        return itertools.starmap(_before_and_after, zip(before, after, strict=True))
+    def groups_from(prompts: list[PromptLike]) -> Callable[[lfr.LexFrame, int], Iterator[Group]]:
+        if edits:
+            return before_and_after("compare", source, prompts, edits, options, shows_before=True)
+        return each_alone("compare", source, prompts, **options)
 
     if prompt is None and source.input is None and sys.stdin.isatty():
         frame = where.open()
-        output.stream(
-            _typed(lambda text: groups(frame, [chatting.prompt(text)])), True, what.top_k or 1
-        )
+        chatting.tell_of_template(frame, [""], where.quiet)
+        plain, edited = frame.reader(**options), frame.reader(**options, edits=edits)
+
+        def group_of(text: str) -> Group:
+            typed = chatting.prompt(text)
+            return with_its_before(plain(typed), edited(typed)) if edits else Group([plain(typed)])
+
+        output.stream(_typed(group_of), True, what.top_k or 1)
         return
     prompts = source.prompts(prompt, chatting, options["track"])
-    experiment = Experiment(many, source, where, output, ("read", what, ablating, chatting))
-    experiment.run(prompts, lambda frame, start: groups(frame, prompts, start), what.top_k or 1)
+    experiment = Experiment(many, source, chatting, where, output, "read", (what, ablating))
+    experiment.run(prompts, groups_from(prompts), what.top_k or 1)
 
 
-def _typed(groups_of: Any) -> Iterator[Group]:
+def _typed(group_of: Callable[[str], Group]) -> Iterator[Group]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() its history and editing)
     typer.echo("Type a prompt and press Enter. Ctrl-D ends.", err=True)
     while True:
         try:
-            if text := input("> " if sys.stdout.isatty() else ""):
-                yield from groups_of(text)
+            text = input("> " if sys.stdout.isatty() else "")
+            if LIKE_A_COMMAND.search(text):
+                typer.echo(
+                    "Each line here is a prompt, and Ctrl-D ends. Give options when you start, as "
+                    'in `lexframe read --track " Paris"`; `lexframe read --help` lists them. To '
+                    "read this very text, give it there in quotes.",
+                    err=True,
+                )
+            elif text:
+                yield group_of(text)
         except EOFError:
             return
         except lfr.InputError as error:
             complain("Error", error)
-
-
-def _before_and_after(before: Group, after: Group) -> Group:
-    unedited = before[0][0].to_json()
-    return before[0] + after[0], {"before": {key: unedited[key] for key in ("readings", "output")}}

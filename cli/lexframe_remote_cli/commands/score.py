@@ -8,7 +8,8 @@ from typer import Option
 
 import lexframe_remote as lfr
 
-from ..experiment import Experiment, ExperimentOptions, each_alone
+from ..command import without
+from ..experiment import Experiment, ExperimentOptions, before_and_after, each_alone
 from ..input_options import InputOptions
 from ..options import (
     CarrierText,
@@ -23,6 +24,7 @@ from ..output import Output
 from ..reading_options import AblationOptions
 
 
+@without("track_column", "source_column", "at", "at_column")
 def score(
     how: MethodOptions,
     ablating: AblationOptions,
@@ -33,22 +35,37 @@ def score(
     where: ModelOptions,
     prompt: OnePrompt = None,
     target: Annotated[str | None, Option(help="The answer, with its leading space.")] = None,
+    against: Annotated[str | None, Option(help="A second answer, for their difference.")] = None,
     layers: Layers = None,
     carrier: CarrierText = None,
 ) -> None:
-    """Show how likely each layer makes a whole answer, of any number of tokens."""
+    """Show how likely each layer makes a whole answer, of any number of tokens.
+
+    Without a prompt, the answers are whole sentences, as in minimal pairs.
+    """
     check_indices(layers, "layer")
-    if target is None and given.target_column is None:
+    if against is not None and target is None:
+        raise lfr.InputError("--against needs an answer to contrast with. Give --target too.")
+    if target is None and given.target_column is None and given.against_column is None:
         raise lfr.InputError("A score is of an answer. Give --target or --target-column.")
     if given.at:
         raise lfr.InputError("An answer follows the whole prompt. Leave --at out.")
+    answer = None if target is None else given.token(target)
     options = {
-        "answer": target and given.token(target),
+        "answer": answer
+        if answer is None or against is None
+        else lfr.Contrast(answer, given.token(against)),
         **how.keywords(),
         "layers": layers,
         "carrier": carrier,
-        "edits": ablating.edits(-1),
     }
-    prompts = given.prompts(prompt, chatting, [])
-    experiment = Experiment(many, given, where, output, ("score", options))
-    experiment.run(prompts, each_alone("score", given, prompts, **options))
+    edits = ablating.edits(-1)
+    is_sentence = prompt is None and given.input is None and against is not None
+    prompts = [None] if is_sentence else given.prompts(prompt, chatting, [], takes_sentences=True)
+    experiment = Experiment(many, given, chatting, where, output, "score", (options, edits))
+    if many.summary and edits:
+        experiment.run(
+            prompts, before_and_after("score", given, prompts, edits, options, shows_before=False)
+        )
+    else:
+        experiment.run(prompts, each_alone("score", given, prompts, edits=edits, **options))

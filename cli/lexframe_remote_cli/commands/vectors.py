@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import lexframe_remote as lfr
-from lexframe_remote.errors import InputError, warn
+from lexframe_remote.context import warn
+from lexframe_remote.errors import InputError
 
 from ..options import MethodOptions, ModelOptions, check_indices, parse_layer, require_file
 from ..output import Output
@@ -18,7 +20,7 @@ from ..reading_options import WordOptions
 
 def vectors(
     file: Annotated[
-        Path, Argument(help="Of SAELens, sparsify or Gemma Scope, or a .npy or safetensors array.")
+        Path, Argument(help="A dictionary or an array, also hf://..; or neurons: 9.mlp.1,9.mlp.7")
     ],
     how: MethodOptions,
     words: WordOptions,
@@ -33,7 +35,9 @@ def vectors(
     top_k: Annotated[int, Option(min=1, help="Tokens for each vector.")] = 5,
 ) -> None:
     """Name the features of a dictionary by the tokens that each promotes and suppresses."""
-    require_file(file)
+    are_neurons = re.match(r"[0-9]+\.mlp\.[0-9]", str(file)) and not file.exists()
+    if not are_neurons:
+        require_file(file)
     check_indices(features, "feature")
     if output.plot:
         raise InputError("Vectors have no picture. Leave --plot out.")
@@ -43,7 +47,7 @@ def vectors(
         "scale": scale,
         "top_k": top_k,
     }
-    found = _alive(lfr.load_vectors(file, features=features))
+    found = str(file) if are_neurons else _alive(lfr.load_vectors(file, features=features))
     output.show(
         where.open().read_vectors(found, **how.keywords(), **options, **words.chosen_words())
     )

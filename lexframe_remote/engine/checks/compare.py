@@ -11,6 +11,7 @@ MISMATCH = "LexFrame does not match this model:"
 REFUSED = "LexFrame cannot read this model:"
 NO_DERIVATIVE = "LexFrame has no derivative of this model:"
 NO_WEIGHTS = "LexFrame cannot take a source out:"
+CANNOT = "LexFrame cannot do that with this model:"
 SHARDED = "it is split by tensor parallelism, so code beside its weights sees only slices"
 CHECK_TOKENS = 16
 # Relative errors, by bytes a number. Rounding gives about 1e-6 and 1e-2; a wrong layout, 1.
@@ -46,3 +47,7 @@ def require_close(dtype: torch.dtype, errors: dict[str, torch.Tensor]) -> None:
 def require(premise: bool, otherwise: str) -> None:
     if not premise:
         raise RuntimeError(f"{REFUSED} {otherwise}")
+
+
+def cannot(cause_and_fix: str) -> RuntimeError:
+    return RuntimeError(f"{CANNOT} {cause_and_fix}")

@@ -5,31 +5,29 @@ What does not hold is noted in the architecture's "lacks", and is then refused b
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..calls import call
-from ..forward import Truth
-from ..layers.routes import open_layers
 from ..network import Network
+from ..passes.activations import Activations
 from ..rows import whole_rows
 from ..writes import at_scale_of
 from .compare import RERUN_TOLERANCE, is_close, relative_error, require
 
 if TYPE_CHECKING:
-    from ..types import Work
+    from ..types import Envoy, Function, Work
 
 # Beside a state this large, what an MLP writes is lost in the rounding.
 HUGE, HUGE_IN_FLOAT16 = 2.0**24, 2.0**12
 
 
-def learn_head(network: Network, truth: Truth) -> None:
-    architecture, x = network.architecture, truth.states[network.depth][0]
-    assert truth.logits is not None
+def learn_head(network: Network, activations: Activations) -> None:
+    architecture, x = network.architecture, activations.states[network.depth][0]
+    assert activations.logits is not None
     ours = network.logits(x)
-    true = truth.logits[0].to(ours)
+    true = activations.logits[0].to(ours)
     unknown = (
         "its logits are not the head on its last layer's output: its layers are looped, or "
         "something other than a norm, a scale and a cap follows them"
@@ -51,19 +49,22 @@ def learn_head(network: Network, truth: Truth) -> None:
         architecture["lacks"]["direct"] = "its head is not linear after the final norm"
 
 
-def learn_heads(network: Network, truth: Truth) -> None:
-    for number, a in truth.attention.items():
-        shape, mixed = network.shape(number), truth.mixed.get(number)
+def learn_heads(network: Network, activations: Activations) -> None:
+    for number, a in activations.attention.items():
+        shape, mixed = network.shape(number), activations.mixed.get(number)
         if not shape["heads"]:
             continue
-        is_last = mixed is not None and mixed.shape[-1] % shape["heads"] == 0
-        if not (is_last and is_close(call(network.layer(number, shape["projection"]), mixed), a)):  # type: ignore[arg-type]
+        projection = network.layer(number, shape["projection"])
+        if (
+            mixed is None
+            or mixed.shape[-1] % shape["heads"]
+            or not is_close(call(projection, mixed), a)
+        ):
             network.architecture["lacks"]["heads"] = (
                 f"the mixer of layer {number} does not end in its output projection"
             )
         if shape["post_norm"]:
-            norm = network.layer(number, shape["post_norm"])
-            centres = _centres(lambda x, norm=norm: call(norm, x), a[0])  # type: ignore[misc]
+            centres = _centres(_calling(network.layer(number, shape["post_norm"])), a[0])
             shape["post_norm_centres"] = bool(centres)
             if centres is None:
                 network.architecture["lacks"]["heads"] = (
@@ -71,14 +72,14 @@ def learn_heads(network: Network, truth: Truth) -> None:
                 )
 
 
-def learn_writes(network: Network, truth: Truth) -> Work[None]:
+def learn_writes(network: Network, activations: Activations) -> Work[None]:
     """A huge state shows how much of it a layer keeps, and a huge write how much it adds."""
-    rows = whole_rows([len(truth.sequences[0])])
+    rows = whole_rows([len(activations.sequences[0])])
     size = HUGE_IN_FLOAT16 if network.dtype == torch.float16 else HUGE
-    layers = yield from open_layers(network, truth, range(1, network.depth + 1), rows.length)
+    layers = yield from network.route.layers(activations, range(1, network.depth + 1), rows.length)
     for layer in layers:
         shape = network.shape(layer.number)
-        x = rows.take(truth.states[layer.number - 1]).to(network.devices[layer.number])
+        x = rows.take(activations.states[layer.number - 1]).to(network.devices[layer.number])
         huge = torch.where(x.flip(0, 1) > 0, size, -size).to(x)
         kept, added = layer.finish_from_write(
             torch.stack([huge, x]), torch.stack([0 * x, huge]), rows
@@ -103,7 +104,11 @@ def _factor(scaled: torch.Tensor, plain: torch.Tensor, dtype: torch.dtype) -> fl
     return 1.0 if abs(factor - 1) < RERUN_TOLERANCE[dtype.itemsize] / 20 else factor
 
 
-def _centres(function: Callable[[torch.Tensor], Any], x: torch.Tensor) -> bool | None:
+def _calling(module: Envoy) -> Function:
+    return lambda x: call(module, x)
+
+
+def _centres(function: Function, x: torch.Tensor) -> bool | None:
     """Whether the norm in a function centres, or None if shares do not add up either way."""
     offset = x.flip(0) + x.float().std(-1, keepdim=True).to(x)
     true, errors = function(x).float(), []

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..carrying import carry
 from ..checks.compare import NO_DERIVATIVE
-from ..forward import Truth
 from ..network import Network
-from ..nnsight_internals import module_of
+from ..passes.activations import Activations
 from ..rows import Rows, spans
-from ..scheduling import row_bytes
+from ..transport.methods import Method, final_states
 
 if TYPE_CHECKING:
     from ..types import Work
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
 # Relative to the state's root mean square. The median of three outvotes a switch of experts.
 STEPS = (2.0**-6, 2.0**-8, 2.0**-10)
 LARGEST_DISAGREEMENT = 0.01
-TOO_COARSE = "here it gives no gradients, and differences in half precision would be wrong"
+TOO_COARSE = "here it has no true backward pass, and differences in half precision would be wrong"
 
 
 def require_derivative(is_right: bool, otherwise: str) -> None:
@@ -29,41 +27,36 @@ def require_derivative(is_right: bool, otherwise: str) -> None:
         raise RuntimeError(f"{NO_DERIVATIVE} {otherwise}")
 
 
-def has_gradients(network: Network) -> bool:
-    """In the sandbox a call comes back without its history. Inference tensors have none."""
-    if any(weight.is_inference() for weight in module_of(network.layer(1)).parameters()):
-        return False
-    size, device = network.architecture["head_inputs"], network.devices[network.depth]
-    with torch.enable_grad():
-        probe = torch.zeros(1, size, dtype=network.dtype, device=device, requires_grad=True)
-        return network.head()(probe).grad_fn is not None
-
-
 def by_differences(
-    network: Network, truth: Truth, start: int, position: int, method: str
+    network: Network,
+    activations: Activations,
+    start: int,
+    position: int,
+    method: Method,
+    x: torch.Tensor,
 ) -> Work[torch.Tensor]:
-    """J, [outputs, d]."""
+    """J at the state x, [outputs, d]."""
     require_derivative(network.dtype.itemsize >= 4, TOO_COARSE)
-    x = truth.states[start][0, position]
 
     def normed(moved: torch.Tensor) -> Work[torch.Tensor]:
         rows = Rows([[position] * len(moved)])
-        found = yield from carry(
-            network, truth, [start], rows, [method], network.normed, moved[None]
-        )
-        return found[method][0][0]
+        finals = yield from final_states(method, activations, [start], rows, moved[None])
+        return network.normed(finals[0])
 
-    most = network.limits["stream_bytes"] // (4 * row_bytes(network))
+    most = network.budget.rows(each=4)  # either way from x, and what each gives
     found, disagreement = yield from central_differences(normed, x, x.square().mean().sqrt(), most)
     require_derivative(
         disagreement < LARGEST_DISAGREEMENT,
-        f"here it gives no gradients, and at this state differences disagree by {disagreement:.0%}",
+        f"here it has no true backward pass, and differences disagree by {disagreement:.0%}",
     )
     return found.T
 
 
 def central_differences(
-    function: Callable[[torch.Tensor], Work[torch.Tensor]], x: torch.Tensor, size: Any, most: int
+    function: Callable[[torch.Tensor], Work[torch.Tensor]],
+    x: torch.Tensor,
+    size: torch.Tensor | float,
+    most: int,
 ) -> Work[tuple[torch.Tensor, float]]:
     """[d, ...] of a function of points [M, d], ``most`` at a time, and how the steps disagree."""
     estimates = []

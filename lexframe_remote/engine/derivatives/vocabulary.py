@@ -1,4 +1,4 @@
-"""Readouts and basis vectors: a token's two directions at a layer.
+"""A token's directions at a layer. The third, of least harm, is in ``fisher``.
 
 readout  b(v) = J^T (w_v - w_mean)
 basis    s(v) = argmin |J delta - (W^T W)^-1 w_v|^2 + damping |delta|^2, with b(v) . s(v) = 1
@@ -6,57 +6,118 @@ basis    s(v) = argmin |J delta - (W^T W)^-1 w_v|^2 + damping |delta|^2, with b(
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..forward import Truth
 from ..network import Network
+from ..passes.activations import Activations
 from ..regression import precise
-from ..rows import spans
-from .copies import Weights
+from ..rows import Rows, spans
+from ..transport.methods import Method
+from .backward import Backward, by_weight, transposed
+from .fisher import Harm
 from .jacobian import pull_back
 from .solvers import damping_for, exact, lsmr
+from .weights import weight_and_bias
 
 if TYPE_CHECKING:
-    from ..types import Work
+    from ..types import Solver, Work
 
 
-class Directions:
+class TokenDirections:
     """The directions of some tokens. ``gram_inverse`` is kept if given, and made if needed."""
 
     def __init__(
-        self, network: Network, tokens: list[int], gram_inverse: Any, needs_basis: bool
+        self,
+        network: Network,
+        backward: Backward | None,
+        tokens: list[int],
+        gram_inverse: torch.Tensor | None,
+        needs_basis: bool,
     ) -> None:
-        self.weights = Weights(network)
-        device = network.devices[network.depth]
-        unembedding = self.weights.matrix(
-            network.head(), network.architecture["head_inputs"], device
-        )[0]
-        chunks = spans(len(unembedding), network.limits["probe_numbers"] // network.width)
-        total = sum(unembedding[at].float().sum(0) for at in chunks)
-        self.rows = unembedding[tokens].float().to(device)
-        self.centred = self.rows - (total / len(unembedding)).to(device)  # type: ignore[union-attr]
-        self.centred *= network.architecture["logit_scale"]
-        self.gram_inverse = gram_inverse
+        self.network, self.backward, self.gram_inverse = network, backward, gram_inverse
+        device, size = network.devices[network.depth], network.architecture["vocabulary"]
+        head = (network.head(), network.architecture["head_inputs"], device)
+        unembedding = None
         if needs_basis and gram_inverse is None:
-            gram = _gram(unembedding, chunks)
-            del unembedding
+            unembedding = weight_and_bias(network, *head)[0]
+            rows_of = by_weight(network, unembedding, device)
+        else:
+            rows_of = transposed(network, backward, *head)
+        # The last row adds up those of all tokens.
+        chosen, every_token = (
+            torch.tensor([*tokens, -1], device=device)[:, None],
+            torch.arange(size, device=device),
+        )
+        rows = torch.cat(
+            [
+                rows_of(((every_token == chosen[at]) | (chosen[at] < 0)).float())
+                for at in spans(len(chosen), network.budget.head_rows)
+            ]
+        )
+        self.rows, self.mean_row = rows[:-1], rows[-1] / size
+        self.centred = (self.rows - self.mean_row) * network.architecture["logit_scale"]
+        self._rows_of = rows_of if unembedding is None else None
+        if unembedding is not None:
+            gram = _gram(unembedding, spans(size, network.budget.weight_rows(network.width)))
+            del unembedding, rows_of
             self.gram_inverse = torch.linalg.pinv(gram, hermitian=True)
 
-    def routes(self) -> list[str]:
-        return sorted(self.weights.routes)
-
     def readouts(
-        self, truth: Truth, starts: list[int], position: int, method: str
+        self, activations: Activations, starts: list[int], position: int, method: Method
     ) -> Work[torch.Tensor]:
         """[S, tokens, d]"""
-        return pull_back(self.weights, truth, starts, position, method, self.centred, torch.clone)
+        return pull_back(
+            self.network,
+            self.backward,
+            activations,
+            starts,
+            position,
+            method,
+            self.centred,
+            torch.clone,
+        )
+
+    def with_groups(self, harm: Harm) -> torch.Tensor:
+        """The tokens' centred rows of the unembedding, and then those of the held groups."""
+        assert self._rows_of is not None
+        mixtures, network = harm.mixtures(), self.network
+        rows = [
+            self._rows_of(mixtures[at]) for at in spans(len(mixtures), network.budget.head_rows)
+        ]
+        centred = (torch.cat(rows) - self.mean_row) * network.architecture["logit_scale"]
+        return torch.cat([self.centred, centred])
+
+    def fisher(
+        self, activations: Activations, starts: list[int], position: int, method: Method
+    ) -> Work[torch.Tensor]:
+        """[S, tokens, d]: each raises its token's log-probability, with the least KL in the rest.
+
+        A token's own row may stay among the held ones, since it only scales that token's direction.
+        """
+        log_first = self.network.output(activations, Rows([[position]]))[0]
+        harm = Harm(log_first, log_first, torch.ones_like(log_first, dtype=torch.bool))
+
+        def solve(pulled: torch.Tensor) -> torch.Tensor:
+            own, groups = pulled[: len(self.rows)], pulled[len(self.rows) :]
+            return harm.least(groups, own - harm.shares.to(groups) @ groups)
+
+        cotangents = self.with_groups(harm)
+        return pull_back(
+            self.network, self.backward, activations, starts, position, method, cotangents, solve
+        )
 
     def basis(
-        self, truth: Truth, starts: list[int], position: int, method: str, solver: str
+        self,
+        activations: Activations,
+        starts: list[int],
+        position: int,
+        method: Method,
+        solver: Solver,
     ) -> Work[torch.Tensor]:
         """[S, tokens, d]"""
+        assert self.gram_inverse is not None
         rows = precise(self.rows)
         targets = rows @ self.gram_inverse.to(rows)
 
@@ -72,7 +133,9 @@ class Directions:
             return (delta / gain).float().to(self.rows.device)
 
         identity = torch.eye(rows.shape[1], device=self.rows.device)
-        return pull_back(self.weights, truth, starts, position, method, identity, solve)
+        return pull_back(
+            self.network, self.backward, activations, starts, position, method, identity, solve
+        )
 
 
 def _gram(unembedding: torch.Tensor, chunks: list[slice]) -> torch.Tensor:

@@ -5,132 +5,278 @@ The direct effect is instead q through the final norm, at the scale of the true 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..carrying import carry
-from ..derivatives.vocabulary import Directions
-from ..forward import Truth, wanted_pass
+from ..derivatives.backward import Backward, source_names
+from ..derivatives.choice import checked_backward
+from ..derivatives.vocabulary import TokenDirections
 from ..network import Network
+from ..passes.activations import Activations
+from ..passes.edited import studied_pass
+from ..passes.observing import wanted_pass
+from ..passes.variants import last_states
 from ..rows import Rows
-from ..sharing import shared_pass
-from ..targets import Targets, last_rows
-from ..writes import at_scale_of
+from ..targets import Targets
+from ..transport.methods import Method, carry, final_states, method_named
+from ..writes import at_scale_of, writes_of_heads
+from .neurons import largest_neurons
 
 if TYPE_CHECKING:
-    from ..types import Answer, Work
+    from typing import Literal, NotRequired
+
+    from ..passes.steps import EditStep
+    from ..targets import OfTargets
+    from ..types import Pass, TargetSets, Work
+    from .neurons import Neuron
+
+    Form = Literal["difference", "linear", "direct"]
+
+    class Effects(OfTargets):
+        base: torch.Tensor  # [B]
+        # [B, layer 1..L, part]: the layer, attention, the MLP, the heads, and the neurons' slots
+        effects: torch.Tensor
+        neurons: NotRequired[list[Neuron]]
+        added: NotRequired[torch.Tensor]  # by the edits of states
+        embedding: NotRequired[torch.Tensor]
+        bias: NotRequired[torch.Tensor]
+        derivatives: NotRequired[list[str]]
 
 
 def attribute(
     network: Network,
     sequences: list[list[int]],
-    targets: list[list[list[int]]],
+    sets: list[TargetSets],
     sources: list[list[int]] | None,
     method: str,
-    linear: bool,
+    form: Form,
     heads: bool,
-) -> Work[Answer]:
-    """Effects [B, layer 1..L, part] at each last token: the layer, attention, the MLP, the heads.
+    neurons: int,
+    edits: list[EditStep],
+    source_edits: list[EditStep],
+) -> Work[Effects]:
+    """Attribute each target at its sequence's last token.
 
-    The linear form takes one sequence.
+    The linear form and neurons take one sequence.
     """
     layers = list(range(1, network.depth + 1))
-    baseline: Any = (0, 0)
-    if sources is not None:
-        truth = yield from shared_pass(
-            network, wanted_pass(sources, [0], layers, layers if heads else [])
-        )
-        baseline = _pieces(network, truth, heads)
     wanted = wanted_pass(sequences, [0, *layers], layers, layers if heads else [])
-    truth = yield from shared_pass(network, wanted)
-    embedding, writes = (
-        ours - theirs for ours, theirs in zip(_pieces(network, truth, heads), baseline, strict=True)
+    wanted["neurons"] = set(layers if neurons else ())
+    baseline, others = None, []
+    if sources is not None:
+        of_sources: Pass = {**wanted, "sequences": sources}
+        others.append((yield from studied_pass(network, of_sources, source_edits)))
+        baseline = _pieces(network, others[0] if neurons else others.pop(), heads)
+    activations = yield from studied_pass(network, wanted, edits)
+    embedding, writes = _pieces(network, activations, heads)
+    if baseline is not None:
+        embedding, writes = embedding - baseline[0], writes - baseline[1]
+    rows = activations.last_rows()
+    targets, final = (
+        Targets(network, activations, sets, rows),
+        rows.take(activations.states[network.depth]),
     )
-    rows = last_rows(truth)
-    aims, final = Targets(network, truth, targets, rows), rows.take(truth.states[network.depth])
-    result: Answer = {
-        "targets": aims.sets,
-        "top": aims.top,
-        "base": aims.from_states(final, aims.each),
-    }
+    base = targets.from_states(final, targets.each)
+    answer: Effects = {**(yield from targets.judged(activations)), "base": base, "effects": writes}
 
-    if method == "direct":
-        embedded, effects = _direct(network, aims, final, embedding, writes)
+    if form == "linear" or neurons:
+        backward = yield from checked_backward(network)
+        if form == "direct":
+            readout = _direct_readout(activations, targets, backward)
+        else:
+            readout = yield from _readout(
+                activations, targets, method_named(network, method), backward
+            )
+            answer["derivatives"] = source_names(backward)
+    if neurons:
+        answer["neurons"], of_neurons = largest_neurons(
+            network, [activations, *others], readout, backward, neurons
+        )
+        writes = torch.cat([writes, of_neurons[:, None]], dim=2)
+
+    if form == "direct":
+        answer["embedding"], effects, added = _direct(activations, targets, embedding, writes)
         # What remains is the biases, and for a set what its logsumexp adds to its members' mean.
-        weights = aims.weights(final, aims.each)
-        spread = result["base"] - aims.from_states(final, aims.each, weights)
-        bias = aims.from_states(0 * final, aims.each, weights) + spread
-        result |= {"embedding": embedded, "bias": bias * (sources is None)}
-    elif linear:
-        readout, result["derivatives"] = yield from _readout(network, truth, aims, method)
+        weights = targets.weights(final, targets.each)
+        spread = base - targets.from_states(final, targets.each, weights)
+        bias = targets.from_states(0 * final, targets.each, weights) + spread
+        answer["bias"] = bias if sources is None else torch.zeros_like(bias)
+        if sources is None:
+            answer["added"] = added
+    elif form == "linear":
         effects = (writes * readout[:, None, None]).sum(-1)
     else:
-        x = torch.stack([rows.take(truth.states[layer]).to(writes) for layer in layers])[:, :, None]
-        moved = torch.cat([x, x - writes], dim=2)
-        copies = Rows([positions * moved.shape[2] for positions in rows.positions])
-        owners = copies.index("sequence", aims.each)
-        carried = yield from carry(
-            network,
-            truth,
-            layers,
-            copies,
-            [method],
-            lambda x: aims.from_states(x, owners),
-            moved.flatten(1, 2),
-        )
-        coefficients = torch.cat(carried[method]).view(moved.shape[:3])
-        effects = coefficients[..., :1] - coefficients[..., 1:]
-    return {**result, "effects": effects.transpose(0, 1)}
+        left = [_surviving(activations, layer, writes[layer - 1]) for layer in layers]
+        carrier = method_named(network, method)
+        if (
+            carrier.runs_layers
+            and activations.lasting.keys() - {0}
+            and not network.route.carries_edits
+        ):
+            effects = yield from _by_variants(activations, targets, torch.stack(left), base)
+        else:
+            effects = yield from _differences(
+                activations, targets, carrier, layers, torch.stack(left)
+            )
+    answer["effects"] = effects.transpose(0, 1)
+    return answer
+
+
+def _surviving(activations: Activations, layer: int, writes: torch.Tensor) -> torch.Tensor:
+    """What the edits of a layer's state leave of writes [B, n, d] at the last tokens."""
+    edits = activations.edits_at(layer, activations.last_rows())
+    return edits.surviving(writes.transpose(0, 1)).transpose(0, 1)
+
+
+def _before_state_edits(
+    activations: Activations, layer: int, readout: torch.Tensor
+) -> torch.Tensor:
+    """The one sequence's readout [d] of a state, as that of the state before its edits."""
+    if not activations.edits_at(layer, activations.last_rows()).has("state"):
+        return readout
+    identity = torch.eye(len(readout), device=readout.device)
+    return _surviving(activations, layer, identity[None])[0] @ readout
+
+
+def _by_variants(
+    activations: Activations, targets: Targets, writes: torch.Tensor, base: torch.Tensor
+) -> Work[torch.Tensor]:
+    """As ``_differences`` at native order, by the model's own pass for each write."""
+    changes: list[tuple[int, list[EditStep]]] = []
+    for layer, sequence, part in torch.ones(writes.shape[:3]).nonzero().tolist():
+        step: EditStep = {
+            "kind": "add",
+            "place": {"layer": layer + 1, "part": "state", "head": None},
+            "sequence": sequence,
+            "positions": [len(activations.sequences[sequence]) - 1],
+            "onward": None,
+            "value": -writes[layer, sequence, part],
+        }
+        changes.append((sequence, [step]))
+
+    def measure(x: torch.Tensor, owners: list[int]) -> torch.Tensor:
+        return base[owners] - targets.from_states(x, targets.each[owners])
+
+    effects = yield from last_states(targets.network, activations, changes, measure)
+    return effects.view(writes.shape[:3])
+
+
+def _differences(
+    activations: Activations,
+    targets: Targets,
+    method: Method,
+    layers: list[int],
+    writes: torch.Tensor,
+) -> Work[torch.Tensor]:
+    """Writes [layer, B, part, d] -> their effects, [layer, B, part]."""
+    rows = activations.last_rows()
+    x = torch.stack([rows.take(activations.states[layer]).to(writes) for layer in layers])[
+        :, :, None
+    ]
+    moved = torch.cat([x, x - writes], dim=2)
+    copies = Rows([positions * moved.shape[2] for positions in rows.positions])
+    owners = copies.index("sequence", targets.each)
+    carried = yield from carry(
+        [method],
+        activations,
+        layers,
+        copies,
+        lambda x: targets.from_states(x, owners),
+        moved.flatten(1, 2),
+    )
+    coefficients = torch.cat(carried[method.name]).view(moved.shape[:3])
+    return coefficients[..., :1] - coefficients[..., 1:]
 
 
 def _direct(
-    network: Network,
-    aims: Targets,
-    final: torch.Tensor,
-    embedding: torch.Tensor,
-    writes: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A layer that scales the stream scales all that came before it."""
-    keeps = [shape["keep"] for shape in network.architecture["layers"]]
-    reaching = torch.tensor([*keeps, 1.0]).flip(0).cumprod(0).flip(0).to(writes)
-    by_part = (reaching[1:, None, None, None] * writes).transpose(1, 2)  # [layer, part, B, d]
-    pieces = torch.cat([reaching[0] * embedding[None], by_part.flatten(0, 1)])
-    weights = aims.weights(final, aims.each)
+    activations: Activations, targets: Targets, embedding: torch.Tensor, writes: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Of the embedding [B], the writes [layer, B, part], and what edits of states add [B].
+
+    A layer that scales the stream, or an edit of it, acts on all that came before.
+    """
+    network, parts = targets.network, writes.shape[2]
+    pieces = torch.cat([embedding[:, None], writes.transpose(0, 1).flatten(1, 2)], dim=1)
+    for layer in range(1, network.depth + 1):
+        earlier, made = slice(1 + (layer - 1) * parts), slice(1 + layer * parts)
+        pieces[:, earlier] *= network.shape(layer)["keep"]
+        pieces[:, made] = _surviving(activations, layer, pieces[:, made].clone())
+    final = activations.last_rows().take(activations.states[network.depth])
+    added = final - pieces[:, 0] - pieces[:, 1::parts].sum(1)
+    weights = targets.weights(final, targets.each)
 
     def of_target(x: torch.Tensor) -> torch.Tensor:
-        return aims.from_states(x, aims.each, weights)[..., None]
+        return targets.from_states(x, targets.each, weights)[..., None]
 
+    pieces = torch.cat([added[None], pieces.transpose(0, 1)])
     effects = at_scale_of(final, pieces, of_target, network.architecture["norm_centres"])[0][..., 0]
-    return effects[0], effects[1:].view(by_part.shape[:3]).transpose(1, 2)
+    return effects[1], effects[2:].unflatten(0, (-1, parts)).transpose(1, 2), effects[0]
+
+
+def _direct_readout(
+    activations: Activations, targets: Targets, backward: Backward | None
+) -> torch.Tensor:
+    """[layer, d]: what gives a write's direct effect on the one sequence's target."""
+    network = targets.network
+    final = activations.states[network.depth][0, -1:]
+    rows = TokenDirections(network, backward, _tokens_of(targets), None, False).centred
+    row = _of_target(targets, rows[None], targets.weights(final, targets.each))[0]
+    identity = torch.eye(network.width, device=final.device)[:, None]
+
+    def along_row(x: torch.Tensor) -> torch.Tensor:
+        return network.normed(x).float() @ row[:, None]
+
+    readout = at_scale_of(final, identity, along_row, network.architecture["norm_centres"])[0][
+        :, 0, 0
+    ]
+    readouts = []
+    for layer in range(network.depth, 0, -1):
+        readouts.append(_before_state_edits(activations, layer, readout))
+        readout = readouts[-1] * network.shape(layer)["keep"]
+    return torch.stack(readouts[::-1])
 
 
 def _readout(
-    network: Network, truth: Truth, aims: Targets, method: str
-) -> Work[tuple[torch.Tensor, list[str]]]:
-    """The gradient of the one sequence's target, [layer, d]."""
-    layers, rows = list(range(1, network.depth + 1)), last_rows(truth)
-    directions = Directions(network, aims.ids[0].clamp_min(0).flatten().tolist(), None, False)
-    readouts = yield from directions.readouts(truth, layers, rows.length - 1, method)
-    readouts = readouts.unflatten(1, aims.ids.shape[1:])
-    if readouts.shape[2] > 1:
-        carried = yield from carry(network, truth, layers, rows, [method], torch.clone)
-        weights = aims.weights(torch.cat(carried[method])[:, 0], aims.each.expand(len(layers)))
-        readouts = readouts * weights[..., None]
-    by_set = readouts.sum(2)
-    return by_set[:, 0] - by_set[:, 1] * aims.is_contrast[0], directions.routes()
+    activations: Activations, targets: Targets, method: Method, backward: Backward | None
+) -> Work[torch.Tensor]:
+    """The gradient of the one sequence's target by each layer's writes, [layer, d]."""
+    network, rows = method.network, activations.last_rows()
+    layers = list(range(1, network.depth + 1))
+    directions = TokenDirections(network, backward, _tokens_of(targets), None, False)
+    readouts = yield from directions.readouts(activations, layers, rows.length - 1, method)
+    weights = torch.ones(1, 2, 1, device=readouts.device)
+    if targets.ids.shape[2] > 1:
+        finals = yield from final_states(method, activations, layers, rows)
+        weights = targets.weights(finals[:, 0], targets.each.expand(len(layers)))
+    by_layer = zip(layers, _of_target(targets, readouts, weights), strict=True)
+    return torch.stack([_before_state_edits(activations, *each) for each in by_layer])
 
 
-def _pieces(network: Network, truth: Truth, heads: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def _tokens_of(targets: Targets) -> list[int]:
+    return targets.ids[0].clamp_min(0).flatten().tolist()
+
+
+def _of_target(targets: Targets, vectors: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Vectors [n, token, d] of the first target's tokens, and their weights -> its own, [n, d]."""
+    by_set = (vectors.unflatten(1, targets.ids.shape[1:]) * weights[..., None]).sum(2)
+    return by_set[:, 0] - by_set[:, 1].where(targets.is_contrast[0], 0)
+
+
+def _pieces(
+    network: Network, activations: Activations, heads: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     """In float32: the embedding [B, d], and the writes [layer, B, part, d]."""
-    rows, device = last_rows(truth), network.devices[network.depth]
+    rows, device = activations.last_rows(), network.devices[network.depth]
     every_head = list(range(network.architecture["heads"]))
     layers = []
     for layer in range(1, network.depth + 1):
-        attention = rows.take(truth.writes["attention"][layer]).to(device, torch.float32)
-        mlp = rows.take(truth.writes["mlp"][layer]).to(attention)
+        attention = rows.take(activations.writes["attention"][layer]).to(device, torch.float32)
+        mlp = rows.take(activations.writes["mlp"][layer]).to(attention)
         parts = [torch.stack([attention + mlp, attention, mlp])]
         if heads:
-            parts.append(truth.head_writes(network, layer, rows, every_head).to(attention))
+            parts.append(
+                writes_of_heads(network, activations, layer, rows, every_head).to(attention)
+            )
         layers.append(torch.cat(parts).transpose(0, 1))
-    return rows.take(truth.states[0]).to(device, torch.float32), torch.stack(layers)
+    return rows.take(activations.states[0]).to(device, torch.float32), torch.stack(layers)

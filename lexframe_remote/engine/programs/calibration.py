@@ -6,22 +6,44 @@ A sweep over the text serves as many layers as memory holds moments for.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..calls import as_table, first, state_key
-from ..derivatives.copies import Weights
+from ..derivatives.weights import weight_and_bias
 from ..finite import require_finite
-from ..forward import steered_pass, wanted_pass
-from ..layers.opened import open_block
 from ..network import Network
+from ..passes.observing import steered_pass, wanted_pass
+from ..passes.site import Site
 from ..regression import Moments, fit
+from ..routes.block import open_block
 from ..rows import Rows, spans, whole_rows
-from ..site import Site
 
 if TYPE_CHECKING:
-    from ..types import Affine, Answer, Work
+    from typing import TypedDict
+
+    from ..types import Affine, Work
+
+    class Text(TypedDict):
+        """What to fit on, and how. ``halves`` gives each token's side, 0 or 1."""
+
+        sequences: list[list[int]]
+        halves: list[list[int]]
+        rank: int | None
+        with_heads: bool
+        batch_rows: int
+
+    class Sweep(TypedDict):
+        maps: dict[int, Affine]
+        states: dict[int, torch.Tensor]  # each batch's, after the last layer that was fitted
+
+    class TimedSweeps(TypedDict):
+        maps: dict[int, Affine]
+        seconds_a_layer: float | None
+
+    # A projection's weight and bias, once they have been recovered.
+    Projection = list[tuple[torch.Tensor, torch.Tensor | None]]
 
 
 def calibrate_until(
@@ -31,9 +53,9 @@ def calibrate_until(
     seconds_a_layer: float | None,
     first_layer: int,
     at_once: int,
-    **text: Any,
-) -> Work[Answer]:
-    """The "maps" of as many layers as fit in the time, and the "seconds_a_layer" that they took.
+    text: Text,
+) -> Work[TimedSweeps]:
+    """Fit as many layers as the time allows.
 
     Earlier layers run again in each sweep. That costs nothing across a sandbox's socket, and
     their states would.
@@ -50,27 +72,23 @@ def calibrate_until(
         if count < 1 and maps:
             break
         layers = list(range(layer, network.depth + 1))[: max(1, min(count, at_once))]
-        maps.update((yield from calibrate(network, layers=layers, **text))["maps"])
+        maps.update((yield from calibrate(network, text, layers))["maps"])
         seconds_a_layer = (clock() - start) / len(layers)
     return {"maps": maps, "seconds_a_layer": seconds_a_layer}
 
 
 def calibrate(
     network: Network,
-    sequences: list[list[int]],
-    halves: list[list[int]],
+    text: Text,
     layers: list[int],
-    rank: int | None,
-    batch_rows: int,
-    with_heads: bool = False,
     states: dict[int, torch.Tensor] | None = None,
     keeps_states: bool = False,
-) -> Work[Answer]:
-    """One sweep: the "maps" of some consecutive layers. ``halves`` gives each token's side, 0 or 1.
+) -> Work[Sweep]:
+    """Fit some consecutive layers, in one sweep over the text.
 
     ``states`` has each batch's before the first of them, so that earlier layers need not run.
-    With ``keeps_states``, those after the last are returned as "states".
     """
+    sequences, halves, batch_rows = text["sequences"], text["halves"], text["batch_rows"]
     if network.depth not in network.devices:
         yield wanted_pass([sequences[0][:1]], [])  # one token shows the dtype and a device
     by_side = sorted(
@@ -98,34 +116,38 @@ def calibrate(
     maps = {layer: _zero(network) for layer in layers}
     for layer in list(moments):
         device = moments[layer][0].yy.device
-        own = _own_weights(network, layer, device, projections.get(layer)) if with_heads else None
-        maps[layer] = fit(*moments.pop(layer), rank, own)
+        own = (
+            _own_weights(network, layer, device, projections.get(layer))
+            if text["with_heads"]
+            else None
+        )
+        maps[layer] = fit(*moments.pop(layer), text["rank"], own)
     return {"maps": maps, "states": after}
 
 
 def _own_weights(
-    network: Network, layer: int, device: torch.device, projection: dict[str, Any] | None
+    network: Network, layer: int, device: torch.device, projection: Projection | None
 ) -> list[torch.Tensor]:
     """What takes a position to its own output: the values by head and the output, with biases."""
     network.devices.setdefault(layer, device)
-    block, weights = open_block(network, layer, 1, modules_only=True), Weights(network)
+    block = open_block(network, layer, 1, bare=True)
 
     def with_bias(weight: torch.Tensor, bias: torch.Tensor | None) -> list[torch.Tensor]:
         return [weight, weight.new_zeros(len(weight)) if bias is None else bias]
 
-    weight, bias = with_bias(
-        *weights.matrix(block.parts[block.value_role()], network.width, device)
-    )
+    def recovered(role: str, inputs: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        module = network.layer(layer, block.settings["parts"][role])
+        return weight_and_bias(network, module, inputs, device)
+
+    weight, bias = with_bias(*recovered(block.value_role(), network.width))
     values = block.values_by_head(weight.T).permute(1, 2, 0)
     inputs = values.shape[0] * values.shape[1]
-    output = (
-        projection.values() if projection else weights.matrix(block.parts["output"], inputs, device)
-    )
+    output = projection[0] if projection else recovered("output", inputs)
     return [values, block.values_by_head(bias), *with_bias(*output)]
 
 
 def _input_and_output(
-    network: Network, layer: int, rows: Rows, projection: dict[str, Any] | None
+    network: Network, layer: int, rows: Rows, projection: Projection | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """[N, d] each. With a ``projection`` to fill, the output is made from that module's input."""
     shape = network.shape(layer)
@@ -138,17 +160,15 @@ def _input_and_output(
     mixed = module.input
     mixed = rows.take(mixed.reshape(len(rows.positions), -1, mixed.shape[-1]))
     if not projection:
-        projection["weight"], projection["bias"] = Weights(network).matrix(
-            module, mixed.shape[-1], mixed.device
-        )
-    return y, torch.nn.functional.linear(mixed, **projection)
+        projection.append(weight_and_bias(network, module, mixed.shape[-1], mixed.device))
+    return y, torch.nn.functional.linear(mixed, *projection[0])
 
 
-def _projections(network: Network, layers: list[int]) -> dict[int, dict[str, Any]]:
+def _projections(network: Network, layers: list[int]) -> dict[int, Projection]:
     """A sandbox must not read a mixer's output, which NDIF 0.1.2 puts back on the first GPU."""
     if not network.is_sandboxed() or "heads" in network.architecture["lacks"]:
         return {}
-    return {layer: {} for layer in layers if network.shape(layer)["projection"]}
+    return {layer: [] for layer in layers if network.shape(layer)["projection"]}
 
 
 def _zero(network: Network) -> Affine:

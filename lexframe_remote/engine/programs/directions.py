@@ -1,97 +1,87 @@
-"""Readouts and basis vectors at a state, and steering along them."""
+"""Tokens' directions at a state."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..carrying import carry
-from ..derivatives.vocabulary import Directions
-from ..forward import Truth, wanted_pass
+from ..derivatives.backward import source_names
+from ..derivatives.choice import checked_backward
+from ..derivatives.differences import TOO_COARSE, require_derivative
+from ..derivatives.vocabulary import TokenDirections
 from ..network import Network
-from ..rows import Rows
-from ..targets import divergence
+from ..passes.activations import Activations
+from ..passes.observing import wanted_pass
+from ..transport.methods import Method, method_named
 
 if TYPE_CHECKING:
-    from ..types import Answer, Work
+    from typing import NotRequired, TypedDict
+
+    from ..types import Direction, Solver, Work
+
+    class Gram(TypedDict):
+        """The inverse of the unembedding's Gram matrix, if known, and whether to return it."""
+
+        inverse: torch.Tensor | None
+        is_wanted: bool
+
+    class Derived(TypedDict):
+        derivatives: list[str]
+        gram_inverse: NotRequired[torch.Tensor]
+
+    class Vectors(Derived):
+        vectors: torch.Tensor  # [layer, token, d]
+
+
+def check_derivatives(network: Network) -> Work[None]:
+    """Refuse at once what would be refused after a long calibration."""
+    yield wanted_pass([[0]], [])  # one token shows the dtype
+    backward = yield from checked_backward(network)
+    require_derivative(backward is not None or network.dtype.itemsize >= 4, TOO_COARSE)
 
 
 def directions(
     network: Network,
     ids: list[int],
-    position: int,
     tokens: list[int],
     layers: list[int],
     method: str,
-    solver: str | None,
-    gram: dict[str, Any],
-) -> Work[Answer]:
-    """Basis vectors, or readouts where there is no solver: [layer, token, d]."""
-    truth = yield wanted_pass([ids], network.layers_from(layers[0]))
-    return (yield from _vectors(network, truth, position, tokens, layers, method, solver, gram))
+    direction: Direction,
+    solver: Solver | None,
+    gram: Gram,
+) -> Work[Vectors]:
+    """At the last token. Only a basis has a solver."""
+    carrier = method_named(network, method)
+    activations = yield wanted_pass([ids], carrier.true_layers(layers))
+    found = yield from token_directions(network, tokens, direction, gram)
+    vectors = yield from vectors_of(found, activations, layers, carrier, direction, solver)
+    return {**how_derived(found, gram), "vectors": vectors}
 
 
-def steer(
-    network: Network,
-    ids: list[int],
-    position: int,
-    members: list[int],
-    layer: int,
-    method: str,
-    solver: str | None,
-    gram: dict[str, Any],
-    steps: list[float],
-    top_k: int,
-) -> Work[Answer]:
-    """Move toward the likeliest member and away from the top token, in the complete model."""
-    truth = yield wanted_pass([ids], network.layers_from(layer))
-    log_before = truth.output(network, Rows([[position]]))[0]
-    top, runner_up = log_before.topk(2).indices.tolist()
-    toward = max(members, key=lambda token: float(log_before[token]), default=runner_up)
-    if toward == top:
-        return {"toward": toward, "top": top}
-
-    result = yield from _vectors(
-        network, truth, position, [toward, top], [layer], method, solver, gram
-    )
-    pair = result.pop("vectors")[0]
-    x = truth.states[layer][0, position].to(pair)
-    unit = (pair[0] - pair[1]) * x.norm() / (pair[0] - pair[1]).norm()
-    moved = x + torch.tensor(steps, device=x.device)[:, None] * unit
-    rows = Rows([[position] * len(steps)])
-    logits = yield from carry(
-        network, truth, [layer], rows, ["native"], network.logits, moved[None]
-    )
-    log_after = network.log_probabilities(logits["native"][0][0])
-
-    others = torch.ones_like(log_before, dtype=torch.bool)
-    others[[toward, top]] = False
-    side = divergence(log_before[others].log_softmax(-1), log_after[:, others].log_softmax(-1))
-    best_rival = torch.maximum(log_after[:, others].amax(-1), log_after[:, top])
-    probs, top_ids = torch.cat([log_before[None], log_after]).exp().topk(top_k)
-    margins = log_after[:, toward] - best_rival
-    sweep = {"unit": unit, "sides": side, "margins": margins, "ids": top_ids, "probs": probs}
-    return {**result, **sweep, "toward": toward, "top": top}
+def token_directions(
+    network: Network, tokens: list[int], direction: Direction, gram: Gram
+) -> Work[TokenDirections]:
+    backward = yield from checked_backward(network)
+    return TokenDirections(network, backward, tokens, gram["inverse"], direction == "basis")
 
 
-def _vectors(
-    network: Network,
-    truth: Truth,
-    position: int,
-    tokens: list[int],
+def vectors_of(
+    found: TokenDirections,
+    activations: Activations,
     layers: list[int],
-    method: str,
-    solver: str | None,
-    gram: dict[str, Any],
-) -> Work[Answer]:
-    """``gram`` holds the Gram matrix's "inverse", if known, and whether to "return" it."""
-    found = Directions(network, tokens, gram["inverse"], needs_basis=solver is not None)
-    if solver is None:
-        vectors = yield from found.readouts(truth, layers, position, method)
-    else:
-        vectors = yield from found.basis(truth, layers, position, method, solver)
-    result = {"vectors": vectors, "derivatives": found.routes()}
-    if gram["return"] and gram["inverse"] is None and solver is not None:
-        result["gram_inverse"] = found.gram_inverse
-    return result
+    method: Method,
+    direction: Direction,
+    solver: Solver | None,
+) -> Work[torch.Tensor]:
+    where = (activations, layers, len(activations.sequences[0]) - 1, method)
+    if solver is not None:
+        return found.basis(*where, solver)
+    return found.fisher(*where) if direction == "fisher" else found.readouts(*where)
+
+
+def how_derived(found: TokenDirections, gram: Gram) -> Derived:
+    derived: Derived = {"derivatives": source_names(found.backward)}
+    if gram["is_wanted"] and gram["inverse"] is None and found.gram_inverse is not None:
+        derived["gram_inverse"] = found.gram_inverse
+    return derived

@@ -1,48 +1,97 @@
-"""Continue a prompt under edits.
+"""Continue prompts, each under its own edits.
 
 A new token runs alone, over the model's own cache, unless an edit must see the whole text: a user's
-function, or the ablation of a source.
+function, a mask, or the ablation of a source.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..network import Network
+from ..passes.edited import edited_pass, with_sources
+from ..passes.sharing import can_use_cache
 from ..rows import Rows
-from ..sources import edited_pass, with_sources
 
 if TYPE_CHECKING:
-    from ..types import Answer, EditStep, Work
+    from typing import TypedDict
+
+    from ..passes.steps import EditStep
+    from ..types import EditFunction, Past, Work
+
+    class Sampling(TypedDict):
+        temperature: float
+        top_p: float | None
+        top_k: int | None
+
+    class Continued(TypedDict):
+        replies: list[list[int]]
 
 
 def generate(
     network: Network,
-    ids: list[int],
+    sequences: list[list[int]],
     edits: list[EditStep],
-    functions: list[Any],
+    functions: list[EditFunction],
     max_new_tokens: int,
-    temperature: float,
-    seed: int,
+    sampling: Sampling,
+    seeds: list[int],
     stop_ids: list[int],
-) -> Work[Answer]:
+) -> Work[Continued]:
+    """Each reply has its own seed, so it does not depend on the others in its batch."""
     edits = yield from with_sources(network, edits)
-    random = torch.Generator("cpu").manual_seed(seed)
-    new: list[int] = []
-    network.expect(max_new_tokens)
+    randoms = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     sees_all = bool(functions) or any(edit["kind"] == "unread" for edit in edits)
-    pasts: Any = None
-    if network.cache_name and not sees_all:
-        pasts = ({"cache": None, "length": 0}, {"cache": None, "length": 0})
-    while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):
-        truth = yield from edited_pass(network, [ids + new], [], edits, functions, pasts)
-        log_probs = truth.output(network, Rows([[len(ids) + len(new) - 1 - truth.offset]]))[0].cpu()
-        if temperature > 0:
-            probs = ((log_probs - log_probs.max()) / temperature).softmax(-1)
-            new.append(int(torch.multinomial(probs, 1, generator=random)))
-        else:
-            new.append(int(log_probs.argmax()))
+    pasts: tuple[Past, Past] | None = None
+    if can_use_cache(network, edits) and not sees_all:
+        # Over a cache, all must end at one position.
+        padding = [max(map(len, sequences)) - len(ids) for ids in sequences]
+        sequences = [[0] * count + ids for count, ids in zip(padding, sequences, strict=True)]
+        for edit in edits:
+            _move(edit, padding[edit["sequence"]])
+        empty: Past = {"cache": None, "length": 0, "padding": padding}
+        pasts = (empty, empty.copy())
+    replies: list[list[int]] = [[] for _ in sequences]
+    network.expect(max_new_tokens)
+    while len(replies[0]) < max_new_tokens and not all(
+        set(each) & set(stop_ids) for each in replies
+    ):
+        texts = [ids + reply for ids, reply in zip(sequences, replies, strict=True)]
+        activations = yield from edited_pass(network, texts, [], edits, functions, pasts)
+        last = Rows([[len(ids) - 1 - activations.offset] for ids in texts])
+        tokens = next_tokens(network.output(activations, last), sampling, randoms)
+        for reply, token in zip(replies, tokens, strict=True):
+            reply.append(token)
         network.advance(1)
-    return {"ids": new}
+    return {"replies": [_until_stop(reply, stop_ids) for reply in replies]}
+
+
+def next_tokens(
+    log_probs: torch.Tensor, sampling: Sampling, randoms: list[torch.Generator]
+) -> list[int]:
+    """As in transformers: the temperature, then the top k, then the fewest that hold top p."""
+    if sampling["temperature"] == 0:
+        return log_probs.argmax(-1).tolist()
+    scores = (log_probs - log_probs.amax(-1, keepdim=True)) / sampling["temperature"]
+    if sampling["top_k"] is not None:
+        scores = scores.where(scores >= scores.topk(sampling["top_k"]).values[:, -1:], -torch.inf)
+    probs = scores.softmax(-1)
+    if sampling["top_p"] is not None:
+        ordered, order = probs.sort(descending=True, stable=True)
+        is_needed = ordered.cumsum(-1) - ordered < sampling["top_p"]
+        probs = probs.scatter(-1, order, ordered * is_needed)
+    pairs = zip(probs.cpu(), randoms, strict=True)
+    return [int(torch.multinomial(each, 1, generator=random)) for each, random in pairs]
+
+
+def _move(edit: EditStep, count: int) -> None:
+    edit["positions"] = [position + count for position in edit["positions"]]
+    if edit["onward"] is not None:
+        edit["onward"] += count
+
+
+def _until_stop(reply: list[int], stop_ids: list[int]) -> list[int]:
+    ends = [index + 1 for index, token in enumerate(reply) if token in stop_ids]
+    return reply[: min(ends, default=None)]

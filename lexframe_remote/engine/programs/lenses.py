@@ -2,38 +2,48 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..forward import steered_pass, wanted_pass
+from ..derivatives.choice import is_backward_true
+from ..derivatives.differences import require_derivative
 from ..maps import apply_map
 from ..network import Network
+from ..passes.observing import steered_pass, wanted_pass
+from ..passes.site import Site
 from ..rows import spans, whole_rows
-from ..scheduling import row_bytes
-from ..site import Site
 from ..targets import divergence
 
 if TYPE_CHECKING:
-    from ..types import Answer, Work
+    from typing import TypedDict
+
+    from ..types import Affine, Work
+
+    class Losses(TypedDict):
+        losses: dict[int, float]
+        gradients: dict[int, Affine]
+
 
 # Attention sinks make the first positions unlike the rest, so the Jacobian lens skips them.
 SKIPPED_POSITIONS = 16
 
 
+def require_backward(network: Network, layers: list[int]) -> Work[None]:
+    """Refuse a model whose gradients are not true through these layers and the head."""
+    is_true = yield from is_backward_true(network, "modules", layers)
+    require_derivative(is_true, "a lens is fitted by its backward pass, which is not true here")
+
+
 def mean_jacobians(
-    network: Network, ids: list[int], layers: list[int], on_progress: Any
-) -> Work[Answer]:
+    network: Network, ids: list[int], layers: list[int], on_progress: Callable[[int], None]
+) -> Work[dict[int, torch.Tensor]]:
     """d (sum over t of x_L(t)) / d x_l(s), averaged over the sources s: [d, d] for each layer.
 
     The model's own pass runs on a few copies of the text, and each copy takes one coordinate.
     """
-    kept = (
-        len(ids)
-        * (network.depth - min(layers))
-        * (row_bytes(network) + 12 * network.architecture["mlp_width"])
-    )
-    copies = max(1, min(network.width, 2 * network.limits["stream_bytes"] // kept))
+    copies = network.budget.copies_with_gradients(len(ids), network.depth - min(layers))
     yield steered_pass([ids] * copies)
     sources: list[torch.Tensor] = []
     site = Site(network, layers[0])
@@ -52,23 +62,23 @@ def mean_jacobians(
         gradients = torch.autograd.grad(total, sources, cotangents, retain_graph=True)
         pieces.append([g[:count, SKIPPED_POSITIONS:-1].float().mean(1).cpu() for g in gradients])
         on_progress(at.stop)
-    return {str(layer): torch.cat([piece[i] for piece in pieces]) for i, layer in enumerate(layers)}
+    return {layer: torch.cat([piece[i] for piece in pieces]) for i, layer in enumerate(layers)}
 
 
 def tuned_gradients(
-    network: Network, sequences: list[list[int]], maps: dict[int, dict[str, torch.Tensor]]
-) -> Work[Answer]:
+    network: Network, sequences: list[list[int]], maps: dict[int, Affine]
+) -> Work[Losses]:
     """For each layer, the mean KL from the output to the head on M x + b, and its gradient."""
-    truth = yield wanted_pass(sequences, maps)
+    activations = yield wanted_pass(sequences, maps)
     rows = whole_rows([len(ids) for ids in sequences])
-    losses: dict[int, Any] = dict.fromkeys(maps, 0.0)
+    losses = dict.fromkeys(maps, 0.0)
     gradients = {
         k: {name: torch.zeros_like(t) for name, t in affine.items()} for k, affine in maps.items()
     }
-    for at in spans(rows.count, network.limits["head_rows"]):
-        log_true = truth.output(network, rows, at)
+    for at in spans(rows.count, network.budget.head_rows):
+        log_true = network.output(activations, rows, at)
         for layer, affine in maps.items():
-            x = rows.take(truth.states[layer])[at].float()
+            x = rows.take(activations.states[layer])[at].float()
             moved = apply_map(affine, x)
             with torch.enable_grad():
                 log_probs = network.log_probabilities(network.logits(moved.requires_grad_()))

@@ -1,25 +1,42 @@
 """Substitution, swept: put a source's state or write in one place, and finish the model.
 
-A variant changes one position, so it runs only the rows from there on, over the true prefix.
+A variant changes one position, so it runs only the rows from there on, over the true prefix. Under
+edits, or with a window of layers, it is a whole sequence in the model's own pass.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
-from ..forward import Truth, wanted_pass
-from ..layers.routes import open_layers
+from ..budget import STREAM_OVER_PREFIX
 from ..network import Network
-from ..reruns import rerun
+from ..passes.activations import Activations
+from ..passes.edited import studied_pass
+from ..passes.observing import wanted_pass
+from ..passes.variants import last_states, set_step
 from ..rows import Rows, spans
-from ..scheduling import NATIVE, STREAM_OVER_PREFIX, Transport, rows_at_once, start_groups
-from ..sharing import shared_pass
-from ..targets import Targets, divergence, last_rows
+from ..targets import Targets, divergence
+from ..transport.methods import final_states, native
+from ..transport.reruns import rerun
+from ..writes import at_place, writes_of_heads
 
 if TYPE_CHECKING:
-    from ..types import Answer, Work
+    from ..passes.steps import EditStep, Place, PlacePart
+    from ..targets import OfTargets
+    from ..types import PatchPart, TargetSets, Work
+
+    # From final states [n, d] and their sequences, the change in the target and the KL: [n, 2].
+    Measure = Callable[[torch.Tensor, list[int]], torch.Tensor]
+
+    class Patched(OfTargets):
+        # [layer, variant, N]. The variants are the part, then each head if asked.
+        effects: torch.Tensor
+        kl: torch.Tensor
+        base: torch.Tensor  # [B]
+        source: torch.Tensor
 
 
 def patch(
@@ -29,31 +46,107 @@ def patch(
     positions: list[list[int]],
     source_positions: list[list[int]],
     layers: list[int],
-    part: str,
+    part: PatchPart,
     heads: bool,
-    targets: list[list[list[int]]],
-) -> Work[Answer]:
-    """Effects and KL [layer, variant, N]. The variants are the part, then each head if asked."""
-    states = range(max(layers[0] - 1, 0), network.depth + 1)
-    written = [layer for layer in layers if layer > 0 and (heads or part != "state")]
+    sets: list[TargetSets],
+    windows: list[list[int]],
+    edits: list[EditStep],
+    source_edits: list[EditStep],
+) -> Work[Patched]:
+    """``windows`` has, for each of the ``layers``, those that are patched with it."""
+    patched = sorted({layer for window in windows for layer in window})
+    states = range(max(patched[0] - 1, 0), network.depth + 1)
+    written = [layer for layer in patched if layer > 0 and (heads or part != "state")]
     wanted = wanted_pass(sequences, states, written, written if heads else [])
-    other = yield from shared_pass(network, {**wanted, "sequences": sources})
-    truth = yield from shared_pass(network, wanted)
-    last = last_rows(truth)
-    aims, logits = (
-        Targets(network, truth, targets, last),
-        network.logits(last.take(truth.states[network.depth])),
-    )
-    base = aims.from_logits(logits, aims.each)
+    other = yield from studied_pass(network, {**wanted, "sequences": sources}, source_edits)
+    activations = yield from studied_pass(network, wanted, edits)
+    last = activations.last_rows()
+    targets = Targets(network, activations, sets, last)
+    logits = network.logits(last.take(activations.states[network.depth]))
+    base = targets.from_logits(logits, targets.each)
     log_base = network.log_probabilities(logits)
 
-    here, there = Rows(positions), Rows(source_positions)
-    new = yield from _substitutes(network, truth, other, layers, (here, there), part, heads)
-    measured = torch.zeros(2, *new.shape[:3], device=base.device)
+    def measure(finals: torch.Tensor, owners: list[int]) -> torch.Tensor:
+        logits = network.logits(finals)
+        change = targets.from_logits(logits, targets.each[owners]) - base[owners]
+        return torch.stack(
+            [change, divergence(log_base[owners], network.log_probabilities(logits))], 1
+        )
+
+    passes, places = (activations, other), (Rows(positions), Rows(source_positions))
+    if edits or source_edits or any(len(window) > 1 for window in windows):
+        measured = yield from _by_variants(network, passes, places, windows, part, heads, measure)
+    else:
+        measured = yield from _by_rows(network, passes, places, layers, part, heads, measure)
+    source = targets.from_states(other.last_rows().take(other.states[network.depth]), targets.each)
+    effects, kl = measured.unbind(-1)
+    return {
+        **(yield from targets.judged(activations)),
+        "effects": effects,
+        "kl": kl,
+        "base": base,
+        "source": source,
+    }
+
+
+def _by_variants(
+    network: Network,
+    passes: tuple[Activations, Activations],
+    rows: tuple[Rows, Rows],
+    windows: list[list[int]],
+    part: PatchPart,
+    heads: bool,
+    measure: Measure,
+) -> Work[torch.Tensor]:
+    """[layer, variant, N, 2]. A patch comes after the edits of its place, and so replaces them."""
+    (activations, other), (here, there) = passes, rows
+    places = [(b, t) for b, positions in enumerate(here.positions) for t in positions]
+    parts: list[PlacePart] = ["attention", "mlp"] if part == "layer" else [part]
+    every_head = range(network.architecture["heads"] if heads else 0)
+    measured = torch.zeros(len(windows), 1 + len(every_head), len(places), 2)
+    changes: list[tuple[int, list[EditStep]]] = []
+    cells = []
+    for row, window in enumerate(windows):
+        layers = [layer for layer in window if layer > 0 or part == "state"]
+        variants: list[list[Place]] = [
+            [{"layer": layer, "part": each, "head": None} for layer in layers for each in parts]
+        ]
+        if heads and (layer := window[0]) > 0:
+            own_heads = range(network.shape(layer)["heads"])
+            variants += [[{"layer": layer, "part": "attention", "head": h}] for h in own_heads]
+        for column, patched in enumerate(variants):
+            values = [at_place(network, other, place, there) for place in patched]
+            for n, (sequence, position) in enumerate(places if patched else ()):
+                steps: list[EditStep] = [
+                    set_step(each["layer"], each["part"], [position], value[n], each["head"])
+                    for each, value in zip(patched, values, strict=True)
+                ]
+                changes.append((sequence, steps))
+                cells.append((row, column, n))
+    if changes:
+        found = yield from last_states(network, activations, changes, measure)
+        measured[tuple(torch.tensor(cells).T)] = found.cpu()
+    return measured
+
+
+def _by_rows(
+    network: Network,
+    passes: tuple[Activations, Activations],
+    pairs: tuple[Rows, Rows],
+    layers: list[int],
+    part: PatchPart,
+    heads: bool,
+    measure: Measure,
+) -> Work[torch.Tensor]:
+    """The same."""
+    (activations, other), last = passes, passes[0].last_rows()
+    sequences, sources = activations.sequences, other.sequences
+    new = yield from _substitutes(network, activations, other, layers, pairs, part, heads)
+    measured = torch.zeros(*new.shape[:3], 2, device=new.device)
     places = [
         (b, *pair)
-        for b, each in enumerate(positions)
-        for pair in zip(each, source_positions[b], strict=True)
+        for b, each in enumerate(pairs[0].positions)
+        for pair in zip(each, pairs[1].positions[b], strict=True)
     ]
     # Where the source has the same tokens so far, it has the same states.
     changing = [
@@ -61,8 +154,8 @@ def patch(
     ]
     counts = [len(sequences[b]) - t for b, t, _ in places]
     changing.sort(key=counts.__getitem__)
-    first = int(layers[0] == 0)  # the embedding, which has no writes
-    jobs = [(slice(first), int(part == "state")), (slice(first, None), new.shape[1])]
+    first = layers.count(0)  # the embedding, which has no writes
+    jobs = [(slice(first), 1 if part == "state" else 0), (slice(first, None), new.shape[1])]
     work = [
         (at, group)
         for at, variants in jobs
@@ -76,33 +169,23 @@ def patch(
         chosen, variant = map(list, zip(*group, strict=True))
         onward = [list(range(places[n][1], len(sequences[places[n][0]]))) for n in chosen]
         rows = Rows(onward, [places[n][0] for n in chosen])
-        finals = yield from _finish(network, truth, layers[at], rows, new[at, variant, chosen])
-        finals, owners = finals.flatten(0, 1), aims.each[rows.sources * len(finals)]
-        pieces = []
-        for some in spans(len(finals), network.limits["head_rows"]):
-            logits = network.logits(finals[some])
-            change = aims.from_logits(logits, owners[some]) - base[owners[some]]
-            kl = divergence(log_base[owners[some]], network.log_probabilities(logits))
-            pieces.append(torch.stack([change, kl]))
-        measured[:, at, variant, chosen] = torch.cat(pieces, dim=1).view(2, -1, len(group))
-    effects, kl = measured
-    return {
-        "targets": aims.sets,
-        "top": aims.top,
-        "effects": effects,
-        "kl": kl,
-        "base": base,
-        "source": aims.from_states(last_rows(other).take(other.states[network.depth]), aims.each),
-    }
+        finals = yield from _finish(
+            network, activations, layers[at], rows, new[at, variant, chosen]
+        )
+        finals, owners = finals.flatten(0, 1), rows.sources * len(finals)
+        chunks = spans(len(finals), network.budget.head_rows)
+        pieces = [measure(finals[some], owners[some]) for some in chunks]
+        measured[at, variant, chosen] = torch.cat(pieces).view(-1, len(group), 2)
+    return measured
 
 
 def _substitutes(
     network: Network,
-    truth: Truth,
-    other: Truth,
+    activations: Activations,
+    other: Activations,
     layers: list[int],
     places: tuple[Rows, Rows],
-    part: str,
+    part: PatchPart,
     heads: bool,
 ) -> Work[torch.Tensor]:
     """Each layer's output at the patched positions, [layer, variant, position, d]."""
@@ -110,11 +193,11 @@ def _substitutes(
     every_head = list(range(network.architecture["heads"])) if heads else []
 
     def change(name: str, layer: int) -> torch.Tensor:
-        return there.take(other.writes[name][layer]) - here.take(truth.writes[name][layer])
+        return there.take(other.writes[name][layer]) - here.take(activations.writes[name][layer])
 
     variants = {}
     for number in layers:
-        x = here.take(truth.states[number])
+        x = here.take(activations.states[number])
         if part == "state":
             x = there.take(other.states[number])
         elif number > 0 and part != "attention":
@@ -123,14 +206,14 @@ def _substitutes(
 
     # The rest of its layer sees a changed attention.
     redone = [number for number in layers if number > 0 and (heads or part == "attention")]
-    for layer in (yield from open_layers(network, truth, redone, 1)):
+    for layer in (yield from network.route.layers(activations, redone, 1)):
         number = layer.number
         changes = [change("attention", number)[None]] if part == "attention" else []
         if heads:
-            shares = other.head_writes(network, number, there, every_head)
-            changes.append(shares - truth.head_writes(network, number, here, every_head))
-        write = here.take(truth.writes["attention"][number]) + torch.cat(changes)
-        before = here.take(truth.states[number - 1]).to(write).expand_as(write)
+            shares = writes_of_heads(network, other, number, there, every_head)
+            changes.append(shares - writes_of_heads(network, activations, number, here, every_head))
+        write = here.take(activations.writes["attention"][number]) + torch.cat(changes)
+        before = here.take(activations.states[number - 1]).to(write).expand_as(write)
         variants[number][-len(write) :] = layer.finish_from_write(before, write, here)
     return torch.stack([variants[number].to(network.devices[network.depth]) for number in layers])
 
@@ -140,7 +223,7 @@ def _groups(
 ) -> list[list[tuple[int, int]]]:
     """Of (place, variant), which come with the fewest rows first. Several rows hold a prefix."""
     groups: list[list[tuple[int, int]]] = []
-    room = rows_at_once(network, 1)
+    room = network.budget.stream_rows()
     for variant in variants:
         count = counts[variant[0]]
         each = 1 if count == 1 else max(count, length // STREAM_OVER_PREFIX)
@@ -151,25 +234,27 @@ def _groups(
 
 
 def _finish(
-    network: Network, truth: Truth, starts: list[int], rows: Rows, new: torch.Tensor
+    network: Network, activations: Activations, starts: list[int], rows: Rows, new: torch.Tensor
 ) -> Work[torch.Tensor]:
     """Each variant's last state, [S, variant, d]. A variant is a sequence of ``rows``."""
-    pieces = []
     if rows.most == 1:  # a lone row reads the true prefix as it is, so none needs a copy
         owners = sorted(set(rows.sources))
         order = sorted(range(rows.count), key=rows.sources.__getitem__)
-        ends = Rows([[len(truth.sequences[b]) - 1] * rows.sources.count(b) for b in owners], owners)
-        for at in start_groups(network, truth, starts, ends, [NATIVE]):
-            transport = Transport(network, truth, starts[at], ends, [NATIVE], new[at, order])
-            pieces.append((yield from transport.run())[NATIVE])
-        return torch.cat(pieces)[:, torch.tensor(order).argsort()]
+        ends = Rows(
+            [[len(activations.sequences[b]) - 1] * rows.sources.count(b) for b in owners], owners
+        )
+        finals = yield from final_states(native(network), activations, starts, ends, new[:, order])
+        return finals[:, torch.tensor(order).argsort()]
 
     def begin(start: int) -> torch.Tensor:
-        x = rows.take(truth.states[start])
+        x = rows.take(activations.states[start])
         x[rows.index("slot", x) == 0] = new[starts.index(start)].to(x)
         return x
 
     each = len(rows.positions) * max(rows.most, rows.length // STREAM_OVER_PREFIX)
-    for at in spans(len(starts), rows_at_once(network, 1) // each):
-        pieces.append((yield from rerun(network, truth, starts[at], rows, begin, only_last=True)))
+    pieces = []
+    for at in spans(len(starts), network.budget.stream_rows() // each):
+        pieces.append(
+            (yield from rerun(network, activations, starts[at], rows, begin, only_last=True))
+        )
     return torch.cat(pieces)

@@ -2,50 +2,75 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..carrying import carry
-from ..forward import Truth
+from ..cpu import largest, rows_in_cache
 from ..network import Network
+from ..passes.activations import Activations
+from ..passes.edited import edited_pass, with_sources
+from ..passes.observing import wanted_pass
+from ..passes.sharing import shared_pass
 from ..rows import Rows, spans
-from ..sources import edited_pass, with_sources
-from ..targets import of_members, padded_sets
+from ..transport.methods import carry, method_named
+from ..watched import Watched
 
 if TYPE_CHECKING:
-    from ..types import Answer, EditStep, Work
+    from typing import Literal, TypedDict, TypeVar
 
-NUMBERS_IN_CACHE = 800_000
-BLOCK = 128
+    from ..passes.steps import EditStep
+    from ..types import EditFunction, Work
+
+    Statistic = Literal[
+        "ids", "probs", "kl", "entropy", "log_next", "probability", "rank", "coefficient"
+    ]
+    Statistics = dict[Statistic, torch.Tensor]  # [S, N, ...]
+    OfOutput = Literal["ids", "probs", "log_next", "log_tracked"]
+    Output = dict[OfOutput, torch.Tensor]  # [N, ...]
+    Key = TypeVar("Key")
+
+    class Readings(TypedDict):
+        methods: dict[str, Statistics]
+        output: Output
+        unedited: Output | None
 
 
 def read(
     network: Network,
     sequences: list[list[int]],
     positions: list[list[int]],
-    watched: list[list[list[int]]],
+    following: list[list[int]],
+    tracked: list[list[list[int]]],
     layers: list[int],
     methods: list[str],
     top_k: int,
     edits: list[EditStep],
-    functions: list[Any],
-    is_listed: torch.Tensor | None = None,
-) -> Work[Answer]:
-    """Statistics [S, N, ...] by method, and of the "output".
+    functions: list[EditFunction],
+    is_listed: torch.Tensor | None,
+    judges: bool,
+) -> Work[Readings]:
+    """Read the layers at these positions, by each method.
 
-    ``watched`` has each row's sets. ``is_listed`` [V] says which tokens may be among the top ones.
+    ``following`` has a set of tokens for each row, and ``tracked`` sets for each sequence.
+    ``is_listed`` [V] says which tokens may be among the top ones. With ``judges``, an edited
+    batch also gets the "unedited" output, which tells whether the model gets a prompt right.
     """
     edits = yield from with_sources(network, edits)
-    transported = any(network.orders[method] is not None for method in methods)
-    needed = network.layers_from(layers[0]) if transported else layers
-    truth = yield from edited_pass(network, sequences, needed, edits, functions)
+    carriers = [method_named(network, name) for name in methods]
+    needed = {layer for method in carriers for layer in method.true_layers(layers)}
+    activations = yield from edited_pass(network, sequences, needed, edits, functions)
 
     rows = Rows(positions)
-    summariser = Summariser(network, truth, rows, watched, top_k, is_listed)
-    pieces = yield from carry(network, truth, layers, rows, methods, summariser.summarise)
-    readings = {method: _concatenate(piece, 0) for method, piece in pieces.items()}
-    return {**readings, "output": summariser.output_tokens()}
+    watched = Watched(rows, following, tracked, network.devices[network.depth])
+    summariser = Summariser(network, activations, rows, watched, top_k, is_listed)
+    pieces = yield from carry(carriers, activations, layers, rows, summariser.summarise)
+    by_method = {method: concatenate(piece, 0) for method, piece in pieces.items()}
+    output, unedited = summariser.output_tokens(), None
+    if judges and activations.is_edited:
+        plain = yield from shared_pass(network, wanted_pass(sequences, []))
+        unedited = Summariser(network, plain, rows, watched, 1, None).output_tokens()
+    return {"methods": by_method, "output": output, "unedited": unedited}
 
 
 class Summariser:
@@ -54,77 +79,82 @@ class Summariser:
     def __init__(
         self,
         network: Network,
-        truth: Truth,
+        activations: Activations,
         rows: Rows,
-        watched: list[list[list[int]]],
+        watched: Watched,
         top_k: int,
         is_listed: torch.Tensor | None,
     ) -> None:
-        self.network, self.truth, self.rows, self.top_k = network, truth, rows, top_k
-        self.watched = padded_sets(watched, network.devices[network.depth])
-        self.is_listed = None if is_listed is None else is_listed.to(self.watched.device)
-        self.chunks = spans(rows.count, network.limits["head_rows"])
-        self._output: Any = (None,)
+        self.network, self.activations, self.rows, self.top_k = network, activations, rows, top_k
+        self.watched, device = watched, network.devices[network.depth]
+        self.is_listed = None if is_listed is None else is_listed.to(device)
+        self.chunks = spans(rows.count, network.budget.head_rows)
+        self._output: tuple[slice, torch.Tensor, torch.Tensor] | None = None
         self._buffers: dict[str, torch.Tensor] = {}
-        self._top: dict[int, dict[str, torch.Tensor]] = {}
+        self._top: dict[int, Output] = {}
 
-    def summarise(self, finals: torch.Tensor) -> dict[str, torch.Tensor]:
+    def summarise(self, finals: torch.Tensor) -> Statistics:
         by_rows = []
         for at in self.chunks:
-            together = self.network.limits["head_rows"] // (at.stop - at.start)
+            together = self.network.budget.head_rows // (at.stop - at.start)
             by_starts = [self._chunk(finals[some, at], at) for some in spans(len(finals), together)]
-            by_rows.append(_concatenate(by_starts, 0))
-        return _concatenate(by_rows, 1)
+            by_rows.append(concatenate(by_starts, 0))
+        return concatenate(by_rows, 1)
 
-    def output_tokens(self) -> dict[str, torch.Tensor]:
-        return _concatenate([self._top[at.start] for at in self.chunks], 0)
+    def output_tokens(self) -> Output:
+        for at in self.chunks:
+            if at.start not in self._top:
+                self._true(at)
+        return concatenate([self._top[at.start] for at in self.chunks], 0)
 
     def _true(self, at: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._output[0] != at:
-            log_true = self.truth.output(self.network, self.rows, at)
+        if self._output is None or self._output[0] != at:
+            log_true = self.network.output(self.activations, self.rows, at)
             # A user's function may have masked tokens with -inf, and 0 * inf is NaN.
             self._output = (at, log_true.clamp_min(-1e30), log_true.exp())
             probs, ids = self._output[2].topk(self.top_k)
-            log_next = of_members(log_true, self.watched[at, :1]).logsumexp(-1)[..., 0]
-            self._top[at.start] = {"ids": ids.int(), "probs": probs, "log_next": log_next}
+            log_watched = self.watched.total(self._output[1], at)
+            self._top[at.start] = {
+                "ids": ids.int(),
+                "probs": probs,
+                "log_next": log_watched[:, 0],
+                "log_tracked": log_watched[:, 1:],
+            }
         return self._output[1:]
 
-    def _chunk(self, finals: torch.Tensor, at: slice) -> dict[str, torch.Tensor]:
+    def _chunk(self, finals: torch.Tensor, at: slice) -> Statistics:
         """On a CPU, a few rows at a time, so that the many passes over them stay in its cache."""
-        per_row = (*self._true(at), self.watched[at])
+        log_true, true = self._true(at)
         logits = self.network.logits(finals, self._buffers)
-        most = (
-            NUMBERS_IN_CACHE // logits.shape[-1] if logits.device.type == "cpu" else logits.numel()
-        )
-        by_rows = []
+        most, by_rows = rows_in_cache(logits), []
         for rows in spans(logits.shape[1], most):
             groups = spans(len(logits), most // (rows.stop - rows.start))
-            of_rows = [each[rows] for each in per_row]
+            among_all = slice(at.start + rows.start, at.start + rows.stop)
+            of_rows = (log_true[rows], true[rows], among_all)
             by_rows.append(
-                _concatenate([self._reduce(logits[g, rows], *of_rows) for g in groups], 0)
+                concatenate([self._reduce(logits[g, rows], *of_rows) for g in groups], 0)
             )
-        return _concatenate(by_rows, 1)
+        return concatenate(by_rows, 1)
 
     def _reduce(
         self,
         logits: torch.Tensor,
         log_true: torch.Tensor,
         true: torch.Tensor,
-        watched: torch.Tensor,
-    ) -> dict[str, torch.Tensor]:
-        coefficients = of_members(logits, watched).logsumexp(-1) - logits.mean(-1, keepdim=True)
+        rows: slice,
+    ) -> Statistics:
+        coefficients = self.watched.total(logits, rows) - logits.mean(-1, keepdim=True)
         log_probs = self.network.log_probabilities(logits)
         scratch = logits
 
         listed = (
             log_probs if self.is_listed is None else log_probs.where(self.is_listed, -torch.inf)
         )
-        top, ids = _largest(listed, self.top_k)
-        members = of_members(log_probs, watched)
-        log_watched = members.logsumexp(-1)
+        top, ids = largest(listed, self.top_k)
+        log_watched = self.watched.total(log_probs, rows)
         above = [
             torch.gt(log_probs, column[..., None], out=scratch).sum(-1)
-            for column in members.amax(-1).unbind(-1)
+            for column in self.watched.best(log_probs, rows).unbind(-1)
         ]
         kl = torch.sub(log_true, log_probs, out=scratch).mul_(true).sum(-1)
         entropy = -torch.exp(log_probs, out=scratch).mul_(log_probs).sum(-1)
@@ -140,15 +170,5 @@ class Summariser:
         }
 
 
-def _largest(values: torch.Tensor, k: int) -> Any:
-    """``topk``, but quicker: the k largest lie in the k blocks with the largest maxima."""
-    if values.shape[-1] % BLOCK or values.shape[-1] < 8 * k * BLOCK:
-        return values.topk(k)
-    blocks = values.unflatten(-1, (-1, BLOCK)).amax(-1).topk(k).indices
-    candidates = (blocks[..., None] * BLOCK + torch.arange(BLOCK, device=values.device)).flatten(-2)
-    top, among = values.gather(-1, candidates).topk(k)
-    return top, candidates.gather(-1, among)
-
-
-def _concatenate(pieces: list[dict[str, torch.Tensor]], axis: int) -> dict[str, torch.Tensor]:
+def concatenate(pieces: list[dict[Key, torch.Tensor]], axis: int) -> dict[Key, torch.Tensor]:
     return {name: torch.cat([piece[name] for piece in pieces], axis) for name in pieces[0]}

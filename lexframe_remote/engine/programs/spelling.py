@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..forward import wanted_pass
+import torch
+
 from ..network import Network
+from ..passes.observing import wanted_pass
 from ..rows import Rows
 
 if TYPE_CHECKING:
-    from ..types import Answer, Work
+    from typing import TypedDict
+
+    from ..types import Work
+
+    class Odds(TypedDict):
+        log_odds: torch.Tensor
 
 
-def spelling_odds(network: Network, ids: list[int], pairs: list[list[int]]) -> Work[Answer]:
+def spelling_odds(network: Network, ids: list[int], pairs: list[list[int]]) -> Work[Odds]:
     """For each pair of tokens, the log of how many times likelier the second is."""
-    truth = yield wanted_pass([ids], [])
-    log_probs = truth.output(network, Rows([[len(ids) - 1]]))[0]
+    activations = yield wanted_pass([ids], [])
+    log_probs = network.output(activations, Rows([[len(ids) - 1]]))[0]
     typed, other = map(list, zip(*pairs, strict=True))
     return {"log_odds": log_probs[other] - log_probs[typed]}

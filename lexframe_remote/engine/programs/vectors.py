@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..carrying import carry
-from ..forward import wanted_pass
 from ..network import Network
+from ..passes.edited import edited_pass, with_sources
+from ..passes.observing import wanted_pass
 from ..rows import Rows, spans
-from ..scheduling import row_bytes
-from ..sources import edited_pass, with_sources
 from ..targets import divergence
+from ..transport.methods import final_states, method_named
+from ..writes import Writer
 
 if TYPE_CHECKING:
-    from ..types import Answer, EditStep, Work
+    from typing import TypedDict
+
+    from ..passes.steps import EditStep
+    from ..types import EditFunction, Work
+
+    class States(TypedDict):
+        states: torch.Tensor  # [S, N, d]
+
+    class Changes(TypedDict):
+        """[vector, k], and the KL [vector]."""
+
+        promoted_change: torch.Tensor
+        promoted_ids: torch.Tensor
+        suppressed_change: torch.Tensor
+        suppressed_ids: torch.Tensor
+        kl: torch.Tensor
 
 
 def read_states(
@@ -24,39 +39,68 @@ def read_states(
     positions: list[list[int]],
     layers: list[int],
     edits: list[EditStep],
-    functions: list[Any],
-) -> Work[Answer]:
-    """[S, N, d]"""
+    functions: list[EditFunction],
+) -> Work[States]:
     edits = yield from with_sources(network, edits)
-    truth = yield from edited_pass(network, sequences, layers, edits, functions)
+    activations = yield from edited_pass(network, sequences, layers, edits, functions)
     rows = Rows(positions)
-    return {"states": torch.stack([rows.take(truth.states[layer]).cpu() for layer in layers])}
+    return {"states": torch.stack([rows.take(activations.states[layer]).cpu() for layer in layers])}
+
+
+def _neuron_vectors(network: Network, layer: int, neurons: list[int]) -> torch.Tensor:
+    """[neuron, d]: what each writes at an activation of one, through a norm that may follow."""
+    shape = network.shape(layer)["neurons"]
+    assert shape is not None
+    ones = torch.ones(1, shape["count"], dtype=network.dtype, device=network.devices[layer])
+    norm = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else None
+    writer = Writer(
+        network.layer(layer, shape["projection"]), norm, network.architecture["norm_centres"]
+    )
+    unit_scale = 1.0 - 2.0 * (torch.arange(network.width, device=ones.device) % 2)
+    shares = writer.shares(ones, unit_scale[None].to(ones), shape["count"], neurons)
+    return network.shape(layer)["gain"] * shares[:, 0].float()
 
 
 def read_vectors(
     network: Network,
     ids: list[int],
-    position: int,
     layer: int,
-    vectors: torch.Tensor,
+    vectors: torch.Tensor | list[int],
     scale: float | None,
     method: str,
     top_k: int,
     is_listed: torch.Tensor | None,
-) -> Work[Answer]:
-    """Add each vector at ``scale`` times |x|, or without a scale put it in place of x."""
-    truth = yield wanted_pass([ids], network.layers_from(layer))
-    x = truth.states[layer][0, position].float()
-    vectors = vectors.to(x)
+    before_mlp: bool,
+) -> Work[Changes]:
+    """Add each vector at ``scale`` times |x|, or without a scale put it in place of the state.
+
+    That is the state after the layer or, ``before_mlp``, the one that attention has just written.
+    A list names neurons of that layer.
+    """
+    own_layer = [layer] if before_mlp else []
+    carrier, position = method_named(network, method), len(ids) - 1
+    states = [*carrier.true_layers([layer]), *(k - 1 for k in own_layer)]
+    activations = yield wanted_pass([ids], states, writes=own_layer)
+    x = here = activations.states[layer][0, position].float()
+    if before_mlp:
+        before = activations.states[layer - 1][0, position].to(x.device)
+        kept = network.shape(layer)["keep"] * before.float()
+        here = kept + activations.writes["attention"][layer][0, position].to(x)
+    placed = _neuron_vectors(network, layer, vectors) if isinstance(vectors, list) else vectors
+    placed = placed.to(x)
     if scale is not None:
-        vectors = x + vectors * (scale * x.norm() / vectors.norm(dim=1, keepdim=True))
+        placed = here + placed * (scale * x.norm() / placed.norm(dim=1, keepdim=True))
 
     pieces = []
-    for at in spans(len(vectors), network.limits["stream_bytes"] // row_bytes(network)):
-        moved = torch.cat([x[None], vectors[at]])[None]
+    for at in spans(len(placed), network.budget.rows()):
+        network.expect(network.depth - layer)
+        moved = torch.cat([here[None], placed[at]])[None]
         rows = Rows([[position] * moved.shape[1]])
-        carried = yield from carry(network, truth, [layer], rows, [method], torch.clone, moved)
-        finals = carried[method][0]
+        for block in (yield from network.route.layers(activations, own_layer, 1)):
+            device = network.devices[layer]
+            write = (moved - kept).to(device, network.dtype)
+            moved = block.finish_from_write(before.to(device).expand_as(write), write, rows)
+        finals = yield from final_states(carrier, activations, [layer], rows, moved)
         base = network.logits(finals[0, 0])
         for logits in network.logits_in_chunks(finals[0, 1:]):
             change = logits - base
@@ -65,5 +109,11 @@ def read_vectors(
             unlisted = 0 if is_listed is None else torch.where(is_listed, 0, torch.inf).to(change)
             promoted = (change - unlisted).topk(top_k)
             pieces.append((*promoted, *(change + unlisted).topk(top_k, largest=False), kl))
-    names = ("promoted_change", "promoted_ids", "suppressed_change", "suppressed_ids", "kl")
-    return {name: torch.cat([piece[i] for piece in pieces]) for i, name in enumerate(names)}
+    rises, risen, falls, fallen, kl = map(torch.cat, zip(*pieces, strict=True))
+    return {
+        "promoted_change": rises,
+        "promoted_ids": risen,
+        "suppressed_change": falls,
+        "suppressed_ids": fallen,
+        "kl": kl,
+    }

@@ -1,0 +1,1 @@
+"""Prompts and corpora from the files that users bring."""

@@ -1,0 +1,1 @@
+"""Vectors from files: a sparse autoencoder's features, or a caller's own."""

@@ -1,1 +1,0 @@
-"""The two routes through a layer, each of which serves the recurrence."""

@@ -1,0 +1,105 @@
+"""A reading of one text that runs only what is new since the last."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..kept import Kept
+from ..network import Network
+from ..passes.activations import Activations
+from ..passes.edited import with_sources
+from ..passes.sharing import marks_of
+from ..rows import Rows
+from ..transport.methods import Method, carry, method_named
+from ..watched import Watched
+from .reading import Summariser, concatenate
+
+if TYPE_CHECKING:
+    from ..passes.steps import EditStep
+    from ..types import Work
+    from .reading import Output, Readings
+
+
+def read_on(
+    network: Network,
+    kept: Kept,
+    ids: list[int],
+    positions: list[int],
+    following: list[list[int]],
+    tracked: list[list[int]],
+    layers: list[int],
+    methods: list[str],
+    top_k: int,
+    edits: list[EditStep],
+    is_listed: torch.Tensor | None,
+    judges: bool,
+) -> Work[Readings]:
+    """As ``read``. What is ``kept`` must be of the same model, methods and layers."""
+    kept.turn_to(marks_of(ids, edits))
+    edits = yield from with_sources(network, edits)
+    carriers = [method_named(network, name) for name in methods]
+    needed = {layer for method in carriers for layer in method.true_layers(layers)}
+    activations = yield from kept.edited.run(network, ids, needed, edits)
+    plain = None
+    if judges and edits:
+        plain = yield from kept.unedited.run(network, ids, set(), [])
+    next_sets = dict(zip(positions, following, strict=True))
+    asked = {at: (next_sets[at], tracked, top_k, is_listed is None, judges) for at in positions}
+    if new := sorted(at for at in asked if kept.numbers.get(at, [None])[0] != asked[at]):
+        finals = yield from _finals(kept, carriers, activations, layers, new)
+        rows, device = Rows([new]), network.devices[network.depth]
+        watched = Watched(rows, [next_sets[at] for at in new], [tracked], device)
+        summariser = Summariser(network, activations, rows, watched, top_k, is_listed)
+        found: Readings = {
+            "methods": {name: summariser.summarise(states) for name, states in finals.items()},
+            "output": summariser.output_tokens(),
+            "unedited": None,
+        }
+        if plain is not None:
+            found["unedited"] = Summariser(network, plain, rows, watched, 1, None).output_tokens()
+        kept.numbers |= {at: (asked[at], _one_row(found, row)) for row, at in enumerate(new)}
+    return _joined([kept.numbers[at][1] for at in positions])
+
+
+def _finals(
+    kept: Kept, methods: list[Method], activations: Activations, layers: list[int], asked: list[int]
+) -> Work[dict[str, torch.Tensor]]:
+    """The head's input [S, N, d], by method. Only positions that are not kept are carried."""
+    if new := [at for at in asked if at not in kept.finals]:
+        kept.prefixes.length = min(kept.prefixes.length, new[0])
+        activations.prefixes = kept.prefixes
+        pieces = yield from carry(methods, activations, layers, Rows([new]), lambda x: x)
+        kept.prefixes.length = new[-1] + 1
+        carried = {name: torch.cat(each) for name, each in pieces.items()}
+        for row, at in enumerate(new):
+            kept.finals[at] = {name: states[:, row].clone() for name, states in carried.items()}
+    names = [method.name for method in methods]
+    return {name: torch.stack([kept.finals[at][name] for at in asked], 1) for name in names}
+
+
+def _one_row(found: Readings, row: int) -> Readings:
+    def of_output(output: Output) -> Output:
+        return {name: each[row : row + 1] for name, each in output.items()}
+
+    return {
+        "methods": {
+            method: {name: each[:, row : row + 1] for name, each in statistics.items()}
+            for method, statistics in found["methods"].items()
+        },
+        "output": of_output(found["output"]),
+        "unedited": found["unedited"] and of_output(found["unedited"]),
+    }
+
+
+def _joined(rows: list[Readings]) -> Readings:
+    unedited = [row["unedited"] for row in rows if row["unedited"]]
+    return {
+        "methods": {
+            method: concatenate([row["methods"][method] for row in rows], 1)
+            for method in rows[0]["methods"]
+        },
+        "output": concatenate([row["output"] for row in rows], 0),
+        "unedited": concatenate(unedited, 0) if unedited else None,
+    }

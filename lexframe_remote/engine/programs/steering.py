@@ -1,0 +1,189 @@
+"""Steer the last token's state: to a new top token, or to stated changes of some logits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..network import Network
+from ..passes.edited import studied_pass
+from ..passes.observing import wanted_pass
+from ..steering.goals import Changes, Flip, Judge, margin_of
+from ..steering.search import meet, origin, with_least_harm
+from ..transport.methods import method_named, native
+from .directions import how_derived, token_directions, vectors_of
+
+if TYPE_CHECKING:
+    from typing import NotRequired, TypedDict
+
+    from ..passes.steps import EditStep
+    from ..types import Direction, Solver, Work
+    from .directions import Derived, Gram
+
+    class How(TypedDict):
+        """``steps`` are the lengths, in units of |x|, at which the move found is shown."""
+
+        layer: int
+        method: str
+        direction: Direction
+        solver: Solver | None
+        gram: Gram
+        steps: list[float]
+        top_k: int
+
+    class Steps(TypedDict):
+        """Of the move ``unit``, at each step. The top tokens start with the unmoved ones."""
+
+        unit: torch.Tensor
+        sides: torch.Tensor
+        margins: torch.Tensor
+        ids: torch.Tensor
+        probs: torch.Tensor
+        # A job of format version 2 has none of these.
+        lengths: NotRequired[list[float]]
+        kl: NotRequired[torch.Tensor]
+        old_top: NotRequired[torch.Tensor]
+
+    class Steered(Derived):
+        toward: int
+        top: int
+        steps: Steps | None  # None if the token is the top one already
+        chosen: NotRequired[int]  # the step of the edit, unless that is the first to flip
+        rounds: NotRequired[int]
+        changes: NotRequired[torch.Tensor]
+
+
+# Between two steps, a margin is found by this many rows at a time.
+FINER_STEPS, MOST_REFINEMENTS, CLOSE_MARGIN = 8, 3, 0.003
+
+
+def steer(
+    network: Network,
+    ids: list[int],
+    edits: list[EditStep],
+    members: list[int],
+    margin: float,
+    how: How,
+) -> Work[Steered]:
+    """Toward the likeliest member, or else the runner-up. A ``margin`` above 0 is landed on."""
+    judge = yield from _judge_of(network, ids, edits, how)
+    top, runner_up = judge.log_first.topk(2).indices.tolist()
+    toward = max(members, key=lambda token: float(judge.log_first[token]), default=runner_up)
+    if toward == top:
+        return {"toward": toward, "top": top, "steps": None, "derivatives": []}
+    goal, method = Flip(judge, [toward], [margin]), method_named(network, how["method"])
+    lengths, rounds, direction = list(how["steps"]), 1, how["direction"]
+    if direction == "fisher":
+        found = yield from token_directions(network, [toward], direction, how["gram"])
+        point, directions, rounds = yield from with_least_harm(goal, found, method)
+        move = point.move if point.move.any() else directions[0]
+    else:
+        found = yield from token_directions(network, [toward, top], direction, how["gram"])
+        (vectors,) = yield from vectors_of(
+            found, judge.activations, [judge.layer], method, direction, how["solver"]
+        )
+        move = vectors[0] - vectors[1]
+    unit = _as_long_as_the_state(judge, move)
+    logits = yield from judge.logits(unit.new_tensor(lengths)[:, None] * unit)
+    answer: Steered = {
+        **how_derived(found, how["gram"]),
+        "toward": toward,
+        "top": top,
+        "steps": None,
+        "rounds": rounds,
+    }
+    reached = (goal.values(logits)[:, 0] >= margin).nonzero()[:, 0].tolist()
+    if margin > 0 and reached:
+        answer["chosen"] = index = reached[0]
+        between = (lengths[index - 1] if index else 0.0, lengths[index])
+        lengths[index], logits[index] = yield from _landed(goal, unit, between, logits[index])
+    answer["steps"] = _steps(judge, unit, lengths, logits, [toward], [toward, top], how["top_k"])
+    return answer
+
+
+def change(
+    network: Network,
+    ids: list[int],
+    edits: list[EditStep],
+    tokens: list[int],
+    changes: list[float],
+    within: list[float],
+    how: How,
+) -> Work[Steered]:
+    """Each token's centred logit is to change by so much. The margins are of the first token."""
+    judge = yield from _judge_of(network, ids, edits, how)
+    goal, method = Changes(judge, tokens, changes), method_named(network, how["method"])
+    found = yield from token_directions(network, tokens, how["direction"], how["gram"])
+    point, rounds = origin(goal), 1
+    if how["direction"] == "fisher":
+        point, directions, rounds = yield from with_least_harm(goal, found, method)
+    else:
+        (directions,) = yield from vectors_of(
+            found, judge.activations, [judge.layer], method, how["direction"], how["solver"]
+        )
+    point = yield from meet(goal, point, directions, within)
+    unit, lengths = _as_long_as_the_state(judge, point.move), list(how["steps"])
+    length = min(float(point.move.norm() / judge.x.norm()), lengths[-1])
+    chosen = next(index for index, each in enumerate(lengths) if each >= length)
+    lengths[chosen] = length
+    logits = yield from judge.logits(unit.new_tensor(lengths)[:, None] * unit)
+    return {
+        **how_derived(found, how["gram"]),
+        "toward": tokens[0],
+        "top": int(judge.log_first.argmax()),
+        "steps": _steps(judge, unit, lengths, logits, tokens, tokens, how["top_k"]),
+        "chosen": chosen,
+        "rounds": rounds,
+        "changes": goal.values(logits[chosen]),
+    }
+
+
+def _judge_of(network: Network, ids: list[int], edits: list[EditStep], how: How) -> Work[Judge]:
+    methods = (method_named(network, how["method"]), native(network))
+    needed = {layer for method in methods for layer in method.true_layers([how["layer"]])}
+    activations = yield from studied_pass(network, wanted_pass([ids], needed), edits)
+    return Judge(network, activations, how["layer"])
+
+
+def _as_long_as_the_state(judge: Judge, move: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.normalize(move, dim=0, eps=1e-30) * judge.x.norm()
+
+
+def _landed(
+    goal: Flip, unit: torch.Tensor, between: tuple[float, float], logits: torch.Tensor
+) -> Work[tuple[float, torch.Tensor]]:
+    """The first length between two that has the margin, as the second has, and its logits."""
+    low, high = between
+    for _ in range(MOST_REFINEMENTS):
+        if goal.values(logits) - goal.wanted < CLOSE_MARGIN:
+            break
+        lengths = torch.linspace(low, high, FINER_STEPS + 1, device="cpu").tolist()
+        inner = yield from goal.judge.logits(unit.new_tensor(lengths[1:-1])[:, None] * unit)
+        tried = torch.cat([inner, logits[None]])
+        index = int((goal.values(tried)[:, 0] >= goal.wanted).nonzero()[0, 0])
+        low, high, logits = lengths[index], lengths[index + 1], tried[index]
+    return high, logits
+
+
+def _steps(
+    judge: Judge,
+    unit: torch.Tensor,
+    lengths: list[float],
+    logits: torch.Tensor,
+    steered: list[int],
+    left_out_of_side: list[int],
+    top_k: int,
+) -> Steps:
+    log_after = judge.network.log_probabilities(logits)
+    probs, ids = torch.cat([judge.log_first[None], log_after]).exp().topk(top_k)
+    return {
+        "unit": unit,
+        "lengths": lengths,
+        "sides": judge.kl(logits, left_out_of_side),
+        "margins": margin_of(judge, logits, steered[0]),
+        "ids": ids,
+        "probs": probs,
+        "kl": judge.kl(logits, steered),
+        "old_top": log_after[:, int(ids[0, 0])].exp(),
+    }

@@ -1,0 +1,1 @@
+"""The two ways through a layer: opened into its projections, or run by the model itself."""

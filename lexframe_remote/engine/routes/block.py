@@ -1,0 +1,206 @@
+"""A layer of the opened route, rebuilt from its projections and norms.
+
+    y = attention_norm(x)      a = attention(y)      x_next = finish(x, a)
+
+The parts are callables by role: the model's own modules, or plain copies for derivatives.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..budget import Budget
+from ..calls import call
+from ..cpu import quicker_part
+from ..network import Network
+from ..rows import Rows, spans
+from .attention import attend
+from .norms import plain_norm
+
+if TYPE_CHECKING:
+    from ..types import Function, OpenedSettings, Prefix
+    from .attention import Scoring
+
+GPTJ_ROTARY_BASE = 10_000.0
+# A stream of fewer rows would spend its time on reading the weights.
+FEW_ROWS = 256
+
+
+class Block:
+    def __init__(
+        self,
+        number: int,
+        parts: dict[str, Function],
+        settings: OpenedSettings,
+        rotary: tuple[torch.Tensor, torch.Tensor] | None,
+        budget: Budget,
+    ) -> None:
+        self.number, self.parts, self.settings = number, parts, settings
+        self.rotary, self.budget = rotary, budget
+        self._fused: tuple[torch.Tensor, tuple[torch.Tensor, ...]] | None = None
+
+    def enter(self, streams: list[tuple[torch.Tensor, Rows]]) -> list[torch.Tensor]:
+        return [self.apply("attention_norm", x) for x, _ in streams]
+
+    def apply(self, role: str, x: torch.Tensor) -> torch.Tensor:
+        """Call a part, or pass ``x`` through where the family has none in that role."""
+        return call(self.parts[role], x) if role in self.parts else x
+
+    def queries(self, y: torch.Tensor, rows: Rows) -> torch.Tensor:
+        """[S, N, d] -> [S, N, H, D], normed and rotated."""
+        is_fused = self.settings["fused_projection"]
+        return self._rotate(self._all_three(y)[0] if is_fused else self._by_head("query", y), rows)
+
+    def project(self, y: torch.Tensor, rows: Rows) -> Prefix:
+        """The same for the keys, and the values."""
+        if self.settings["fused_projection"]:
+            _, keys, values = self._all_three(y)
+        else:
+            keys, (values,) = self._by_head("key", y), self._split(self.apply("value", y))
+        return self._rotate(keys, rows), values
+
+    def mix(
+        self, y: torch.Tensor, own: Prefix, prefix: Prefix, rows: Rows, in_place: bool = False
+    ) -> torch.Tensor:
+        mixed = attend(
+            (self.queries(y, rows), *own), prefix, rows, self.scoring(), self.budget.scores
+        )
+        return self.apply("output", mixed)
+
+    def scoring(self) -> Scoring:
+        return {**self.settings["layers"][self.number - 1], "score_cap": self.settings["score_cap"]}
+
+    def alone(self, y: torch.Tensor, shares: torch.Tensor | None = None) -> torch.Tensor:
+        """The output for a row that sees only itself, or gives itself these shares [N, heads]."""
+        values = self.values_by_head(self.apply(self.value_role(), y))
+        if shares is not None:
+            values = values * shares.to(values)[..., None]
+        return self.apply("output", values.flatten(-2))
+
+    def value_role(self) -> str:
+        return "qkv" if self.settings["fused_projection"] else "value"
+
+    def values_by_head(self, projected: torch.Tensor) -> torch.Tensor:
+        """The output of the part in the value's role -> [..., query heads, head width]."""
+        values = self._split(projected)[-1]
+        return values.repeat_interleave(self.settings["heads"] // values.shape[-2], dim=-2)
+
+    def _all_three(self, y: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """A fused projection runs once for the keys and values, and the queries that follow."""
+        if self._fused is None or self._fused[0] is not y:
+            self._fused = (y, self._split(self.apply("qkv", y)))
+        return self._fused[1]
+
+    def _split(self, projected: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """By head: a fused projection's queries, keys and values, or else the values."""
+        width = self.settings["head_width"]
+        if self.settings["fused_projection"] == "by_head":
+            return projected.unflatten(-1, (-1, 3, width)).unbind(-2)
+        if self.settings["fused_projection"] == "by_role":
+            return projected.unflatten(-1, (3, -1, width)).unbind(-3)
+        return (projected.unflatten(-1, (-1, width)),)
+
+    def finish(self, streams: list[tuple[torch.Tensor, torch.Tensor | None]]) -> list[torch.Tensor]:
+        """Small streams join the large one, since alone they would wait on reading the weights."""
+        self._fused = None
+        going = [(x, a.to(x.dtype)) for x, a in streams if a is not None]
+        counts = [x.shape[0] * x.shape[1] for x, _ in going]
+        if len(going) < 2 or sum(counts) - max(counts) > FEW_ROWS:
+            states = [self._finish(x, a) for x, a in going]
+        else:
+            joined = (torch.cat([pair[i].flatten(0, 1) for pair in going])[None] for i in (0, 1))
+            pieces = self._finish(*joined)[0].split(counts)
+            states = [piece.view(x.shape) for piece, (x, _) in zip(pieces, going, strict=True)]
+        return [x if a is None else states.pop(0) for x, a in streams]
+
+    def _finish(self, x: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+        return self.finish_from_write(x, self.apply("attention_post_norm", a))
+
+    def finish_from_write(
+        self, x: torch.Tensor, write: torch.Tensor, rows: Rows | None = None
+    ) -> torch.Tensor:
+        middle = x + write
+        write = self.mlp_write(x if self.settings["parallel"] else middle).view_as(middle)
+        return middle + write if middle.requires_grad else middle.add_(write)
+
+    def mlp_write(self, x: torch.Tensor) -> torch.Tensor:
+        line = x.reshape(1, -1, x.shape[-1])
+        pieces = [self._mlp_piece(line[:, at]) for at in spans(line.shape[1], self.budget.mlp_rows)]
+        return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)).view(x.shape)
+
+    def _mlp_piece(self, x: torch.Tensor) -> torch.Tensor:
+        return self.apply("mlp_post_norm", self.apply("mlp", self.apply("mlp_norm", x)))
+
+    def _by_head(self, role: str, y: torch.Tensor) -> torch.Tensor:
+        shape = (-1, self.settings["head_width"])
+        projected = self.apply(role, y)
+        if self.settings["norms_each_head"]:
+            return self.apply(role + "_norm", projected.unflatten(-1, shape))
+        return self.apply(role + "_norm", projected).unflatten(-1, shape)
+
+    def _rotate(self, x: torch.Tensor, rows: Rows) -> torch.Tensor:
+        if self.rotary is None:
+            return x
+        cos, sin = (table[rows.index("position", table), None] for table in self.rotary)
+        width = cos.shape[-1]
+        turned = x[..., :width]
+        if self.settings["rotary_pairs"]:
+            partner = turned.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        else:
+            partner = turned.roll(width // 2, dims=-1)
+        if x.requires_grad or x.dtype != torch.float32:  # rounded as the model rounds it
+            turned = (turned * cos + partner * sin).to(x.dtype)
+        else:
+            turned = partner.mul_(sin).addcmul_(turned, cos)
+        return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
+
+
+def settings_of(network: Network) -> OpenedSettings:
+    settings = network.architecture["opened"]
+    assert settings is not None
+    return settings
+
+
+def open_block(network: Network, number: int, length: int, bare: bool = False) -> Block:
+    """Ready for positions below ``length``. A ``bare`` one calls the model's modules alone."""
+    settings, device = settings_of(network), network.devices[number]
+    is_sandboxed = network.is_sandboxed()
+    parts: dict[str, Function] = {}
+    for role, path in settings["parts"].items():
+        envoy = network.layer(number, path)
+        if bare:
+            parts[role] = envoy
+        elif role.endswith("norm") and is_sandboxed:  # a copy spares the socket half of its bytes
+            parts[role] = plain_norm(network, settings, envoy, role, device)
+        else:
+            parts[role] = quicker_part(role, envoy, settings["mlp"]) or envoy
+    if (kind := settings["layers"][number - 1]["rotary"]) is None:
+        return Block(number, parts, settings, None, network.budget)
+    tables = network.rotary_tables.get((kind, device))
+    if tables is None or len(tables[0]) < length:
+        tables = _rotary_tables(network, settings, kind, torch.arange(length, device=device))
+        network.rotary_tables[kind, device] = tables
+    return Block(number, parts, settings, tables, network.budget)
+
+
+def _rotary_tables(
+    network: Network, settings: OpenedSettings, kind: str, positions: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Cosines and signed sines, [T, rotated width]."""
+    device = positions.device
+    # GPT-J keeps its own in a buffer, which the sandbox lacks.
+    if width := settings["rotary_pairs"]:
+        angles = positions[:, None] / GPTJ_ROTARY_BASE ** (
+            torch.arange(0, width, 2, device=device) / width
+        )
+        cos = angles.cos().repeat_interleave(2, dim=1)
+        sin = torch.stack([-angles.sin(), angles.sin()], dim=-1).flatten(1)
+        return cos.to(network.dtype), sin.to(network.dtype)
+    sample = torch.zeros(1, 1, 1, dtype=network.dtype, device=device)
+    by_type = (kind,) if settings["rotary_by_layer_type"] else ()
+    cos, sin = network.model.get(str(settings["rotary"]))(sample, positions[None], *by_type)
+    cos, sin = cos[0].to(device), sin[0].to(device, copy=True)
+    sin[:, : sin.shape[1] // 2] *= -1
+    return cos, sin

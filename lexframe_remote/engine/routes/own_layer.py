@@ -1,0 +1,124 @@
+"""A layer of the general route: the model runs it, and we stand in for the mixer's output.
+
+A forward pass over one sequence is only a vehicle. At each layer its state is swapped for all our
+rows in one line, since everything but the mixer treats rows alike. The pass waits at the mixer,
+whose other arguments (mask, rotary tables) are those that the model itself would give it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..calls import first, shaped
+from ..network import Network
+from ..passes.activations import Activations
+from ..passes.observing import steered_pass
+from ..passes.site import Site
+from ..rows import Rows
+from .mixing import Mixer
+
+if TYPE_CHECKING:
+    from ..types import Prefix, Work
+
+
+def own_layers(
+    network: Network, activations: Activations, numbers: list[int], length: int
+) -> Work[Iterator[OwnLayer]]:
+    """One pass serves them all, and skips every other layer."""
+    if not numbers:
+        return iter(())
+    yield steered_pass([max(activations.sequences, key=len)[:length]])
+
+    def within_the_pass() -> Iterator[OwnLayer]:
+        for number in range(1, network.depth + 1):
+            layer = OwnLayer(network, activations, number, length)
+            if number in numbers:
+                yield layer
+            if not layer.has_run:
+                network.skip([number], 1, length)
+
+    return within_the_pass()
+
+
+class OwnLayer:
+    def __init__(
+        self, network: Network, activations: Activations, number: int, length: int
+    ) -> None:
+        self.network, self.activations, self.number, self.length = (
+            network,
+            activations,
+            number,
+            length,
+        )
+        self.shape = network.shape(number)
+        self.has_run = False
+        self.mixer: Mixer | None = None
+
+    def enter(self, streams: list[tuple[torch.Tensor, Rows]]) -> list[torch.Tensor]:
+        self.has_run, states = True, [x for x, _ in streams]
+        others = {}
+        for key in self.shape["token_inputs"]:
+            true = self.activations.token_inputs[self.number][key]
+            taken = [(rows.take(true), len(x)) for x, rows in streams]
+            others[key] = _in_one_line([part.expand(n, *part.shape) for part, n in taken])
+        Site(self.network, self.number - 1).set(_in_one_line(states), others)
+        if self.shape["mixer"] is None:
+            return states
+        self.mixer = Mixer(self.network, self.number, self.length)
+        return _as_streams(self.mixer.y.clone(), states)  # the layer may go on to write in it
+
+    def project(self, y: torch.Tensor, rows: Rows) -> Prefix:
+        return (y,)
+
+    def mix(
+        self, y: torch.Tensor, own: Prefix, prefix: Prefix, rows: Rows, in_place: bool = False
+    ) -> torch.Tensor:
+        if self.mixer is None:
+            return torch.zeros_like(y)
+        if in_place:
+            return self.mixer.of_sequences(prefix[0], rows)
+        is_quicker = self.shape["side_by_side"] and (rows.most > 1 or len(prefix[0]) < len(y))
+        mixed = self.mixer.side_by_side(y, prefix[0], rows) if is_quicker else None
+        return self.mixer.row_by_row(y, prefix[0], rows) if mixed is None else mixed
+
+    def alone(self, y: torch.Tensor, shares: torch.Tensor | None = None) -> torch.Tensor:
+        assert shares is None, "the client sends this route no calibration with heads"
+        if self.mixer is None:
+            return torch.zeros_like(y)
+        return self.mixer.row_by_row(y, torch.zeros_like(y[:1, :1, None]), Rows([[0] * y.shape[1]]))
+
+    def finish(self, streams: list[tuple[torch.Tensor, torch.Tensor | None]]) -> list[torch.Tensor]:
+        self.give([torch.zeros_like(x) if a is None else a for x, a in streams])
+        return self.leave([x for x, _ in streams])
+
+    def finish_from_write(self, x: torch.Tensor, write: torch.Tensor, rows: Rows) -> torch.Tensor:
+        self.enter([(x, rows)])
+        write = write / self.shape["gain"]
+        self.give([write])
+        if self.shape["post_norm"]:
+            self.network.layer(self.number, self.shape["post_norm"]).output = _in_one_line([write])
+        return self.leave([x])[0]
+
+    def give(self, outputs: list[torch.Tensor]) -> None:
+        """In the mixer's stead."""
+        if self.mixer is not None:
+            self.mixer.module.skip(shaped(_in_one_line(outputs), self.shape["mixer_outputs"]))
+
+    def leave(self, like: list[torch.Tensor]) -> list[torch.Tensor]:
+        module = self.network.layer(self.number)
+        states = first(module.output)
+        module.output = self.network.placeholder(self.number, 1, self.length)
+        return _as_streams(states.to(like[0]), like)
+
+
+def _in_one_line(streams: list[torch.Tensor]) -> torch.Tensor:
+    """Each [S, N, ...] -> [1, all their rows, ...]"""
+    return torch.cat([x.flatten(0, 1) for x in streams])[None]
+
+
+def _as_streams(line: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    pieces = line[0].split([x.shape[0] * x.shape[1] for x in like])
+    return [piece.view(x.shape) for piece, x in zip(pieces, like, strict=True)]

@@ -1,0 +1,92 @@
+"""What a move is to bring about, and the complete model that judges it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..network import Network
+from ..passes.activations import Activations
+from ..rows import Rows
+from ..targets import divergence
+from ..transport.methods import final_states, native
+
+if TYPE_CHECKING:
+    from ..types import Work
+
+
+class Judge:
+    """The last token's state ``x`` after a layer, and the model's logits once that is moved."""
+
+    def __init__(self, network: Network, activations: Activations, layer: int) -> None:
+        self.network, self.activations, self.layer = network, activations, layer
+        self.position = len(activations.sequences[0]) - 1
+        self.first = network.logits(activations.states[network.depth][0, -1:])[0]
+        self.log_first = network.log_probabilities(self.first)
+        self.x = activations.states[layer][0, -1].to(self.first)
+
+    def logits(self, moves: torch.Tensor) -> Work[torch.Tensor]:
+        """[n, d] -> [n, V], before any soft cap."""
+        rows, moved = Rows([[self.position] * len(moves)]), (self.x + moves)[None]
+        finals = yield from final_states(
+            native(self.network), self.activations, [self.layer], rows, moved
+        )
+        return self.network.logits(finals[0])
+
+    def within_reach(self, moves: torch.Tensor) -> torch.Tensor:
+        """No move is longer than the state."""
+        return moves / (moves.norm(dim=-1, keepdim=True) / self.x.norm()).clamp_min(1)
+
+    def all_but(self, tokens: list[int]) -> torch.Tensor:
+        others = torch.ones_like(self.first, dtype=torch.bool)
+        others[tokens] = False
+        return others
+
+    def kl(self, logits: torch.Tensor, without: list[int]) -> torch.Tensor:
+        """From the first output, among the other tokens, renormalised."""
+        others = self.all_but(without)
+        after = self.network.capped(logits)[..., others].log_softmax(-1)
+        return divergence(self.log_first[others].log_softmax(-1), after)
+
+
+class Goal:
+    """Some ``values`` of the logits are to reach those ``wanted``, by steering the ``tokens``."""
+
+    def __init__(self, judge: Judge, tokens: list[int], wanted: list[float]) -> None:
+        self.judge, self.tokens = judge, tokens
+        self.wanted = torch.tensor(wanted, device=judge.x.device)
+
+    def values(self, logits: torch.Tensor) -> torch.Tensor:
+        """[..., V] -> [..., k]"""
+        raise NotImplementedError
+
+    def readouts(self, own: torch.Tensor, of_rival: torch.Tensor) -> torch.Tensor:
+        """The values' gradients, from those of the tokens and of the best of the others."""
+        raise NotImplementedError
+
+
+class Flip(Goal):
+    """One token's margin over its best rival."""
+
+    def values(self, logits: torch.Tensor) -> torch.Tensor:
+        return margin_of(self.judge, logits, self.tokens[0])[..., None]
+
+    def readouts(self, own: torch.Tensor, of_rival: torch.Tensor) -> torch.Tensor:
+        return own - of_rival
+
+
+class Changes(Goal):
+    """The change in each token's centred logit."""
+
+    def values(self, logits: torch.Tensor) -> torch.Tensor:
+        change = logits - self.judge.first
+        return change[..., self.tokens] - change.mean(-1, keepdim=True)
+
+    def readouts(self, own: torch.Tensor, of_rival: torch.Tensor) -> torch.Tensor:
+        return own
+
+
+def margin_of(judge: Judge, logits: torch.Tensor, token: int) -> torch.Tensor:
+    capped = judge.network.capped(logits)
+    return capped[..., token] - capped[..., judge.all_but([token])].amax(-1)

@@ -1,0 +1,1 @@
+"""Carrying a state through the layers above it, by each method."""

@@ -1,0 +1,132 @@
+"""The effect on a target of each edge that ends at some receivers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from ..backends.base import Task, task
+from ..engine.programs.paths import paths
+from ..errors import InputError
+from ..models.routes import route_of
+from ..resolving.components import receivers_of
+from ..resolving.edits import needs_for
+from ..results.circuits import Paths
+from ..text.positions import UNPAIRED, unpaired
+from ..text.prompts import PromptLike
+from .operation import Operation
+from .plan import Facts, Outcome, Plan, numbers
+from .studied import FromSource, Studied, needs_of_edits, studied_edits, with_its_source
+from .targets import Pairing, spelling_of_targets, target_of, verdict_of
+
+if TYPE_CHECKING:
+    from ..engine.programs.paths import Edges
+
+
+@dataclass(frozen=True, kw_only=True)
+class PathOptions(FromSource):
+    """Path patching: what each earlier head and MLP sends ``to`` some receivers, from the source.
+
+    A receiver is a head's query, key or value ("9.9.q"), an MLP ("9.mlp") or the "output". It
+    alone gets the sender's write on the source, and all after it responds. With ``through_mlps``
+    the MLPs on the way respond too, and only the other heads are held. The sender's write is
+    replaced at ``positions``. ``edits`` act on the prompt, and not on the source.
+    """
+
+    to: str | Sequence[str] = ()
+    through_mlps: bool = False
+
+
+@dataclass(frozen=True)
+class ToFollow(Studied):
+    pairing: Pairing
+
+
+class PatchPaths(Operation[PathOptions, PromptLike, ToFollow, "Edges", Paths]):
+    kind, title = "paths", "Patching paths"
+    window_numbers: ClassVar = {"local": 4000, "remote": 20_000}  # each sender costs a run
+
+    def check_options(self, options: PathOptions) -> None:
+        self.names, self.receivers = receivers_of(options.to, self.backend)
+        architecture = self.backend.architecture
+        for name, receiver in zip(self.names, self.receivers, strict=False):
+            is_found = architecture["layers"][receiver["layer"] - 1]["head_inputs"]
+            if receiver["input"] and not (is_found or route_of(architecture).is_known):
+                raise InputError(
+                    f"No path can end at {name}: the mixer of that block has no separate "
+                    "projections for queries, keys and values. Choose an MLP or the output."
+                )
+
+    def check(self, given: PromptLike) -> ToFollow:
+        options, backend = self.options, self.backend
+        resolved, pairing = with_its_source(given, options, backend)
+        if UNPAIRED in pairing.positions:
+            raise unpaired(len(resolved.prompt), len(pairing.source.prompt))
+        edits, of_source = (
+            studied_edits(each, backend, self.means) for each in (resolved, pairing.source)
+        )
+        count = backend.depth * (1 + backend.architecture["heads"])
+        return ToFollow(resolved, resolved.targets(), count, edits, of_source, pairing)
+
+    def plan(self, entries: list[ToFollow]) -> Plan[Edges]:
+        facts = {
+            "prompts": list(map(self._facts, entries)),
+            "shape": [self.backend.depth, self.backend.architecture["heads"]],
+            "method": "native",
+        }
+        needs = needs_for(True, self.backend.architecture["heads"] > 0) + needs_of_edits(entries)
+        spelling = spelling_of_targets(entries, at_end=True)
+        return Plan(list(map(self._task, entries)), facts, needs=needs, spelling=spelling)
+
+    @staticmethod
+    def assemble(outcome: Outcome[Edges]) -> list[Paths]:
+        pairs = zip(outcome.facts["prompts"], outcome.answers, strict=True)
+        return [_paths(outcome, *pair) for pair in pairs]
+
+    def _task(self, entry: ToFollow) -> Task[Edges]:
+        return task(
+            paths,
+            ids=entry.resolved.ids,
+            source=entry.pairing.source.ids,
+            positions=entry.resolved.positions,
+            source_positions=entry.pairing.positions,
+            sets=entry.sets(),
+            receivers=self.receivers,
+            through_mlps=bool(self.options.through_mlps),
+            edits=entry.edits.for_sequence(0),
+            source_edits=entry.source_edits.for_sequence(0),
+        ).sized(
+            10 * len(entry.resolved.prompt), work=len(entry.resolved.prompt) * entry.numbers // 2
+        )
+
+    def _facts(self, entry: ToFollow) -> Facts:
+        fields = {
+            "prompt": entry.resolved.prompt,
+            "source_prompt": entry.pairing.source.prompt,
+            "to": self.names,
+            "through_mlps": bool(self.options.through_mlps),
+            "positions": entry.resolved.positions,
+        }
+        return entry.facts() | {"fields": fields}
+
+
+def _paths(outcome: Outcome[Edges], prompt: Facts, answer: Edges) -> Paths:
+    depth, heads = outcome.facts["shape"]
+    effects = np.full((depth, heads + 1), np.nan, np.float32)
+    for (layer, head), effect in zip(answer["senders"], numbers(answer["effects"]), strict=True):
+        effects[layer - 1, -1 if head is None else head] = effect
+    return Paths(
+        info=outcome.info(prompt),
+        target=target_of(outcome.vocabulary, answer["targets"][0], prompt["first_of"]),
+        base=float(answer["base"][0]),
+        source=float(answer["source"][0]),
+        layers=np.arange(1, depth + 1),
+        head_effects=effects[:, :-1],
+        mlp_effects=effects[:, -1],
+        top_id=answer["top"][0],
+        correct=verdict_of(answer, 0),
+        **prompt["fields"],
+    )

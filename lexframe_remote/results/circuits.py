@@ -1,0 +1,226 @@
+"""The results of sweeps, of path patching, and attention weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..errors import InputError
+from ..support.components import component, head_name
+from ..support.records import JsonObject, storable
+from ..text.prompts import Tokenized
+from .base import Info, Label, Measure, Measured, Row, in_logits, with_columns
+from .interventions import ByBlock, OfTarget, Target
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Sweep(OfTarget):
+    """A value is the model's own output at the last position, and ``base`` that without edits.
+
+    It is a contrast's logit difference, or else a token's log-probability. Arrays are [variant].
+    A summary of contrasts also has the ``share``: the mean value over the mean base.
+    """
+
+    info: Info
+    prompt: Tokenized
+    target: Target
+    names: tuple[Label, ...]
+    variants: tuple[tuple[str, ...], ...]  # each one's edits, described
+    design: str  # the same for variants that differ only in positions and sources
+    base: float
+    values: np.ndarray
+    effects: np.ndarray  # the value less the base
+    probability: np.ndarray  # of the target, or of a contrast's first side
+    kl: np.ndarray  # from the unedited output
+    top_id: int | None = None
+
+    layers = np.zeros(0, int)  # it has no such axis
+    TITLE: ClassVar = "a sweep"
+    MEASURES: ClassVar = {
+        "base": Measure((), "Without edits"),
+        "values": Measure(("variant",), "log-probability"),
+        "effects": Measure(("variant",), "effect"),
+        "share": Measure(("variant",), "share of the base", over="base"),
+        "probability": Measure(("variant",), "probability"),
+        "kl": Measure(("variant",), "KL (nats)"),
+    }
+
+    @classmethod
+    def titles(cls, present: Collection[str]) -> dict[str, str]:
+        return super().titles(present) | (
+            {"values": "logit difference"} if "share" in present else {}
+        )
+
+    @property
+    def caption(self) -> str:
+        what = "a logit difference" if len(self.target.ids) == 2 else "a log-probability"
+        return (
+            f"A value is {what}, in the model's own output at the last position. An effect is "
+            "edited minus unedited."
+        )
+
+    def labels(self) -> dict[str, tuple[Label, ...]]:
+        return {"variant": self.names}
+
+    def measures(self) -> dict[str, np.ndarray | float]:
+        measures = {name: getattr(self, name) for name in self.MEASURES if name != "share"}
+        return measures | ({"share": self.values} if len(self.target.ids) == 2 else {})
+
+    def setting(self) -> list[Any]:
+        return [*super().setting(), self.design, len(self.target.ids)]
+
+    def to_json(self) -> JsonObject:
+        return super().to_json() | {"caption": self.caption}
+
+    def rows(self) -> Iterator[Row]:
+        table = np.stack([self.values, self.effects, self.probability, self.kl], axis=1).tolist()
+        for name, edits, numbers in zip(self.names, self.variants, table, strict=True):
+            cells = dict(zip(("value", "effect", "probability", "kl"), numbers, strict=True))
+            yield self._row(
+                {"variant": name, **cells, "base": self.base, "edits": "; ".join(edits)}
+            )
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Paths(ByBlock):
+    """The change at the last position when one sender's edges ``to`` the receivers are patched.
+
+    ``base`` and ``source`` are the target's values for the two prompts, unpatched. A sender that
+    comes before no receiver has NaN.
+    """
+
+    info: Info
+    prompt: Tokenized
+    source_prompt: Tokenized
+    target: Target
+    to: tuple[str, ...]
+    through_mlps: bool
+    positions: np.ndarray  # at which a sender's write is the source's
+    base: float
+    source: float
+    layers: np.ndarray  # 1..L
+    head_effects: np.ndarray  # [block, head]: patched minus base
+    mlp_effects: np.ndarray  # [block]
+    top_id: int | None = None
+    correct: bool | None = None
+
+    TITLE: ClassVar = "path patching"
+    MEASURES: ClassVar = {
+        "base": Measure((), "The target"),
+        "source": Measure((), "In the source"),
+        "mlp_effects": Measure(("layer",), "MLP's effect (logits)"),
+        "head_effects": Measure(("layer", "head"), "effect (logits)"),
+    }
+
+    @property
+    def caption(self) -> str:
+        way = "directly and through the MLPs on the way" if self.through_mlps else "directly"
+        some = "" if len(self.positions) == len(self.prompt) else " at the chosen positions"
+        return (
+            f"Each sender's write{some} comes from the source, and reaches {', '.join(self.to)} "
+            f"alone, {way}. Patched minus unpatched, in logits: positive if the source raises the "
+            f"target. {in_logits(self.info, len(self.target.ids) == 2)}"
+        )
+
+    def rows(self) -> Iterator[Row]:
+        for layer, heads, mlp in zip(
+            self.layers.tolist(), self.head_effects, self.mlp_effects, strict=True
+        ):
+            senders = [
+                ("head", head, head_name(layer, head), each) for head, each in enumerate(heads)
+            ]
+            for part, head, name, effect in [*senders, ("mlp", None, f"{layer - 1}.mlp", mlp)]:
+                place = {
+                    "layer": layer,
+                    "block": layer - 1,
+                    "part": part,
+                    "head": head,
+                    "name": name,
+                }
+                yield self._row(place | {"effect": float(effect), "to": ",".join(self.to)})
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Attention(Measured):
+    """``attention["9.9"]`` is one head's weights, [query, key]. A mixer without any has NaN.
+
+    Tables, pictures and rows are of the heads that are ``shown``, if some are named.
+    """
+
+    info: Info
+    prompt: Tokenized
+    layers: np.ndarray
+    weights: np.ndarray  # [layer, head, query, key]
+    shown: tuple[str, ...] = ()
+
+    TITLE: ClassVar = "attention"
+    IS_BY_BLOCK: ClassVar = True
+    MEASURES: ClassVar = {"weights": Measure(("layer", "head", "query", "key"), "weight")}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return pattern_of(self.weights, self.layers, name)
+
+    @property
+    def blocks(self) -> np.ndarray:
+        return self.layers - 1
+
+    def labels(self) -> dict[str, tuple[Label, ...]]:
+        return {"shown": self.shown} if self.shown else {}
+
+    def position_labels(self) -> list[tuple[Label | None, ...]]:
+        return [ways[::-1] for ways in self._labels(range(len(self.prompt)), ())]
+
+    def axis_tokens(self) -> list[str]:
+        return list(self.prompt.tokens)
+
+    def is_correct(self) -> bool:
+        raise InputError("Attention has no answer to get right. Choose the prompts beforehand.")
+
+    def to_json(self) -> JsonObject:
+        return super().to_json() | {"blocks": self.blocks.tolist()}
+
+    def rows(self) -> Iterator[Row]:
+        links, tokens = np.transpose(np.tril_indices(len(self.prompt))).tolist(), self.prompt.tokens
+        for row, head in np.ndindex(self.weights.shape[:2]):
+            layer = int(self.layers[row])
+            place = {
+                "layer": layer,
+                "block": layer - 1,
+                "head": head,
+                "name": head_name(layer, head),
+            }
+            for query, key in links if not self.shown or place["name"] in self.shown else ():
+                link = {
+                    "query": query,
+                    "query_token": tokens[query],
+                    "key": key,
+                    "key_token": tokens[key],
+                }
+                weight = {"weight": float(self.weights[row, head, query, key])}
+                yield with_columns(place | link | weight | self.about(), self.prompt)
+
+
+def pattern_of(weights: np.ndarray, layers: np.ndarray, name: str) -> np.ndarray:
+    head = component(name, "head")
+    if head.layer not in layers or (head.number or 0) >= weights.shape[1]:
+        raise InputError(
+            f"These weights have no head {head.name}. They are of the blocks "
+            f"{', '.join(map(str, layers - 1))}, and of heads 0 to {weights.shape[1] - 1}."
+        )
+    return np.asarray(weights[layers.tolist().index(head.layer), head.number])
+
+
+def liveliest_heads(weights: np.ndarray, layers: np.ndarray, count: int) -> list[str]:
+    """Those that put most of the last query's weight on one token between the first and itself."""
+    between = weights[:, :, -1, 1:-1] if weights.shape[-1] > 2 else weights[:, :, -1]
+    order = np.argsort(-between.max(-1), axis=None)[:count]
+    return [
+        head_name(int(layers[row]), int(head))
+        for row, head in zip(*np.unravel_index(order, weights.shape[:2]), strict=True)
+    ]

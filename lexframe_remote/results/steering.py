@@ -1,0 +1,108 @@
+"""The result of steering."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..edits import Add
+from ..support.records import JsonObject, storable
+from ..text.prompts import Tokenized
+from .base import Info, Result, Row
+from .interventions import Target
+
+TOLERANCE = 0.02
+
+
+def allowed_misses(asked: np.ndarray) -> np.ndarray:
+    """A share of each change or, for a token that is to stay, of the largest one."""
+    return TOLERANCE * np.where(asked == 0, np.abs(asked).max(), np.abs(asked))
+
+
+def _none() -> np.ndarray:
+    return np.empty(0)
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Steering(Result):
+    """A sweep of steps, in units of |x|, toward ``target``'s first token and from its second.
+
+    ``step`` and ``side`` are those of the flip, and NaN if there is none. ``edit`` makes that
+    move, or else the one that came closest. ``side`` leaves out both tokens. ``kl`` is the edit's
+    KL among all tokens but the one raised, so it counts the old top token's fall too.
+
+    With stated changes, ``changes`` are those achieved, in the order asked. ``side`` and ``kl``
+    then leave out the changed tokens, margins are of the first of them, and ``flipped`` means a
+    new top token.
+    """
+
+    info: Info
+    prompt: Tokenized
+    position: int
+    layer: int
+    target: Target
+    direction: str
+    solver: str | None
+    flipped: bool
+    step: float
+    side: float
+    edit: Add
+    # [step]; a margin is the token's log-probability minus its best rival's
+    steps: np.ndarray
+    sides: np.ndarray
+    margins: np.ndarray
+    # [before and after, k]
+    ids: np.ndarray
+    tokens: np.ndarray
+    probs: np.ndarray
+    kl: float = np.nan
+    old_top_probability: float = np.nan  # after the edit
+    margin: float = np.nan  # after the edit
+    asked_margin: float = 0.0
+    rounds: int = 1
+    # [changed token]
+    changed_ids: np.ndarray = field(default_factory=_none)
+    changed_tokens: np.ndarray = field(default_factory=_none)
+    asked_changes: np.ndarray = field(default_factory=_none)
+    changes: np.ndarray = field(default_factory=_none)
+
+    @property
+    def met(self) -> bool:
+        """Whether it flipped by the margin asked for, or made every change within 2%."""
+        if len(self.changes):
+            misses = np.abs(self.changes - self.asked_changes)
+            return bool((misses <= allowed_misses(self.asked_changes)).all())
+        return self.flipped and not self.margin < np.float32(self.asked_margin)
+
+    @property
+    def verdict(self) -> str:
+        """How far it got, and what to try if that is not far enough."""
+        advice = "Try another layer."
+        if self.direction != "fisher":
+            advice = "The direction fisher reaches further (--direction fisher)."
+        if len(self.changes) and self.met:
+            return f"The changes are met within {TOLERANCE:.0%}, at a step of {self.step:.3f} |x|."
+        if len(self.changes):
+            pairs = zip(self.changes, self.asked_changes, strict=True)
+            reached = ", ".join(f"{got:+.2f} of {asked:+g}" for got, asked in pairs)
+            return f"The changes are not met by a move up to |x|. It got {reached}. {advice}"
+        if not self.flipped:
+            return f"It did not flip at any step up to |x|. The closest step is shown. {advice}"
+        flip = f"Flipped at a step of {self.step:.3f} |x|, with side {self.side:.3f} nats."
+        short = f" Its margin is {self.margin:.2f}, short of {self.asked_margin:g}. {advice}"
+        return flip if self.met else flip + short
+
+    def rows(self) -> Iterator[Row]:
+        """One for each step, or for each stated change."""
+        changed = zip(self.changed_tokens, self.asked_changes, self.changes, strict=True)
+        for token, asked, achieved in changed:
+            yield {"token": token, "asked": float(asked), "change": float(achieved)}
+        by_step = np.stack([self.steps, self.margins, self.sides], 1).tolist()
+        for step, margin, side in () if len(self.changes) else by_step:
+            yield {"step": step, "flipped": margin > 0, "margin": margin, "side": side}
+
+    def to_json(self) -> JsonObject:
+        return super().to_json() | {"met": self.met, "verdict": self.verdict}

@@ -1,0 +1,1 @@
+"""Each result as tables, for a terminal and a notebook alike."""

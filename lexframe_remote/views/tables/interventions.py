@@ -1,0 +1,226 @@
+"""Attribution, patching, steering, generation and vectors as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...results.interventions import Attribution, Generation, Patching, head_name
+from ...results.steering import Steering
+from ...results.vectors import Directions, VectorReading
+from ..registry import Room, tables
+from ..text import (
+    block_label,
+    edit_line,
+    heading,
+    inert,
+    method_title,
+    number,
+    prompt_line,
+    target_title,
+    visible,
+)
+from .readings import LAYER_WIDTH, position_header
+from .sheet import Cell, Sheet, full_scale, pages
+
+HALF_BAR = 8
+VALUE_COLUMN = 8
+STRONGEST_HEADS = 12
+MOST_LISTED = 200
+
+
+@tables.register
+def attribution_sheets(result: Attribution, room: Room) -> Iterator[Sheet]:
+    largest = full_scale(result.effects)
+    half = max(1, min(HALF_BAR, ((room.width - 2 * LAYER_WIDTH) // 3 - 9) // 2))
+    rows = [
+        [*_layer_cells(layer), *(Cell(bar(effect, largest, half)) for effect in effects)]
+        for layer, effects in zip(result.layers, result.effects, strict=True)
+    ]
+    form = "linear form" if result.linear else "difference"
+    how = f"{method_title(result.info.method)}, {form}"
+    notes = [result.caption]
+    if result.source is not None and result.alignment:
+        notes.append(
+            f"Position {result.position} is paired with the source's {result.source_position}, "
+            f"by {result.alignment}."
+        )
+    if result.embedding is not None:
+        how = "direct attribution"
+        notes.append(
+            f"The embedding adds {result.embedding:+z.2f}, and the biases {result.bias:+z.2f}."
+        )
+    if result.added is not None:
+        notes.append(f"The edits of later states add {result.added:+z.2f}.")
+    made = f"{result.base:+.2f} in the prediction made at position {result.position}"
+    what = f"Effect on {target_title(result.target)} ({made})"
+    above = [*_heading(result), f"{what}, {how}"]
+    header = ["layer", "block", "whole layer", "attention", "MLP"]
+    yield Sheet(above, header, rows, notes, left=(2, 3, 4))
+    if result.head_effects is not None:
+        yield _strongest_heads(result.head_effects, {"layer": result.layers})
+    if result.neurons:
+        yield strongest_sheet("The strongest neurons", "neuron", result.effects_by_neuron())
+
+
+@tables.register
+def patching_sheets(result: Patching, room: Room) -> Iterator[Sheet]:
+    target = target_title(result.target)
+    ends = f"{target} is {result.base:+.2f} here, and {result.source:+.2f} in the source"
+    source = f"source: {prompt_line(result.source_prompt.text)}"
+    source += f" (paired by {result.alignment})" if result.alignment else ""
+    yield Sheet([*_heading(result), source, ends, result.caption])
+    measures = {
+        f"Change in the target when the {result.part} is patched": (result.effects, "+z.2f"),
+        "KL from the unpatched output": (result.kl, ".2f"),
+    }
+    for title, (values, form) in measures.items():
+        largest = full_scale(values)
+        for page in pages(len(result.positions), (room.width - 2 * LAYER_WIDTH) // VALUE_COLUMN):
+            header = [
+                position_header(result.prompt.tokens, result.positions[j], VALUE_COLUMN - 1)
+                for j in page
+            ]
+            rows = [
+                [
+                    *_layer_cells(layer),
+                    *(Cell(f"{number(each[j], form):>7}", each[j] / largest) for j in page),
+                ]
+                for layer, each in zip(result.layers, values, strict=True)
+            ]
+            yield Sheet([title], ["layer", "block", *header], rows)
+    if result.head_effects is not None:
+        yield _strongest_heads(
+            result.head_effects, {"layer": result.layers, "position": result.positions}
+        )
+
+
+@tables.register
+def steering_sheets(result: Steering, room: Room) -> Iterator[Sheet]:
+    how = f"{method_title(result.info.method)} {result.direction}"
+    how += f" ({result.solver})" if result.solver else ""
+    what = "Stated changes" if len(result.changes) else target_title(result.target)
+    above = [*_heading(result), f"{what} at layer {result.layer}, by the {how}", result.verdict]
+    rows = [
+        [
+            cell
+            for when in (0, 1)
+            for cell in (
+                Cell(
+                    visible(result.tokens[when, k]),
+                    strong=result.ids[when, k] == result.target.ids[0],
+                ),
+                Cell(f"{result.probs[when, k]:.3f}", result.probs[when, k]),
+            )
+        ]
+        for k in range(result.ids.shape[1])
+    ]
+    if len(result.changes):
+        changes = [
+            [
+                Cell(visible(row["token"])),
+                Cell(f"{row['asked']:+.2f}"),
+                Cell(f"{row['change']:+.2f}"),
+            ]
+            for row in result.rows()
+        ]
+        yield Sheet(above, ["centred logit", "asked", "achieved"], changes, left=(0,))
+        harm = f"The KL among the other tokens is {result.kl:.3f} nats."
+        yield Sheet([], ["before", "", "after", ""], rows, [harm], left=(0, 2))
+        return
+    old_top = visible(result.target.tokens[1])
+    notes = [
+        "Side is the KL among the other tokens, with these two left out"
+        + ("." if result.direction == "fisher" else f": the direction lowers {old_top} on purpose.")
+    ]
+    if not np.isnan(result.kl):
+        fall = f"{result.probs[0, 0]:.2g} to {result.old_top_probability:.2g}"
+        notes.append(
+            f"{old_top} goes from {fall}. With it counted, the KL is {result.kl:.3f} nats."
+        )
+    yield Sheet(above, ["before", "", "after", ""], rows, notes, left=(0, 2))
+
+
+@tables.register
+def generation_sheets(result: Generation, room: Room) -> Iterator[Sheet]:
+    rows = [[Cell(f"with {edit_line(edit)}"), Cell("")] for edit in result.info.edits]
+    rows.append([Cell("continuation"), Cell(prompt_line(result.text, 10_000))])
+    yield Sheet(_heading(result)[:2], ["", ""], rows, left=(0, 1))
+
+
+@tables.register
+def directions_sheets(result: Directions, room: Room) -> Iterator[Sheet]:
+    norms = np.linalg.norm(result.vectors, axis=-1)
+    title = f"Norm of each {result.kind} vector, {method_title(result.info.method)}"
+    yield Sheet(_heading(result))
+    for page in pages(len(result.ids), (room.width - LAYER_WIDTH) // 12):
+        rows = [
+            [Cell(str(layer)), *(Cell(number(each[j], ".3g")) for j in page)]
+            for layer, each in zip(result.layers, norms, strict=True)
+        ]
+        yield Sheet([title], ["layer", *(visible(result.tokens[j]) for j in page)], rows)
+
+
+@tables.register
+def vector_sheets(result: VectorReading, room: Room) -> Iterator[Sheet]:
+    count, where = len(result.kl), " before its MLP" if result.before_mlp else ""
+    place = "their own layers" if result.layer is None else f"layer {result.layer}"
+    rows = [
+        [
+            Cell(inert(result.names[i])),
+            *(
+                Cell(" ".join(map(visible, each.tokens[i])))
+                for each in (result.promoted, result.suppressed)
+            ),
+        ]
+        for i in range(min(count, MOST_LISTED))
+    ]
+    more = (
+        [f"The first {MOST_LISTED} of {count}; files and JSON have all."]
+        if count > MOST_LISTED
+        else []
+    )
+    above = [
+        *_heading(result),
+        f"Vectors at {place}{where}, {method_title(result.info.method)}",
+    ]
+    yield Sheet(above, ["vector", "promoted", "suppressed"], rows, more, left=(1, 2))
+
+
+def strongest_sheet(title: str, column: str, effects: dict[str, float]) -> Sheet:
+    largest, listed = max(map(abs, effects.values()), default=0) or 1, list(effects.items())
+    rows = [
+        [Cell(name), Cell(bar(effect, largest, HALF_BAR))] for name, effect in listed[:MOST_LISTED]
+    ]
+    return Sheet([title], [column, "effect"], rows, left=(0, 1))
+
+
+def _heading(result: Any) -> list[str]:
+    return heading(result.prompt, result.info)
+
+
+def _layer_cells(layer: int) -> list[Cell]:
+    return [Cell(str(layer)), Cell(block_label(layer))]
+
+
+def bar(effect: float, largest: float, half: int) -> str:
+    if np.isnan(effect):
+        return "-"
+    blocks = "█" * round(abs(effect) / largest * half)
+    left, right = (blocks, "") if effect < 0 else ("", blocks)
+    return f"{effect:+z7.2f} {left:>{half}}│{right:<{half}}"
+
+
+def _strongest_heads(effects: np.ndarray, axes: dict[str, np.ndarray]) -> Sheet:
+    defined = min(STRONGEST_HEADS, np.isfinite(effects).sum())
+    order = np.argsort(-np.abs(effects), axis=None)[:defined]
+    rows = []
+    for *place, head in zip(*np.unravel_index(order, effects.shape), strict=True):
+        labels = [each[index] for each, index in zip(axes.values(), place, strict=True)]
+        drawn = bar(effects[(*place, head)], full_scale(effects), HALF_BAR)
+        name = head_name(labels[0], head)
+        rows.append([*(Cell(str(label)) for label in (*labels, name)), Cell(drawn)])
+    title = "The strongest heads, named block.head as in papers"
+    return Sheet([title], [*axes, "head", "effect"], rows, left=(len(axes) + 1,))

@@ -1,0 +1,171 @@
+"""A server in a thread or a process of its own, and its page in headless Chromium."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.ui import Select, WebDriverWait
+
+from lexframe_remote_cli.server.app import make_app
+from lexframe_remote_cli.server.guard import Guard
+from lexframe_remote_cli.server.listening import Server, address_of, listen
+from lexframe_remote_cli.server.session import Session
+from lexframe_remote_cli.server.worker import Worker
+
+FLAGS = [
+    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update", "--window-size=1280,940"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
+]
+PATIENCE = 60
+
+
+@contextlib.contextmanager
+def serving(frame, opening=None, port=0, token="secret"):
+    session, worker, started = Session(frame), Worker(), threading.Event()
+    app = make_app(session, worker, Guard(token, "127.0.0.1"), opening or {})
+    server = Server(app, worker, started.set)
+    with listen("127.0.0.1", port) as listener:
+        root, port = address_of(listener), listener.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            assert started.wait(PATIENCE)
+            headers = {"Authorization": f"Bearer {token}"}
+            with httpx.Client(base_url=root, headers=headers, timeout=PATIENCE) as client:
+                address = f"{root}/?token={token}"
+                yield SimpleNamespace(address=address, port=port, client=client, session=session)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextlib.contextmanager
+def command_serving(*arguments):
+    """Yields the process, and the first line that it prints."""
+    line = [sys.executable, "-m", "lexframe_remote_cli", "serve", "--port", "0", "--no-open"]
+    # Tests that run in the background ignore Ctrl-C, and a child would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    own = subprocess.Popen([*line, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, before)
+    with own:
+        try:
+            yield own, own.stdout.readline().strip()
+        finally:
+            own.terminate()
+
+
+@contextlib.contextmanager
+def browsing(folder):
+    if not shutil.which("chromedriver"):
+        missing = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
+        missing("install chromium-driver")
+    options = webdriver.ChromeOptions()
+    unboxed = ["--no-sandbox"] if os.geteuid() == 0 else []
+    for flag in [*FLAGS, f"--user-data-dir={folder / 'profile'}", *unboxed]:
+        options.add_argument(flag)
+    several = {"profile.default_content_setting_values.automatic_downloads": 1}
+    options.add_experimental_option("prefs", {"download.default_directory": str(folder), **several})
+    options.set_capability("goog:loggingPrefs", {"performance": "ALL", "browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield Page(driver, folder)
+
+
+class Page:
+    """What a person does. Each step waits until the page has all its answers."""
+
+    def __init__(self, driver, folder):
+        self.driver, self.folder = driver, folder
+
+    def open(self, address):
+        self.driver.get("about:blank")
+        self.driver.get_log("performance"), self.driver.get_log("browser")
+        self.driver.get(address)
+        self.settle()
+
+    def until(self, holds):
+        return WebDriverWait(self.driver, PATIENCE, 0.02).until(lambda _: holds())
+
+    def settle(self):
+        self.until(
+            lambda: self.driver.execute_script("return document.body.dataset.busy != 'true'")
+        )
+
+    def find(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return self.driver.execute_script(script, selector)
+
+    def numbers(self, selector):
+        return list(map(float, self.texts(selector)))
+
+    def cell(self, layer, column, grid="grid"):
+        found = self.find(f"#{grid} [data-row='{layer}'][data-column='{column}']")
+        self.driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", found)
+        return found
+
+    def cells(self, grid="grid"):
+        """By layer, from the lowest, and by column."""
+        script = """return [...document.querySelectorAll(arguments[0])].reverse()
+            .map(row => [...row.querySelectorAll("td")].map(cell => cell.lastChild.textContent))"""
+        return self.driver.execute_script(script, f"#{grid} tbody tr")
+
+    def click(self, what):
+        (self.find(what) if isinstance(what, str) else what).click()
+        self.settle()
+
+    def press(self, label):
+        self.click(f"button[aria-label={json.dumps(label, ensure_ascii=False)}]")
+
+    def type(self, selector, text):
+        self.find(selector).clear()
+        self.find(selector).send_keys(text, Keys.ENTER)
+        self.settle()
+
+    def keys(self, *keys):
+        ActionChains(self.driver).send_keys(*keys).perform()
+        self.settle()
+
+    def drag(self, source, onto):
+        ActionChains(self.driver).drag_and_drop(source, onto).perform()
+        self.settle()
+
+    def pick(self, selector, text):
+        Select(self.find(selector)).select_by_visible_text(text)
+        self.settle()
+
+    def downloaded(self, name):
+        path = self.folder / name
+        self.until(lambda: path.exists() and path.stat().st_size)
+        return path
+
+    def script(self):
+        self.click("#copy")
+        self.until(self.find("#script").is_displayed)
+        text = self.find("#script").get_property("value")
+        self.click("#script-dialog button")
+        return text
+
+    def requested(self):
+        events = [
+            json.loads(each["message"])["message"] for each in self.driver.get_log("performance")
+        ]
+        sent = (each for each in events if each["method"] == "Network.requestWillBeSent")
+        urls = {each["params"]["request"]["url"] for each in sent}
+        return {url for url in urls if not url.startswith(("data:", "chrome", "blob:"))}
+
+    def crashes(self):
+        """What the browser's console holds, apart from refused requests."""
+        return [each for each in self.driver.get_log("browser") if each["source"] != "network"]

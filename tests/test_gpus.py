@@ -1,0 +1,230 @@
+"""Every operation on pretend GPUs, against the same on the CPU; and what only a GPU would show."""
+
+import functools
+import json
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from any_model import tiny_any
+from conftest import calibrated
+from numpy.testing import assert_allclose
+from pretend_gpus import PretendGpus, place
+from pretend_sandbox import sandboxed
+from tiny_models import WIDTH, random_ids, random_sequences, tiny_model, tiny_tokenizer
+
+import lexframe_remote as lfr
+from lexframe_remote.engine import maps
+from lexframe_remote.models import loading
+
+IDS, SOURCE = random_ids(9), random_ids(9, seed=1)
+ALIKE = [random_ids(40, seed=2) + random_ids(2 + seed, seed) for seed in range(3)]
+CONTRAST = lfr.Contrast(lfr.AnyOf([5, 6]), 7)
+EDITS = [
+    lfr.Ablate(2, "attention", head=1),
+    lfr.Ablate(1, "mlp", mean=[SOURCE, IDS], propagate=True),
+    lfr.Ablate(4, "attention", sources=[0, 1], position="all"),
+    lfr.Patch(3, SOURCE, part="layer"),
+    lfr.Add(1, np.ones(WIDTH)),
+    lfr.Remove(2, np.eye(WIDTH)[:2]),
+    lfr.Swap(3, *np.eye(WIDTH)[4:6]),
+]
+INNER_EDITS = [
+    lfr.Keep(["0.1", "2.2"], mean=[SOURCE, IDS]),
+    lfr.Mask([2, 4], [1, 7], head=2),
+    lfr.Noise(1, 0.2),
+    lfr.Patch(3, SOURCE, part="mlp", neuron=[1, 2]),
+]
+METHODS = "logit,order0,order1,order2,native,quick,carrier,broadcast"
+OPERATIONS = {
+    "compare": lambda f: [
+        each.tracked_coefficient
+        for each in f.compare(IDS, methods=METHODS, positions="all", track=[CONTRAST]).values()
+    ],
+    "edits": lambda f: f.read(IDS, edits=EDITS, track=[5], words_only=True).kl,
+    "batches": lambda f: [each.kl for each in f.read_many([*ALIKE, IDS], edits=EDITS[:1])],
+    "score": lambda f: f.score(IDS, lfr.Contrast([5, 6], [7])).log_probability,
+    "states": lambda f: f.states([IDS, SOURCE[:4]], edits=EDITS[:2]),
+    "attribute": lambda f: [
+        f.attribute(IDS, target=CONTRAST, heads=True, source=SOURCE, **how).head_effects
+        for how in ({}, {"method": "direct"}, {"linear": True})
+    ],
+    "patch": lambda f: [
+        f.patch(IDS, source=SOURCE, part=part, heads=True).head_effects
+        for part in ("state", "attention", "layer")
+    ],
+    "sweep": lambda f: f.sweep(IDS, dict(enumerate(EDITS + INNER_EDITS)), target=CONTRAST).values,
+    "paths": lambda f: [
+        f.paths(IDS, source=SOURCE, to=to, through_mlps=through, edits=INNER_EDITS).head_effects
+        for to in ("2.2.k,3.mlp", "output")
+        for through in (False, True)
+    ],
+    "attention": lambda f: f.attention(IDS, edits=INNER_EDITS).weights,
+    "neurons": lambda f: [
+        *(f.attribute(IDS, method=each, neurons=5).neuron_effects for each in ("direct", "order1")),
+        f.read_vectors([f"{block % 4}.mlp.3" for block in range(5)]).kl,
+    ],
+    "an edited model": lambda f: [
+        f.attribute(IDS, order="inf", heads=True, edits=INNER_EDITS + EDITS[:1]).head_effects,
+        f.attribute(IDS, method="direct", heads=True, edits=EDITS[3:]).head_effects,
+        f.patch(
+            IDS, source=SOURCE, layers="1:", positions="5:", window=2, edits=INNER_EDITS
+        ).effects,
+    ],
+    "samples": lambda f: [
+        each.ids
+        for each in f.generate_many(
+            [IDS, IDS[:4]], max_new_tokens=2, temperature=1, top_p=0.9, seed=0
+        )
+    ],
+    "ledger": lambda f: f.ledger(IDS, heads=True).head_sources,
+    "readout": lambda f: [f.readout(IDS, [5], method=each).vectors for each in ("order1", "logit")],
+    "basis": lambda f: f.basis(IDS, [5], layers=[3]).vectors / 100,
+    "steer": lambda f: f.steer(IDS, layer=2, direction="readout").margins,
+    "fisher": lambda f: f.steer(IDS, layer=2, direction="fisher", toward=5).margins,
+    "changes": lambda f: f.steer(IDS, layer=2, direction="fisher", changes={5: 0.2}).changes,
+    "vectors": lambda f: [
+        f.read_vectors(lfr.Vectors(np.eye(WIDTH)[:2], 2, part, ("a", "b")), words_only=True).kl
+        for part in ("state", "attention")
+    ],
+    "generate": lambda f: [
+        f.generate(IDS, edits=edits, max_new_tokens=3, temperature=1, seed=0).ids
+        for edits in (EDITS, EDITS[3:])
+    ],
+    "calibrate": lambda f: (
+        f.with_calibration().calibrate(random_sequences(), rank=4, cache=False).maps[3]["a_mean"]
+    ),
+    "lenses": lambda f: [
+        f.with_calibration().fit_lens(kind, random_sequences(2), **options).maps[2]["matrix"]
+        for kind, options in (("jacobian", {}), ("tuned", {"steps": 1}))
+    ],
+}
+
+
+@functools.cache
+def on_gpus(route, layout):
+    model = place(tiny_model("olmo3"), layout)
+    with PretendGpus():
+        calibration = calibrated("olmo3", route)[0].calibration
+        return lfr.LexFrame(
+            model, tokenizer=tiny_tokenizer(), route=route, calibration=calibration, progress=False
+        )
+
+
+@functools.cache
+def on_the_cpu(name, route):
+    return OPERATIONS[name](calibrated("olmo3", route)[0])
+
+
+@pytest.mark.parametrize("layout", ["cuda", "spread", "mps"])
+@pytest.mark.parametrize("route", ["auto", "general"])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_operation_gives_the_cpus_numbers(name, route, layout, tmp_path, monkeypatch):
+    expected, frame = on_the_cpu(name, route), on_gpus(route, layout)
+    monkeypatch.setenv("LEXFRAME_HOME", str(tmp_path))  # away from the lenses that the CPU fitted
+    with PretendGpus():
+        assert frame.model.device.type == ("mps" if layout == "mps" else "cuda")
+        found = OPERATIONS[name](frame)
+    assert_allclose(found, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("gradients", ["cuts", "refuses", "carries"])
+@pytest.mark.parametrize("route", ["auto", "general"])
+def test_a_sandboxs_derivatives_over_several_gpus(route, gradients):
+    frame = on_gpus.__wrapped__(route, "spread")
+    for name in ("readout", "ledger"):
+        with PretendGpus(), sandboxed(gradients):
+            found = OPERATIONS[name](frame)
+        assert_allclose(found, on_the_cpu(name, route), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "layout, name, planted, fault",
+    [
+        ("cuda", "compare", (maps, "place", lambda *_: None), "same device"),
+        ("mps", "basis", (torch.Tensor, "cpu", lambda tensor: tensor.double()), "float64|numpy"),
+    ],
+)
+def test_a_planted_fault_is_caught(layout, name, planted, fault, monkeypatch):
+    frame = on_gpus.__wrapped__("auto", layout)
+    monkeypatch.setattr(*planted)
+    with PretendGpus(), pytest.raises((RuntimeError, TypeError), match=fault):
+        OPERATIONS[name](frame)
+
+
+def test_a_layer_without_a_mixer_writes_its_zero_on_its_own_gpu():
+    def patched(model, mode):
+        model.set_experts_implementation("eager")  # the others ask the GPU what it is
+        with mode:
+            frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer())
+            return frame.patch(IDS, source=SOURCE, part="layer", positions=-1).effects
+
+    spread = patched(place(tiny_any("nemotron_h"), "spread"), PretendGpus())
+    assert_allclose(spread, patched(tiny_any("nemotron_h"), nullcontext()), atol=1e-4)
+
+
+def test_flash_attention_gets_no_mask_of_four_axes():
+    usual = transformers.AttentionInterface()["sdpa"]
+
+    def flash(module, query, key, value, mask, **options):
+        seen.append(0 if mask is None else mask.dim())
+        return usual(module, query, key, value, None, **options)
+
+    seen, model = [], tiny_model("llama")
+    transformers.AttentionInterface.register("pretend_kernel", flash)
+    model.set_attn_implementation("pretend_kernel")
+    frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer(), route="general", progress=False)
+    assert frame.read(IDS, order="inf", positions="all").kl.max() < 1e-4
+    assert max(seen) < 4, "on CUDA, such a mask ruins the process"
+
+
+def test_products_are_exact_inside_a_call_whatever_the_caller_chose(monkeypatch):
+    model, seen = tiny_model("llama"), set()
+    model.lm_head.register_forward_hook(lambda *_: seen.add(torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("high")
+    try:
+        lfr.LexFrame(model, tokenizer=tiny_tokenizer(), route="general").attribute(
+            IDS, method="direct"
+        )
+        assert seen == {"highest"} and torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    "quantisation, size",
+    [
+        ({"quant_method": "mxfp4"}, 13.8e9),
+        ({"quant_method": "awq", "bits": 4}, None),
+        (None, 41.8e9),
+    ],
+)
+def test_a_model_is_sized_from_its_checkpoint(quantisation, size, tmp_path, monkeypatch):
+    """The configuration of gpt-oss-20b, which names no dtype."""
+    config = transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32).to_dict()
+    config |= {"quantization_config": quantisation} if quantisation else {}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tiny_tokenizer().save_pretrained(tmp_path)
+    if size:
+        index = {"metadata": {"total_size": size}, "weight_map": {"a": "absent.safetensors"}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr(loading, "choose_device", lambda _: "cuda")
+    monkeypatch.setattr(loading, "memory_of", lambda _: (size or 13.1e9) + 3e9)
+    assert lfr.LexFrame(tmp_path).depth == 24
+    monkeypatch.setattr(loading, "memory_of", lambda _: size or 13.1e9)
+    with pytest.raises(lfr.LexFrameError, match="of memory in bfloat16"):
+        lfr.LexFrame(tmp_path)
+
+
+def test_free_memory_is_by_torchs_own_figures(monkeypatch):
+    for name, value in {
+        "mem_get_info": (10, 80),
+        "memory_reserved": 60,
+        "memory_allocated": 15,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 21)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 4)
+    assert (loading.memory_of("cuda"), loading.memory_of("mps")) == (55, 17)
