@@ -15,6 +15,7 @@ from .errors import LexFrameWarning, Stopped
 
 # Each thread has its own: the contexts that it has entered, the innermost last.
 _ENTERED: ContextVar[tuple[Context, ...]] = ContextVar("contexts", default=())
+SECONDS_BETWEEN_CHECKS = 0.05
 
 
 class Notice(NamedTuple):
@@ -49,9 +50,11 @@ class Context:
         self.progress: Progress | None = None
         self.is_in_layers = False  # whether the engine is at work, and so will soon see a stop
         self._stop = threading.Event()
+        self._around: tuple[Context, ...] = ()  # whose stops count too
 
     def __enter__(self) -> Self:
-        _ENTERED.set((*_ENTERED.get(), self))
+        self._around = _ENTERED.get()
+        _ENTERED.set((*self._around, self))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -62,7 +65,7 @@ class Context:
         self._stop.set()
 
     def check(self) -> None:
-        if self._stop.is_set():
+        if any(each._stop.is_set() for each in (self, *self._around)):
             raise Stopped("The call was stopped. To run it again, use a new Context.")
 
     def tell(self, notice: Notice) -> bool:
@@ -93,6 +96,12 @@ def current() -> Context:
     """This thread's. Outside any, one that nobody hears or stops."""
     entered = _ENTERED.get()
     return entered[-1] if entered else Context()
+
+
+def wait_for(acquire: Callable[[float], object]) -> None:
+    """Take a lock, by a function that is given the seconds to try for, unless stopped first."""
+    while not acquire(SECONDS_BETWEEN_CHECKS):
+        current().check()
 
 
 def warn(message: str) -> None:

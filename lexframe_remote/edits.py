@@ -5,8 +5,9 @@ Every edit takes one layer or several, and a position may be a name such as ``At
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -20,6 +21,8 @@ from .support.selection import (
     WRITE_PARTS,
     Indices,
     finite_number,
+    list_iterators,
+    listed,
     one_of,
     plain,
     whole_number,
@@ -29,6 +32,8 @@ from .text.prompts import Array, PromptLike
 from .text.targets import Tracked
 
 VectorsLike: TypeAlias = Array | Sequence[float] | Sequence["VectorsLike"]
+# Its draws must fit float32.
+LARGEST_DEVIATION = 1e37
 BY_PROMPT = (
     r"(, source=).*(?=, part=)",
     r"(, sources=).*(?=, position=)",
@@ -46,6 +51,9 @@ class Contrast:
 
     token: Tracked | Sequence[Tracked]
     against: Tracked | Sequence[Tracked]
+
+    def __post_init__(self) -> None:
+        list_iterators(self, "token", "against")
 
 
 TargetLike: TypeAlias = Tracked | Contrast
@@ -81,6 +89,7 @@ class Ablate:
     neuron: int | Sequence[int] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        list_iterators(self, "layer", "position", "head", "sources", "neuron")
         _spell_out(self, "layer")
         one_of(self.part, WRITE_PARTS, "part")
         if self.propagate is None:
@@ -115,6 +124,7 @@ class Patch:
     neuron: int | Sequence[int] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        list_iterators(self, "layer", "position", "source_position", "head", "neuron")
         _spell_out(self, "state")
         one_of(self.part, PATCH_PARTS, "part")
         _require_their_parts(self)
@@ -138,7 +148,11 @@ class Keep:
     def __post_init__(self) -> None:
         names = [component(name, "head").name for name in listed_names(self.heads)]
         if isinstance(self.heads, Mapping):
-            object.__setattr__(self, "heads", dict(zip(names, self.heads.values(), strict=True)))
+            places = [
+                listed(at, "positions") if isinstance(at, Iterator) else at
+                for at in self.heads.values()
+            ]
+            object.__setattr__(self, "heads", dict(zip(names, places, strict=True)))
         else:
             object.__setattr__(self, "heads", tuple(names))
         if self.mean is not None and self.source is not None:
@@ -167,6 +181,7 @@ class Mask:
     head: int | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
+        list_iterators(self, "layer", "sources", "position", "head")
         if _is_a_name(self.layer) and self.head is None:
             named = component(self.layer, "head", "attention")
             vars(self).update(layer=named.layer, head=named.number)
@@ -187,25 +202,35 @@ class Noise:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        std = finite_number(self.std, "The standard deviation", 0)
+        list_iterators(self, "layer", "position")
+        std = finite_number(self.std, "The standard deviation", 0, LARGEST_DEVIATION)
         vars(self).update(std=std, seed=whole_number(self.seed, "seed", 0))
 
 
 class VectorEdit:
-    """Its fields between the layer and the position are arrays, and are shown by their norms."""
+    """Its fields between the layer and the position are arrays.
+
+    Each is shown by its norm and a short hash, which tells a vector from its opposite.
+    """
 
     layer: Indices
     position: Positions
+    label: str | None = None
 
     def __post_init__(self) -> None:
+        list_iterators(self, "layer", "position")
         for name in self._arrays():
             object.__setattr__(self, name, as_vectors(getattr(self, name)))
 
     def __repr__(self) -> str:
-        norms = ", ".join(
-            f"{name}=<norm {np.linalg.norm(getattr(self, name)):.6g}>" for name in self._arrays()
-        )
-        return f"{type(self).__name__}(layer={self.layer}, {norms}, position={self.position!r})"
+        arrays = ", ".join(f"{name}=<{self._about(name)}>" for name in self._arrays())
+        return f"{type(self).__name__}(layer={self.layer}, {arrays}, position={self.position!r})"
+
+    def _about(self, name: str) -> str:
+        array = getattr(self, name)
+        digest = hashlib.sha256(array.tobytes()).hexdigest()[:6]
+        size = f"norm {np.linalg.norm(array):.6g}, hash {digest}"
+        return f"{self.label}; {size}" if self.label else size
 
     def _arrays(self) -> list[str]:
         return [name for name in vars(self) if name not in ("layer", "position")]
@@ -217,6 +242,7 @@ class Add(VectorEdit):
     """Add a vector to the state after a layer: [d], or one for each layer.
 
     ``by_position`` is in its place one for each position: [position, d] or [layer, position, d].
+    Tables and files show its ``label``.
     """
 
     layer: Indices
@@ -224,6 +250,7 @@ class Add(VectorEdit):
     _: KW_ONLY
     position: Positions = -1
     by_position: Any = None
+    label: str | None = None
 
     def __post_init__(self) -> None:
         if (self.vector is None) == (self.by_position is None):
@@ -272,7 +299,10 @@ def as_vectors(vectors: Any) -> np.ndarray:
 
     try:
         items = list(map(from_tensor, vectors)) if isinstance(vectors, list | tuple) else vectors
-        array = np.array(from_tensor(items), dtype=np.float32)
+        with np.errstate(over="ignore"):
+            array = np.array(from_tensor(items), dtype=np.float32)
+    except OverflowError:
+        array = np.array(np.inf)
     except (TypeError, ValueError):
         raise InputError("A vector must hold numbers. Give an array or a tensor.") from None
     if not np.isfinite(array).all():
@@ -282,7 +312,9 @@ def as_vectors(vectors: Any) -> np.ndarray:
 
 
 def listed_edits(edits: Any) -> list[Edit]:
-    edits = list(edits) if isinstance(edits, Iterable) else [] if edits is None else [edits]
+    edits = (
+        listed(edits, "edits") if isinstance(edits, Iterable) else [] if edits is None else [edits]
+    )
     for edit in edits:
         if isinstance(edit, type) or not (isinstance(edit, Declared) or callable(edit)):
             raise InputError(

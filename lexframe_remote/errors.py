@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import re
 from types import ModuleType
+
+WITHIN_A_CALL = (
+    "A frame was called from within another call, as from on_progress or an edit function. Call it "
+    "once that has returned, or from another thread."
+)
+MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.I)
 
 
 class LexFrameError(Exception):
@@ -51,6 +58,12 @@ class LexFrameWarning(UserWarning):
 def first_line(error: BaseException) -> str:
     lines = str(getattr(error, "strerror", None) or error).strip().splitlines()
     return lines[0][:200].rstrip(".") if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA has a class for it, but MPS and the CPU raise a plain RuntimeError."""
+    is_of_torch = isinstance(error, RuntimeError | MemoryError)
+    return is_of_torch and bool(MEMORY_SIGNS.search(f"{type(error).__name__}: {error}"))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -15,7 +13,7 @@ import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
 
 from .input_options import InputOptions
-from .interrupts import uninterrupted
+from .journal import Journal, spelt_out
 from .options import ChatOptions, ModelOptions
 from .output import Group, Output
 
@@ -23,8 +21,6 @@ if TYPE_CHECKING:
     from lexframe_remote.edits import Edit
     from lexframe_remote.results.base import Result
     from lexframe_remote.results.summarising import Summariser
-
-SECONDS_BETWEEN_SAVES = 2.0
 
 
 @dataclass
@@ -64,8 +60,9 @@ class Experiment:
         prompts: list[Any],
         groups_from: Callable[[lfr.LexFrame, int], Iterator[Group]],
         top_k: int = 1,
+        groups_each: int = 1,
     ) -> None:
-        """``groups_from(frame, start)`` gives each prompt's results, from that one on."""
+        """``groups_from(frame, start)`` gives the prompts' groups of results, from that one on."""
         from lexframe_remote.datasets.fields import cell_of
         from lexframe_remote.results.summarising import Summariser
 
@@ -81,8 +78,8 @@ class Experiment:
         frame = self.where.open()
         self.source.warn_of_numbers(prompts, frame)
         checked = groups_from(frame, 0)  # every row, before the weights are loaded
-        if len(prompts) == 1:
-            self._write(checked, False, top_k, summariser)
+        if len(prompts) == 1 and not (groups_each > 1 and self.source.input):
+            self._write(checked, groups_each > 1, top_k, summariser)
         else:
             settings = self._settings(frame, prompts)
             with Journal(self._name(), settings, options.resume, self.where.quiet) as journal:
@@ -106,82 +103,13 @@ class Experiment:
     def _settings(self, frame: lfr.LexFrame, prompts: list[Any]) -> list[Any]:
         where = replace(self.where, quiet=False, timeout=None, force=False)
         fitted = [where.calibration and frame.calibration.fingerprint, frame.fingerprint]
+        fitted += [frame.lens(kind).fingerprint for kind in sorted(frame._supplier.lenses)]
         return [
-            repr((self.settings, self.chatting, replace(self.source, input=Path()), where)),
+            spelt_out((self.settings, self.chatting, replace(self.source, input=Path()), where)),
             fitted,
             lfr.__version__,
-            *map(repr, prompts),
+            *map(spelt_out, prompts),
         ]
-
-
-class Journal:
-    """The finished results of a run, in the cache until it ends."""
-
-    def __init__(self, name: list[str], settings: list[Any], resumes: bool, quiet: bool) -> None:
-        from lexframe_remote.support import cache, progress, storage
-
-        self.folder = cache.place("runs", storage.digest(name))
-        self.prefix, self.resumes = storage.digest(settings), resumes
-        self.reporter = progress.Reporter(not quiet)
-        self.lock = cache.locked(self.folder, self.reporter)
-        self.count = 0
-        self.unsaved: list[Group] = []
-
-    def __enter__(self) -> Journal:
-        self.lock.__enter__()
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *others: object) -> None:
-        if failure is None:
-            self._discard()
-        else:
-            self._save()
-        self.lock.__exit__(None, None, None)
-
-    def continued(self, groups_from: Callable[[int], Iterator[Group]]) -> Iterator[Group]:
-        from lexframe_remote.support.cache import recall
-
-        if self.resumes and any(self.folder.glob("*.result")) and not self._path().exists():
-            raise InputError(
-                "The stopped run had other settings, prompts or weights. Give the same, or leave "
-                "--resume out to start anew."
-            )
-        if not self.resumes:
-            self._discard()
-        while self.resumes and (groups := recall(self._path(), lfr.load)):
-            self.count += len(groups)
-            yield from (Group(*group) for group in groups)
-        if self.resumes:
-            self.reporter.say(f"Resuming: {self.count:,} prompts are done.")
-        saved = -SECONDS_BETWEEN_SAVES
-        for group in groups_from(self.count):
-            self.unsaved.append(group)
-            if time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
-                self._save()
-                saved = time.monotonic()
-            yield group
-
-    def _discard(self) -> None:
-        """Its own results alone: a stopped run with other settings may still be resumed."""
-        from lexframe_remote.support.cache import discard
-
-        discard(*self.folder.glob(f"{self.prefix}-*.result"))
-        with suppress(OSError):
-            self.folder.rmdir()
-
-    def _path(self) -> Path:
-        return self.folder / f"{self.prefix}-{self.count}.result"
-
-    def _save(self) -> None:
-        from lexframe_remote.results import save_result
-        from lexframe_remote.support.cache import if_writable
-
-        with uninterrupted():
-            if self.unsaved:
-                with if_writable():
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    save_result(self.unsaved, self._path())
-            self.count, self.unsaved = self.count + len(self.unsaved), []
 
 
 def each_alone(

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 ANSWER_MODES = ("as-typed", "ids", "text")
 CELL_OPTIONS = ("track_column", "target_column", "against_column", "source_column", "at_column")
+ABOUT_ANSWERS = ("track_column", "target_column", "against_column", "answers", "any_spelling")
 ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 WITHOUT_A_FILE = ("input", "at", "any_spelling")
 
@@ -130,8 +131,7 @@ class InputOptions:
             column=column,
             format=self.input_format,
             encoding=self.encoding,
-            template=self.template
-            and re.sub(r"\\([nt\\])", lambda m: ESCAPES[m[1]], self.template),
+            template=self.template and unescaped(self.template),
             template_column=self.template_column,
             skip_bad_rows=self.skip_bad_rows,
         )
@@ -240,6 +240,11 @@ class InputOptions:
         return (
             cell_of(columns, column, str(prompt.origin)) if cells_named(columns, column) else None
         )
+
+
+def unescaped(typed: str) -> str:
+    """A shell has no easy way to type a newline or a tab."""
+    return re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], typed)
 
 
 def _whole_number(cell: Any) -> int | None:

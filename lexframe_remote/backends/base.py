@@ -13,6 +13,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..engine.network import Network
+from ..engine.programs.calibration import UnderWay
 from ..engine.types import Architecture, Feature, Limits, Reply, Request, Supplies, Work
 from ..errors import InputError
 from ..models import budget, hub
@@ -48,6 +49,7 @@ class Task(Generic[Returned]):
     tokens: int = 0
     rows: int = 1
     work: int = 0
+    wants_eager: bool = False  # attention, which alone gives out its weights
 
     def sized(self, tokens: int, rows: int = 1, work: int = 0) -> Task[Returned]:
         """It keeps the states of ``tokens`` positions in all layers, and reads ``rows`` in each.
@@ -105,6 +107,7 @@ class Backend:
         self.memory_budget = options.memory_budget or budget.DEFAULT_MEMORY
         self.call_budget = self.memory_budget  # for what the model's own modules make
         self.gram_inverse: dict[str, torch.Tensor] = {}  # by the key of the weights
+        self.stopped_sweep: dict[str, UnderWay] = {}  # of a calibration, by what it is for
         self.checked: Architecture | None = None  # with what the engine's check has learnt
 
     @cached_property
@@ -174,6 +177,7 @@ class Backend:
             "programs": [(each.program, dict(each.arguments)) for each in tasks],
             "on_layer": None,
             "cache_name": self.cache_name(),
+            "wants_eager": any(each.wants_eager for each in tasks),
             "on_progress": None,
             "after_pass": None,
         }
@@ -189,7 +193,8 @@ class Backend:
 
     def stop_ids(self) -> list[int]:
         ends = getattr(self.generation_config(), "eos_token_id", None)
-        return [] if ends is None else list(ends) if isinstance(ends, list) else [ends]
+        own = [] if ends is None else list(ends) if isinstance(ends, list) else [ends]
+        return list(dict.fromkeys(own + self.vocabulary.turn_ends))
 
     def generation_config(self) -> GenerationConfig | None:
         return getattr(self.model, "generation_config", None)

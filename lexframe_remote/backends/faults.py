@@ -10,7 +10,7 @@ from typing import Any
 
 from ..engine.checks.compare import CANNOT, MISMATCH, NO_DERIVATIVE, NO_WEIGHTS, REFUSED
 from ..engine.finite import NOT_FINITE
-from ..errors import InputError, LexFrameError, RemoteError
+from ..errors import MEMORY_SIGNS, InputError, LexFrameError, RemoteError
 from ..models.structure import unreadable
 from ..support.progress import duration_text
 
@@ -20,7 +20,6 @@ VERSION_SIGNS = re.compile(
     r"minimum supported|UnpicklingError|ModuleNotFoundError|ImportError|Can't get attribute"
     r"|unknown opcode|incompatible|payload could not be read"
 )
-MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.I)
 UNPINNED_SIGNS = re.compile(r"not (pinned|dedicated|a scheduled model)|hotswap", re.I)
 FULL_SIGNS = re.compile(r"CANT_ACCOMMODATE|could not accommodate|ran out of room", re.I)
 DEPLOYMENT_SIGNS = re.compile(r"could not (deploy|provision)|not hosted|Error starting model", re.I)

@@ -66,10 +66,13 @@ class RemoteBackend(Backend):
     @cached_property
     def deployment(self) -> Deployment | None:
         """The one most likely to take a job. The server does not list every model it could run."""
+        known = self.server.known_deployments()
+        is_listed = any(each.name.lower() == self.name.lower() for each in known)
+        name = self.name if is_listed else self._current_name
         matching = [
             each
-            for each in self.server.known_deployments()
-            if each.name.lower() == self.name.lower()
+            for each in known
+            if each.name.lower() == name.lower()
             and (each.revision or "main") == (self.options.revision or "main")
             and each.task in (None, *self._tasks)
             and each.key
@@ -83,6 +86,12 @@ class RemoteBackend(Backend):
             self.server.time_limit = found.time_limit
         return found
 
+    @cached_property
+    def _current_name(self) -> str:
+        """A server knows a model by the name that it has on the Hub today."""
+        assert self.source
+        return self.source.current_name()
+
     def time_limit(self) -> float | None:
         """None while the server does not list the model, which it does a minute after its start."""
         if self.deployment is None:
@@ -91,10 +100,13 @@ class RemoteBackend(Backend):
         return self.deployment.time_limit or math.inf
 
     def generation_config(self) -> Any:
+        return self._generation_config or super().generation_config()
+
+    @cached_property
+    def _generation_config(self) -> GenerationConfig | None:
         assert self.source
-        if (self.source.folder / "generation_config.json").is_file():
-            return GenerationConfig.from_pretrained(self.source.folder)
-        return super().generation_config()
+        file = self.source.generation_file()
+        return file and GenerationConfig.from_pretrained(file.parent)
 
     def crash_of(self, error: Exception) -> str | None:
         return error.cause if isinstance(error, JobCrashed) else None
@@ -121,12 +133,18 @@ class RemoteBackend(Backend):
         key = (
             hosted.key
             if hosted and hosted.key
-            else model_key(self.name, self.options.revision, self._tasks[0])
+            else model_key(self._current_name, self.options.revision, self._tasks[0])
         )
         with self.reporter.status() as show:
             show(f"sending {size_text(len(payload))} to {self.server.host}")
-            attention = module_of(self.model).config._attn_implementation
-            return self.server.submit(trace.envelope(key, attention), payload)
+            return self.server.submit(trace.envelope(key, self._attention(request)), payload)
+
+    def _attention(self, request: Request) -> str:
+        """Only eager attention caps scores, and newer servers refuse any other for such a model."""
+        is_capped = getattr(self._config.get_text_config(), "attn_logit_softcapping", None)
+        if is_capped or request["wants_eager"]:
+            return "eager"
+        return str(module_of(self.model).config._attn_implementation)
 
     def _plan_memory(self, is_sandboxed: bool) -> None:
         """Our own tensors count against the model's cap, unless they are in a sandbox."""

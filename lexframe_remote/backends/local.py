@@ -17,7 +17,7 @@ from ..engine.finite import NOT_FINITE
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
 from ..engine.torch_internals import is_sharded
 from ..engine.types import Architecture, Feature, Reply, Request
-from ..errors import InputError, LexFrameError, first_line
+from ..errors import InputError, LexFrameError, first_line, is_out_of_memory
 from ..models import hub, loading
 from ..models.architecture import describe
 from ..models.caches import reliable_cache
@@ -93,10 +93,17 @@ class LocalBackend(Backend):
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Tensors made in inference mode could never enter a derivative, so it is switched off."""
-        with trace.TURN, torch.inference_mode(False):
+        with trace.turn(), torch.inference_mode(False):
             self._turns += 1
             try:
                 yield
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise LexFrameError(
+                    "The device ran out of memory. Lower --memory-budget (memory_budget=), "
+                    "or use --remote."
+                ) from None
             finally:
                 self._turns -= 1
                 self._has_looked = self._has_looked and self._turns > 0
@@ -127,11 +134,6 @@ class LocalBackend(Backend):
         try:
             with self.reporter.bar_if_slow(title) as request["on_progress"], context.in_layers():
                 return trace.run_here(model, request)
-        except torch.OutOfMemoryError:
-            raise LexFrameError(
-                "The device ran out of memory. Lower --memory-budget (memory_budget=), "
-                "or use --remote."
-            ) from None
         except RuntimeError as error:
             broken = first_broken_weight(self._watch.module) if NOT_FINITE in str(error) else None
             if (verdict := engine_verdict(str(error), broken)) is None:
@@ -141,7 +143,7 @@ class LocalBackend(Backend):
     def crash_of(self, error: Exception) -> str | None:
         return (
             None
-            if isinstance(error, LexFrameError)
+            if isinstance(error, LexFrameError) or is_out_of_memory(error)
             else f"{type(error).__name__}: {first_line(error)}"
         )
 

@@ -13,22 +13,50 @@ from typing import Any
 import nnsight
 
 from .. import engine
+from ..context import wait_for
 from ..engine.cpu import Paused, QuickProducts, gains_from_our_product
 from ..engine.driver import Driver
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
 from ..engine.types import Reply, Request
-from ..errors import LexFrameError, first_line
+from ..errors import WITHIN_A_CALL, InputError, LexFrameError, first_line
+from ..models.loading import eager_attention
 from ..models.watch import evaluating
 from ..version import RUN_WITH
 
 # nnsight keeps a trace's state on the modules, so threads take turns.
 TURN = threading.RLock()
+# Held during a trace. Since that is within a turn, only the same thread can find it taken.
+_TRACING = threading.Lock()
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    wait_for(lambda seconds: TURN.acquire(timeout=seconds))
+    try:
+        yield
+    finally:
+        TURN.release()
+
+
+@contextmanager
+def _one_trace() -> Iterator[None]:
+    with turn():
+        if _TRACING.locked():
+            raise InputError(WITHIN_A_CALL)
+        with _TRACING:
+            yield
 
 
 def run_here(model: Any, request: Request) -> Reply[Any]:
     module = module_of(model)
     gains = gains_from_our_product(module.device, module.dtype)
-    with TURN, evaluating(module), QuickProducts() if gains else nullcontext() as mode:
+    attention = eager_attention(module) if request["wants_eager"] else nullcontext()
+    with (
+        _one_trace(),
+        evaluating(module),
+        attention,
+        QuickProducts() if gains else nullcontext() as mode,
+    ):
         return _trace(model, {**request, "after_pass": Paused(mode) if mode else None}, None)
 
 
@@ -50,7 +78,7 @@ def pack(model: Any, request: Request, has_functions: bool) -> bytes:
     nnsight.register(engine)
     if has_functions:
         _internal("ndif:pull_env")()  # a user's function may call on modules of their own
-    with TURN:
+    with _one_trace():
         _trace(model, request, Packer())
     return bytes(payloads[0])
 

@@ -139,7 +139,7 @@ def _is_collection(item: Any) -> bool:
 def _is_chat(item: Any) -> bool:
     def is_message(message: Any) -> bool:
         keys = {key.strip().casefold() for key in message} if isinstance(message, dict) else set()
-        return {"role", "content"} <= keys
+        return "role" in keys and bool(keys & {"content", "tool_calls"})
 
     return isinstance(item, list) and bool(item) and all(map(is_message, item))
 

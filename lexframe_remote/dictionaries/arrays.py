@@ -1,23 +1,28 @@
-"""Rows of an array in a .npy, .npz or safetensors file. No code in a pickle is run."""
+"""Rows of an array in a .npy, .npz, safetensors or JSON file. No code in a pickle is run."""
 
 from __future__ import annotations
 
+import json
 import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from safetensors import safe_open
 
+from ..datasets.decoding import read_text
 from ..errors import InputError, first_line
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 def shapes_in(path: Path) -> Shapes:
+    if _is_json(path):
+        return {key: array.shape for key, array in _arrays_in_json(path).items()}
     with _opened(path) as file:
         if isinstance(file, np.ndarray):
             return {"": file.shape}
@@ -32,6 +37,8 @@ def shapes_in(path: Path) -> Shapes:
 
 def read_rows(path: Path, key: str, rows: list[int] | None) -> Any:
     """Without ``rows``, the whole array."""
+    if _is_json(path):
+        return _arrays_in_json(path)[key][slice(None) if rows is None else rows]
     with _opened(path) as file:
         if isinstance(file, np.ndarray):
             return np.array(file if rows is None else file[rows])
@@ -52,10 +59,36 @@ def read_rows(path: Path, key: str, rows: list[int] | None) -> Any:
 
 def read_columns(path: Path, key: str, columns: list[int] | None) -> Any:
     """Of a matrix [d, n], as rows."""
-    with _opened(path) as file:
-        if columns is not None and hasattr(file, "get_slice"):
-            return [file.get_slice(key)[:, column] for column in columns]
+    if columns is not None and not _is_json(path):
+        with _opened(path) as file:
+            if hasattr(file, "get_slice"):
+                return [file.get_slice(key)[:, column] for column in columns]
     return read_rows(path, key, None).T[slice(None) if columns is None else columns]
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _arrays_in_json(path: Path) -> dict[str, np.ndarray]:
+    """A list, or an object's lists of numbers by their keys."""
+    return _parsed(read_text(path, None), str(path))
+
+
+@lru_cache(1)  # a file is read once for each of its arrays
+def _parsed(text: str, name: str) -> dict[str, np.ndarray]:
+    fix = "Write a list of numbers, a list of such lists, or an object with one for each name."
+    try:
+        content = json.loads(text)
+        named = content if isinstance(content, dict) else {"": content}
+        arrays = {key: np.array(each) for key, each in named.items() if isinstance(each, list)}
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{name} is no JSON file of vectors ({first_line(error)}). {fix}"
+        ) from None
+    if not arrays or any(array.dtype.kind not in "if" for array in arrays.values()):
+        raise InputError(f"{name} holds other things than lists of numbers. {fix}")
+    return arrays
 
 
 @contextmanager
@@ -75,7 +108,7 @@ def _opened(path: Path) -> Iterator[Any]:
     except Exception as error:
         raise InputError(
             f"{path} is no .npy, .npz or safetensors file of numbers ({first_line(error)}). Save "
-            "the vectors with numpy.save."
+            "the vectors with numpy.save, or name a file of JSON .json."
         ) from None
 
 

@@ -15,7 +15,7 @@ from ..support.hub_files import fetched
 from ..support.records import Frozen
 from ..support.selection import Indices, resolve_indices
 from .arrays import Shapes, read_columns, read_rows, shapes_in
-from .hook_points import SETTINGS_FILES, HookPoint, hook_point_of, model_of
+from .hook_points import SETTINGS_FILES, HookPoint, hook_point_of, model_of, point_named
 
 # Of SAELens, sparsify, Gemma Scope, Gemma Scope 2 and Llama Scope.
 FILES_IN_A_FOLDER = (
@@ -37,6 +37,7 @@ class Vectors(Frozen):
 
     A name is a feature's number in its file. ``is_module`` says that they are of a module's output.
     ``model`` is the name that their package gives to the model that they belong to.
+    ``key`` is that of the file's only array, if it is no dictionary's.
     """
 
     vectors: np.ndarray  # [n, d]
@@ -45,6 +46,7 @@ class Vectors(Frozen):
     names: tuple[str, ...]
     is_module: bool = False
     model: str | None = None
+    key: str | None = None
 
 
 def load_vectors(path: PathLike, *, features: Indices | None = None) -> Vectors:
@@ -57,6 +59,8 @@ def load_vectors(path: PathLike, *, features: Indices | None = None) -> Vectors:
     shapes = shapes_in(file)
     decoder = next((key for key in DECODERS if key in shapes), None)
     point = hook_point_of(file) if decoder else HookPoint()
+    if not decoder and len(shapes) == 1:
+        point = point_named(next(iter(shapes))) or point
     if decoder or len(shapes) == 1:
         vectors, names = _rows(file, decoder or next(iter(shapes)), shapes, features)
     elif len(set(shapes.values())) == 1 and len(next(iter(shapes.values()))) == 1:
@@ -68,7 +72,8 @@ def load_vectors(path: PathLike, *, features: Indices | None = None) -> Vectors:
             f"{path} holds {len(shapes)} arrays, and none is named W_dec. Save the vectors alone."
         )
     model = model_of(file) if decoder else None
-    return Vectors(vectors, point.layer, point.part, tuple(names), point.is_module, model)
+    key = next(iter(shapes)) or None if len(shapes) == 1 and not decoder else None
+    return Vectors(vectors, point.layer, point.part, tuple(names), point.is_module, model, key)
 
 
 def _file_at(path: Path) -> Path:

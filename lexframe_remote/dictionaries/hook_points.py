@@ -64,19 +64,24 @@ def hook_point_of(path: Path) -> HookPoint:
     name = _setting(path, HOOK_FIELDS) or next(filter(None, (find(path) for find in by_path)), None)
     if name is None:
         return HookPoint()
-    if name.rpartition(".")[2] in EMBEDDINGS:
-        return HookPoint(0, "state")
-    found = IN_A_BLOCK.fullmatch(name.removesuffix(".output"))
-    point = (found[2] or "") if found else None
-    if not found or (point not in POINTS and point not in MODULES):
+    if (point := point_named(name)) is None:
         raise InputError(
             f"{path} belongs to {name!r}, which is neither the residual stream nor a write to it. "
             "Give a dictionary of a block's output, or of its attention's or MLP's."
         )
+    return point
+
+
+def point_named(name: str) -> HookPoint | None:
+    """From a module's or a hook's name, such as model.layers.2 or blocks.2.hook_resid_post."""
+    if name.rpartition(".")[2] in EMBEDDINGS:
+        return HookPoint(0, "state")
+    if not (found := IN_A_BLOCK.fullmatch(name.removesuffix(".output"))):
+        return None
+    block, point = int(found[1]), found[2] or ""
     if point in MODULES:
-        return HookPoint(int(found[1]) + 1, MODULES[point], True)
-    later, part = POINTS[point]
-    return HookPoint(int(found[1]) + later, part)
+        return HookPoint(block + 1, MODULES[point], True)
+    return HookPoint(block + POINTS[point][0], POINTS[point][1]) if point in POINTS else None
 
 
 def model_of(path: Path) -> str | None:

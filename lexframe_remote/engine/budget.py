@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .checks.compare import cannot
+
 if TYPE_CHECKING:
     from .types import Architecture, LayerShape, Limits
 
@@ -15,6 +17,8 @@ FLOAT32 = 4
 WORKING_COPIES = 12
 # What a row takes in a stream, over what it takes in a prefix alone.
 STREAM_OVER_PREFIX = 4
+# The free part of the budget, over what streams may take of it.
+STREAMS_IN_A_BUDGET = 3
 
 
 class Budget:
@@ -27,6 +31,18 @@ class Budget:
         self.head_rows = limits["head_rows"]
         self.mlp_rows = limits["mlp_rows"]
         self.scores = limits["scores"]
+
+    def has_room(self, size: int) -> bool:
+        """For one array of this many bytes, beside the work of a layer."""
+        return size <= self._bytes
+
+    def require_room(self, size: int, what: str) -> None:
+        """For an array that cannot be cut in pieces, and so may take all that is free."""
+        if size > STREAMS_IN_A_BUDGET * self._bytes:
+            raise cannot(
+                f"{what} over this many tokens takes {size / 1e6:,.0f} MB, which passes the memory "
+                "budget. Raise --memory-budget (memory_budget=), or shorten the prompt."
+            )
 
     def row_bytes(self, streams: int = 0) -> int:
         """What one row keeps alive inside a layer. An MLP that we call takes its rows in pieces."""

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .nnsight_internals import is_wrapped
+from .nnsight_internals import is_wrapped, module_of
+from .torch_internals import is_hooked
 
 if TYPE_CHECKING:
     from .types import Arguments, Envoy, Function
@@ -19,6 +20,15 @@ if TYPE_CHECKING:
 def call(module: Envoy | Function, x: torch.Tensor) -> torch.Tensor:
     """Call a module on ``x`` alone."""
     return module(compact(x) if is_wrapped(module) else x).to(x.device, x.dtype)
+
+
+def is_readable(envoy: Envoy) -> bool:
+    """Whether the module is a bare product with a weight that this process holds."""
+    module = module_of(envoy)
+    is_product = type(module).__name__ == "Conv1D" or type(module) is torch.nn.Linear
+    if not is_product or is_hooked(module):
+        return False
+    return type(module.weight) is torch.nn.Parameter and not module.weight.is_meta
 
 
 def compact(x: torch.Tensor) -> torch.Tensor:

@@ -152,7 +152,7 @@ def head(
     out = buffers["logits"][: len(flat), : len(weight)]
     rows = padded(flat)
     for at in spans(len(weight), OUTPUTS_IN_CACHE):
-        out[:, at] = linear(rows, weight[at])[: len(flat)]
+        out[:, at] = linear(rows, weight[at].to(rows.dtype))[: len(flat)]
     return out.view(*x.shape[:-1], -1)
 
 

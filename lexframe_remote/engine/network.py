@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import torch
 
 from .budget import Budget
-from .calls import call, shaped
-from .cpu import head
+from .calls import shaped
 from .finite import require_finite
+from .head import Head
 from .nnsight_internals import module_of
 from .passes.activations import Activations
-from .rows import Rows, spans
+from .rows import Rows
 from .torch_internals import is_hooked
 
 if TYPE_CHECKING:
     from .calls import Output
+    from .head import Buffers
     from .types import Envoy, LayerShape, Request
 
 
@@ -41,6 +42,7 @@ class Network:
         self.rotary_tables: dict[tuple[str, torch.device], tuple[torch.Tensor, torch.Tensor]] = {}
         self.norms: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self.on_share: Callable[[float], None] | None = None
+        self._head: Head | None = None
         self._on_layer = request["on_layer"]
         self._done, self._expected = 0.0, 0
 
@@ -74,21 +76,44 @@ class Network:
         for number in numbers:
             self.layer(number).skip(self.placeholder(number, batch, length))
 
+    def is_half(self) -> bool:
+        return self.dtype.itemsize < 4
+
+    def own_normed(self, x: torch.Tensor) -> torch.Tensor:
+        """[..., d] -> the head's input, rounded as the model rounds it."""
+        return self.last_parts().own_normed(x.to(self.devices[self.depth], self.dtype))
+
+    def own_logits(self, x: torch.Tensor, buffers: Buffers | None = None) -> torch.Tensor:
+        """As ``logits``, but rounded as the model rounds them."""
+        return self.last_parts().own_logits(x.to(self.devices[self.depth], self.dtype), buffers)
+
     def normed(self, x: torch.Tensor) -> torch.Tensor:
         """[..., d] -> the head's input."""
-        x = x.to(self.devices[self.depth], self.dtype)
-        for path in self.architecture["before_head"]:
-            x = call(self.model.get(path), x)
-        return x
+        if not self.is_half():
+            return self.own_normed(x)
+        return self.last_parts().normed(x.to(self.devices[self.depth]), self.dtype)
 
     def logits(
-        self, x: torch.Tensor, buffers: dict[str, torch.Tensor] | None = None
+        self,
+        x: torch.Tensor,
+        buffers: Buffers | None = None,
+        anchors: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """[..., d] -> float32 [..., V], before any soft cap."""
-        x, scale = self.normed(x), self.architecture["logit_scale"]
-        logits = head(self.head(), x, buffers)
-        logits = call(self.head(), x).float() if logits is None else logits
-        return logits if scale == 1 else logits * scale
+        """[..., d] -> float32 [..., V], before any soft cap. To compare some, use ``Near``."""
+        if not self.is_half():
+            return self.own_logits(x, buffers)
+        x = x.to(self.devices[self.depth])
+        with torch.no_grad():
+            logits = self.last_parts().logits(x.detach(), self.dtype, anchors, buffers)
+        if not x.requires_grad:
+            return logits
+        own = self.own_logits(x)  # which carries the gradient
+        return logits + (own - own.detach())
+
+    def last_parts(self) -> Head:
+        if self._head is None:
+            self._head = Head(self.model, self.architecture, self.budget, self.is_sandboxed())
+        return self._head
 
     def capped(self, logits: torch.Tensor) -> torch.Tensor:
         cap = self.architecture["logit_cap"]
@@ -97,23 +122,39 @@ class Network:
     def log_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         return self.capped(logits).log_softmax(-1)
 
-    def output(self, activations: Activations, rows: Rows, at: slice = slice(None)) -> torch.Tensor:
-        """The model's own log-probabilities at some of the rows."""
-        if activations.logits is None:
-            logits = self.capped(self.logits(rows.take(activations.states[self.depth])[at]))
-        else:
-            sequence, position = (
-                rows.index(name, activations.logits)[at] for name in ("source", "position")
-            )
-            logits = activations.logits[sequence, position].to(self.devices[self.depth]).float()
+    def output(
+        self,
+        activations: Activations,
+        rows: Rows,
+        at: slice = slice(None),
+        near: Near | None = None,
+    ) -> torch.Tensor:
+        """The model's log-probabilities at some of the rows. ``near`` is of just those."""
+        if not self.is_half():
+            return self.own_output(activations, rows, at)
+        x = rows.take(activations.states[self.depth])[at]
+        logits = self.capped((near or Near(self, x)).logits(x))
+        if activations.logits is not None:  # a user's function may have changed them
+            untouched = self.capped(self.own_logits(x).to(self.dtype)).float()
+            logits = logits + (self._given_logits(activations.logits, rows, at) - untouched)
+        return self._finite_log_softmax(logits)
+
+    def own_output(
+        self, activations: Activations, rows: Rows, at: slice = slice(None)
+    ) -> torch.Tensor:
+        """The same, rounded as in transformers: what a generation draws from."""
+        if activations.logits is not None:
+            return self._finite_log_softmax(self._given_logits(activations.logits, rows, at))
+        logits = self.own_logits(rows.take(activations.states[self.depth])[at])
+        return self._finite_log_softmax(self.capped(logits.to(self.dtype)).float())
+
+    def _given_logits(self, logits: torch.Tensor, rows: Rows, at: slice) -> torch.Tensor:
+        sequence, position = (rows.index(name, logits)[at] for name in ("source", "position"))
+        return logits[sequence, position].to(self.devices[self.depth]).float()
+
+    def _finite_log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         require_finite(logits.amax(-1), self.dtype)  # a user's function may mask with -inf
         return logits.log_softmax(-1)
-
-    def logits_in_chunks(self, x: torch.Tensor) -> Iterator[torch.Tensor]:
-        """The logits of [..., d], flattened, a bounded number of rows at a time."""
-        flat = x.reshape(-1, self.width)
-        for at in spans(len(flat), self.budget.head_rows):
-            yield self.logits(flat[at])
 
     def expect(self, units: int) -> None:
         """Begin a program's main work, whose progress is shown."""
@@ -123,3 +164,27 @@ class Network:
         self._done += units
         if self.on_share is not None and self._expected:
             self.on_share(min(1.0, self._done / self._expected))
+
+
+class Near:
+    """The logits of states that are compared with some true final states [n, d].
+
+    In half precision, a base and its variants must get theirs from the same ``Near``.
+    """
+
+    def __init__(self, network: Network, true: torch.Tensor | None) -> None:
+        self.network, self._anchors = network, None
+        if network.is_half() and true is not None:
+            true = true.to(network.devices[network.depth])
+            self._anchors = network.last_parts().anchors(true, network.dtype)
+
+    def of(self, owners: torch.Tensor | list[int]) -> Near:
+        """The same for some of the true states, in this order."""
+        some = Near(self.network, None)
+        if self._anchors is not None:
+            some._anchors = (self._anchors[0][owners], self._anchors[1][owners])
+        return some
+
+    def logits(self, x: torch.Tensor, buffers: Buffers | None = None) -> torch.Tensor:
+        """Of [..., n, d], which line up with the true states, unless there is only one."""
+        return self.network.logits(x, buffers, self._anchors)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .network import Network
+from .finite import require_finite
+from .network import Near, Network
 from .passes.activations import Activations
 from .passes.observing import wanted_pass
 from .passes.sharing import shared_pass
@@ -50,14 +51,13 @@ class Targets:
         self, network: Network, activations: Activations, targets: list[TargetSets], rows: Rows
     ) -> None:
         self.network, device = network, network.devices[network.depth]
-        chunks = spans(rows.count, network.budget.head_rows)
-        self.top = torch.cat(
-            [network.output(activations, rows, at).argmax(-1) for at in chunks]
-        ).tolist()
+        self.each = torch.arange(len(targets), device=device)
+        finals = rows.take(activations.states[network.depth])
+        self.near = Near(network, finals)
+        self.top = self._in_chunks(finals, self.each, self._top_of).tolist()
         self.sets = [target or [[top]] for target, top in zip(targets, self.top, strict=True)]
         self.ids = padded_sets([[target[0], target[-1]] for target in self.sets], device)
         self.is_contrast = torch.tensor([len(target) == 2 for target in self.sets], device=device)
-        self.each = torch.arange(len(targets), device=device)
 
     def answer(self) -> OfTargets:
         return {"targets": self.sets, "top": self.top}
@@ -68,8 +68,9 @@ class Targets:
             return self.answer()
         network, rows = self.network, activations.last_rows()
         plain = yield from shared_pass(network, wanted_pass(activations.sequences, []))
-        tops = Targets(network, plain, self.sets, rows).top
-        values = self.from_states(rows.take(plain.states[network.depth]), self.each).tolist()
+        finals = rows.take(plain.states[network.depth])
+        tops = self._in_chunks(finals, self.each, self._top_of).tolist()
+        values = self.from_states(finals, self.each).tolist()
         correct = [
             value > 0 if len(sets) == 2 else top in sets[0]
             for sets, top, value in zip(self.sets, tops, values, strict=True)
@@ -105,14 +106,19 @@ class Targets:
 
     def weights(self, x: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         """Each member's share of its set at the final states [n, d]: the logsumexp's gradient."""
-        return of_members(self.network.logits(x), self.ids[owners]).softmax(-1)
+        return of_members(self.near.of(owners).logits(x), self.ids[owners]).softmax(-1)
+
+    def _top_of(self, logits: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        largest, top = self.network.capped(logits).max(-1)
+        require_finite(largest, self.network.dtype)
+        return top
 
     def _in_chunks(
         self, x: torch.Tensor, owners: torch.Tensor, of_logits: Callable[..., torch.Tensor]
     ) -> torch.Tensor:
         flat, owners = x.reshape(-1, x.shape[-1]), owners.expand(x.shape[:-1]).flatten()
         pieces = [
-            of_logits(self.network.logits(flat[at]), owners[at])
+            of_logits(self.near.of(owners[at]).logits(flat[at]), owners[at])
             for at in spans(len(flat), self.network.budget.head_rows)
         ]
         return torch.cat(pieces).view(x.shape[:-1])

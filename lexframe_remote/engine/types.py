@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, NotRequired, Protocol, TypeAlias, Type
 import torch
 
 from .passes.activations import Activations
+from .passes.edits import LayerEdits
 from .passes.steps import EditStep
 from .rows import Rows
 
@@ -247,6 +248,7 @@ class Request(Supplies):
     limits: Limits
     checks: bool
     programs: list[tuple[Callable[..., Work[object]], dict[str, Any]]]
+    wants_eager: bool  # attention, which alone gives out its weights
     cache_name: str | None  # where the model's own cache can be relied on
     # Only a request that runs in the caller's process has these.
     on_progress: Callable[[float], None] | None
@@ -305,6 +307,9 @@ class Route(Protocol):
         """Hold the route to the model's own pass, and note in the architecture what that shows."""
 
     def observe(self, wanted: Pass) -> Activations: ...
+
+    def hide(self, number: int, edits: LayerEdits) -> None:
+        """Apply a layer's masks in the model's own pass, which has not yet come to its mixer."""
 
     def layers(
         self, activations: Activations, numbers: Iterable[int], length: int, bare: bool = False

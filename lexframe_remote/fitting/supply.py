@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import warnings
+from contextvars import ContextVar
 
 import torch
 
 from ..backends.base import Backend, no_supplies
 from ..context import warn
 from ..engine.types import Affine, Supplies
-from ..errors import InputError
+from ..errors import WITHIN_A_CALL, InputError
 from ..methods import LENS_METHODS, needs_calibration
 from ..models import budget
 from ..models.identity import Identity, warn_of_other_model
@@ -28,6 +29,7 @@ from .settings import MethodNotes, Settings
 
 # What the engine reads of a map. The rest stays on this machine.
 SENT_FIELDS = ("bias", "matrix", "down", "up", "scale", "head_shares")
+_IS_CALIBRATING = ContextVar("is_calibrating", default=False)
 
 
 class Supplier:
@@ -54,8 +56,14 @@ class Supplier:
         most = sequences if sequences is not None or texts is not None else CALIBRATION_SEQUENCES
         ids = sequences_of(texts, self.backend, most=most, most_tokens=self._most_tokens())
         require_sequences(ids, max(2, sequences or 0), "A calibration", SEQUENCE_LENGTH)
-        with self.backend.turn():
-            calibration = calibrate(self.backend, ids, chosen, cache)
+        if _IS_CALIBRATING.get():  # it would wait for its own lock
+            raise InputError(WITHIN_A_CALL)
+        before = _IS_CALIBRATING.set(True)
+        try:
+            with self.backend.turn():
+                calibration = calibrate(self.backend, ids, chosen, cache)
+        finally:
+            _IS_CALIBRATING.reset(before)
         self.use_calibration(calibration)
         return calibration
 

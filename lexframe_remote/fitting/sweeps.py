@@ -12,9 +12,9 @@ import torch
 
 from ..backends.base import Backend, task
 from ..backends.hosted import RemoteBackend
-from ..engine.programs.calibration import calibrate, calibrate_until
+from ..engine.programs.calibration import UnderWay, calibrate, calibrate_until
 from ..engine.types import Affine
-from ..errors import InputError, RemoteError
+from ..errors import InputError, RemoteError, Stopped
 from ..models import budget
 from ..support.cache import if_writable, recall
 from ..support.progress import duration_text
@@ -22,7 +22,8 @@ from ..support.storage import read_file, write_file
 from .calibration import Calibration
 
 if TYPE_CHECKING:
-    from ..engine.programs.calibration import Text
+    from ..engine.programs.calibration import Sweep, Text
+    from ..engine.types import Reply
 
 # On this machine a sweep is this share of the depth at most, so that an interruption loses little.
 LOCAL_SWEEPS = 6
@@ -97,24 +98,51 @@ def sweep(backend: Backend, text: Text, progress: Progress) -> Calibration:
     return progress.done
 
 
-def _here(backend: Backend, text: Text, progress: Progress, reach: Callable[[int], None]) -> None:
+def _here(backend: Backend, text: Text, progress: Progress, reach: Callable[[float], None]) -> None:
     at_once = budget.calibration_layers(backend.width, backend.memory_budget // 2)
     at_once = min(at_once, -(-backend.depth // LOCAL_SWEEPS))
     latest = len(progress.done.maps), progress.stored_states(text["batch_rows"])
+    saved = latest[0]
     try:
         while latest[0] < backend.depth:
             layers = list(range(latest[0] + 1, backend.depth + 1))[:at_once]
-            reply = backend.run(
-                [task(calibrate, text=text, layers=layers, states=latest[1], keeps_states=True)]
-            )
+            reply = _one_sweep(backend, text, progress.done, layers, latest[1], reach)
             progress.add(reply["results"][0]["maps"], reply["dtype"])
             latest = layers[-1], reply["results"][0]["states"]
             if time.monotonic() - progress.saved_at > SECONDS_BETWEEN_SAVES:
                 progress.save(latest[1], text["batch_rows"])
+                saved = latest[0]
             reach(latest[0])
     except BaseException:
-        is_in_step = latest[0] == len(progress.done.maps)
-        progress.save(latest[1] if is_in_step else None, text["batch_rows"])
+        if len(progress.done.maps) > saved:
+            is_in_step = latest[0] == len(progress.done.maps)
+            progress.save(latest[1] if is_in_step else None, text["batch_rows"])
+        raise
+
+
+def _one_sweep(
+    backend: Backend,
+    text: Text,
+    done: Calibration,
+    layers: list[int],
+    states: States | None,
+    reach: Callable[[float], None],
+) -> Reply[Sweep]:
+    """One that is stopped stays with the backend, and goes on if it is asked for again."""
+    name = repr([backend.changes(), done.text, done.rank, done.variant, layers, text["batch_rows"]])
+    under_way = backend.stopped_sweep.get(name) or UnderWay()
+    backend.stopped_sweep = {}
+
+    def show() -> None:
+        reach(layers[0] - 1 + len(layers) * under_way.share)
+
+    under_way.on_batch = show
+    try:
+        show()
+        work = task(calibrate, text=text, layers=layers, states=states, under_way=under_way)
+        return backend.run([work])
+    except Stopped:
+        backend.stopped_sweep = {name: under_way}
         raise
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..engine.budget import STREAMS_IN_A_BUDGET
 from ..errors import InputError
 from .routes import route_of
 
@@ -61,7 +62,7 @@ def plan_limits(
     streams = calls if route_of(architecture).runs_whole_layers else free
     return {
         "stream_rows": ROWS_ON_A_CPU if on_own_cpu else free,
-        "stream_bytes": max(1, streams // 3),
+        "stream_bytes": max(1, streams // STREAMS_IN_A_BUDGET),
         "scores": max(1, free // (16 * 8)),
         "mlp_rows": max(1, calls // (mlp_row * 12)),
         "head_rows": max(1, calls // (head_row * 3)),
@@ -82,12 +83,14 @@ def calibration_layers(width: int, budget: int) -> int:
     return max(1, (budget - fit) // each)
 
 
-def require_few_tokens(states: int, top_k: int, budget: int) -> None:
+def require_few_tokens(
+    states: int, top_k: int, budget: int, which: str = "top", fix: str = "Lower --top-k"
+) -> None:
     most = max(budget, DEFAULT_MEMORY) // BYTES_PER_TOP_TOKEN
     if states * top_k > most:
         raise InputError(
-            f"The top {top_k:,} tokens of {states:,} states are {states * top_k:,}, and the limit "
-            f"is {most:,}. Lower --top-k, read fewer states, or raise --memory-budget."
+            f"The {which} {top_k:,} tokens of {states:,} states are {states * top_k:,}, and the "
+            f"limit is {most:,}. {fix}, read fewer states, or raise --memory-budget."
         )
 
 

@@ -11,6 +11,7 @@ import torch
 
 from ..engine.checks.compare import check_ids, is_close
 from ..engine.types import Architecture
+from ..errors import is_out_of_memory
 from .routes import route_of
 from .watch import evaluating
 
@@ -33,7 +34,9 @@ def reliable_cache(model: PreTrainedModel, architecture: Architecture) -> str | 
     try:
         with evaluating(model), _short_window(model.config.get_text_config()):
             return name if _continues_rightly(model, architecture, name) else None
-    except Exception:  # older designs fail in ways of their own
+    except Exception as error:  # older designs fail in ways of their own
+        if is_out_of_memory(error):
+            raise
         return None
 
 

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from ..context import warn
 from ..errors import InputError, LexFrameError, first_line
+from ..support.hub_files import PROBE_SECONDS, HubFiles, Unknown
 from ..support.storage import digest
 from .aliases import ALIASES
 
@@ -68,6 +70,26 @@ class Source:
         stats = [path.stat() for path in self.weight_files()]
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
         return digest(stamps) if stamps else None
+
+    def current_name(self) -> str:
+        """A former name leads to the same model. Where the Hub cannot say, the name stays."""
+        if self.commit is not None:
+            with suppress(Exception):
+                return huggingface_hub.model_info(self.name, timeout=PROBE_SECONDS).id
+        return self.name
+
+    def generation_file(self) -> Path | None:
+        """Another program may have cached the configuration and the tokenizer without it."""
+        file = self.folder / "generation_config.json"
+        if self.commit is not None and not file.is_file():
+            try:
+                return HubFiles(self.name, revision=self.commit).download(file.name)
+            except Unknown as error:
+                warn(
+                    f"Cannot fetch {file.name} of {self.name} ({error}), so a reply may run past "
+                    "its end. Run this once with the Hub in reach."
+                )
+        return file if file.is_file() else None
 
     def config(self) -> PretrainedConfig:
         from transformers import AutoConfig
@@ -151,7 +173,7 @@ def explain_hub_error(error: Exception, name: str, revision: str | None) -> LexF
 def _download_small_files(name: str, revision: str | None) -> Path:
     # One quick request first: a download retries for half a minute when there is no network.
     url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
-    huggingface_hub.get_hf_file_metadata(url, timeout=10)
+    huggingface_hub.get_hf_file_metadata(url, timeout=PROBE_SECONDS)
     with huggingface_hub.utils.disable_progress_bars():
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns=["*/*"]

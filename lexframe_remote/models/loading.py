@@ -17,7 +17,7 @@ import transformers
 from ..engine import torch_internals
 from ..engine.nnsight_internals import module_of
 from ..engine.types import Architecture
-from ..errors import InputError, LexFrameError, first_line
+from ..errors import InputError, LexFrameError, first_line, is_out_of_memory
 from ..support.progress import Reporter
 from ..support.selection import DTYPES, one_of, size_text
 from .checkpoint import Checkpoint
@@ -136,6 +136,11 @@ def load(source: Source, placement: Placement, reporter: Reporter) -> Any:
                 **where, dtype=getattr(torch, placement.dtype), output_loading_info=True
             )
     except Exception as error:
+        if is_out_of_memory(error):
+            raise LexFrameError(
+                f"The {placement.device} device ran out of memory while {source.name} was loaded. "
+                "Free some, choose a smaller --dtype, or use --remote."
+            ) from None
         if downloads and isinstance(error, OSError) and error.errno is None:
             raise explain_hub_error(error, source.name, source.revision) from None
         raise LexFrameError(
@@ -211,6 +216,22 @@ def weightless(
         return wrap(skeleton(config, task), tokenizer)
     with _quietly():
         return nnsight.TransformersModel(str(source.folder), task=TASK, tokenizer=tokenizer)
+
+
+@contextmanager
+def eager_attention(module: PreTrainedModel) -> Iterator[None]:
+    """In place of sdpa, which takes the same masks. Other kernels stay."""
+    configs = {id(each.config): each.config for each in module.modules() if hasattr(each, "config")}
+    fused = [
+        each for each in configs.values() if getattr(each, "_attn_implementation", "") == "sdpa"
+    ]
+    try:
+        for config in fused:
+            config._attn_implementation = {"": "eager"}  # this form leaves its sub-configurations
+        yield
+    finally:
+        for config in fused:
+            config._attn_implementation = {"": "sdpa"}
 
 
 @contextmanager

@@ -9,14 +9,14 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..engine.checks.compare import relative_error
 from ..engine.torch_internals import global_hook_tables, hook_tables
-from ..errors import first_line
+from ..errors import first_line, is_out_of_memory
 from ..support.storage import digest
 from .identity import weight_hashes
 from .structure import unreadable
@@ -60,7 +60,9 @@ class Watch:
         hooked = self._logits() if any(hooks) else None
         settings = [_settings(each) for each in self.module.modules()]
         config = repr(vars(self.module.config))
-        stamp = [self.modules, settings, config, sums, hooks, nnsight_edits, _hash(hooked)]
+        # Such as rotary frequencies, which no checkpoint holds.
+        buffers = [_sums_of(each) for each in self.module.buffers() if id(each) not in distinct]
+        stamp = [self.modules, settings, config, sums, buffers, hooks, nnsight_edits, _hash(hooked)]
         if stamp == self._stamp:
             return
         if sums != self._sums:
@@ -93,9 +95,9 @@ class Watch:
         try:
             with evaluating(self.module):
                 return self.module(input_ids=ids, use_cache=False).logits.float().cpu()
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise unreadable(f"its own pass on token ids fails ({first_line(error)})") from error
 
     def _hook_tables(self) -> list[dict[int, Any]]:
@@ -135,12 +137,13 @@ def _full_precision() -> Iterator[None]:
         torch.backends.cuda.matmul,
         getattr(torch.backends.mkldnn, "matmul", None),
     ]
-    by_library = {
-        each: each.fp32_precision for each in libraries if hasattr(each, "fp32_precision")
-    }  # type: ignore[union-attr]
     overall = None
-    with suppress(RuntimeError):  # it has no one value once the libraries were set apart
-        overall = torch.get_float32_matmul_precision()
+    with _nothing_inherited():
+        by_library = {
+            each: each.fp32_precision for each in libraries if hasattr(each, "fp32_precision")
+        }
+        with suppress(RuntimeError):  # it has no one value once the libraries were set apart
+            overall = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
         yield
@@ -148,7 +151,19 @@ def _full_precision() -> Iterator[None]:
         if overall is not None:
             torch.set_float32_matmul_precision(overall)
         for library, precision in by_library.items():
-            library.fp32_precision = precision  # type: ignore[union-attr]
+            library.fp32_precision = precision
+
+
+@contextmanager
+def _nothing_inherited() -> Iterator[None]:
+    """A library without a setting of its own shows the one above it, and must not keep that."""
+    above: list[Any] = [torch.backends, torch.backends.cudnn]
+    with ExitStack() as stack:
+        for each in (level for level in above if hasattr(level, "fp32_precision")):
+            if (precision := each.fp32_precision) != "none":
+                stack.callback(setattr, each, "fp32_precision", precision)
+                each.fp32_precision = "none"
+        yield
 
 
 def _sums_of(tensor: Any) -> bytes | None:
@@ -175,6 +190,8 @@ def _settings(module: PreTrainedModel) -> list[Any]:
         items = value.values() if type(value) is dict else value if type(value) is list else [value]
         if all(isinstance(item, Plain) for item in items):
             found.append((name, repr(value)))
+        elif isinstance(value, torch.Tensor) and value.dim() < 2:  # larger ones are what hooks keep
+            found.append((name, _sums_of(value)))
     return found
 
 

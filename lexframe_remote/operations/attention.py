@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..backends.base import task
 from ..edits import Edit
 from ..engine.programs.attention import UNKNOWN, attention
 from ..errors import InputError
+from ..models.routes import route_of
 from ..resolving.components import components_of
 from ..resolving.prompts import resolve
 from ..results.circuits import Attention
@@ -86,6 +87,8 @@ class ReadAttention(Operation[AttentionOptions, PromptLike, Studied, "Weights", 
             ).sized(len(batch) * len(sequences[batch[-1]]))
             for batch in batches
         ]
+        if not route_of(self.backend.architecture).is_known:
+            tasks = [replace(each, wants_eager=True) for each in tasks]
         facts = {
             "batches": batches,
             "prompts": [entry.facts() | {"prompt": entry.resolved.prompt} for entry in entries],

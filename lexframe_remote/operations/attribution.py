@@ -26,7 +26,16 @@ from .batching import by_length
 from .operation import Operation
 from .plan import Facts, Outcome, Plan, numbers
 from .studied import Studied, needs_of_edits, require_carried, steps_of_batch, studied_edits
-from .targets import Pairing, absent_heads, pairing_of, spelling_of_targets, target_of, verdict_of
+from .targets import (
+    Pairing,
+    absent_heads,
+    noise_of,
+    pairing_of,
+    spelling_of_targets,
+    target_of,
+    verdict_of,
+    with_notice_of_noise,
+)
 
 if TYPE_CHECKING:
     from ..engine.programs.attribution import Effects, Form
@@ -39,11 +48,14 @@ MOST_NEURONS = 10_000
 class AttributeOptions:
     """The effect of every write on a target, against zero or against ``source``'s write.
 
-    An order gives the total effect, after later layers have responded; ``method="direct"`` gives
-    what the write itself says to the output. With ``edits``, it is of the edited model.
+    An order gives the effect after later layers have responded; ``method="direct"`` gives what the
+    write itself says to the output. With ``edits``, it is of the edited model.
 
-    ``neurons=N`` screens all neurons by the linear form, which for "direct" is exact, and gives
-    the N largest their true effect.
+    A write is taken out after its layer, which does not respond. With ``propagate`` it is taken
+    out where it is made, and ``order="inf"`` is then the total effect, as a hook gives it.
+
+    ``neurons=N`` screens all neurons by the linear form, which for "direct" is exact, and measures
+    the N largest as it does the other writes.
     """
 
     target: TargetLike | None = None
@@ -57,6 +69,7 @@ class AttributeOptions:
     anchors: Anchors = None
     neurons: int = 0
     edits: Sequence[Edit] = ()
+    propagate: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,11 @@ class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", 
         self.form: Form = "linear" if options.linear else "difference"
         if method == "direct":
             self.form = "direct"
+        if options.propagate and self.form != "difference":
+            raise InputError(
+                f"No layer is run again in the {self.form} form, so the write's own cannot "
+                'respond. Leave propagate out, or give order="inf" alone.'
+            )
         self.parts = len(WRITE_PARTS) + (self.backend.architecture["heads"] if options.heads else 0)
         self.neurons = whole_number(options.neurons or 0, "neurons", 0, MOST_NEURONS)
         self.has_gradient = self.form == "linear" or (self.neurons > 0 and method != "direct")
@@ -135,7 +153,7 @@ class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", 
 
     @staticmethod
     def assemble(outcome: Outcome[Effects]) -> list[Attribution]:
-        return [_attribution(outcome, *each) for each in outcome.by_prompt()]
+        return with_notice_of_noise([_attribution(outcome, *each) for each in outcome.by_prompt()])
 
     def _cost(self, entry: ToAttribute) -> int:
         """It keeps the states, two writes and the heads, and three arrays of moved states."""
@@ -151,6 +169,7 @@ class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", 
             form=self.form,
             heads=bool(self.options.heads),
             neurons=self.neurons,
+            propagate=bool(self.options.propagate),
             edits=steps_of_batch(entry.edits for entry in batch),
             source_edits=steps_of_batch(entry.source_edits for entry in batch),
         ).sized(len(batch) * self._cost(batch[-1]), len(batch) * (1 + self.parts))
@@ -162,6 +181,7 @@ class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", 
             "position": entry.resolved.position,
             "position_name": entry.resolved.position_names()[0],
             "linear": bool(self.options.linear),
+            "propagate": bool(self.options.propagate),
             "source": pairing and pairing.source.prompt,
             "source_position": pairing and pairing.positions[0],
             "alignment": pairing and pairing.alignment,
@@ -204,6 +224,7 @@ def _attribution(
         added=float(answer["added"][row]) if "added" in answer and prompt["adds"] else None,
         top_id=answer["top"][row],
         correct=verdict_of(answer, row),
+        noise=noise_of(answer, row),
         **_neurons(answer, slots),
         **prompt["fields"],
     )

@@ -51,7 +51,14 @@ def prepare(prompt: Resolved, backend: Backend, means: Means, following: int = 0
     extent = Extent(prompt.prompt, reach, reach - 1 if following else reach, means)
     if prompt.generation is not None:
         length = extent.length if following else max(prompt.positions) + 1
-        extent = Extent(prompt.generation.prompt, backend.max_length, length, means)
+        ran = len(prompt.prompt) - prompt.prompt.appended - 1
+        extent = Extent(
+            prompt.generation.prompt,
+            backend.max_length,
+            length,
+            means,
+            max(ran, len(prompt.generation.prompt)),
+        )
         carried = prompt.generation.edits
         edits = [*carried, *beyond_carried(edits, carried, extent, backend)]
     compiled = compile_edits(edits, extent, backend)

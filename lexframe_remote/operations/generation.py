@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import numpy as np
@@ -20,7 +22,7 @@ from ..resolving.edits import CompiledEdits, compile_edits
 from ..resolving.prompts import resolve
 from ..resolving.steps import Extent
 from ..results.interventions import Generation
-from ..support.selection import finite_number, is_integer, whole_number
+from ..support.selection import finite_number, is_integer, listed, whole_number
 from ..text.prompts import PromptLike
 from .batching import by_length
 from .operation import Checked, Operation
@@ -30,7 +32,22 @@ from .studied import steps_of_batch
 if TYPE_CHECKING:
     from ..engine.programs.generation import Continued, Sampling
 
-MOST_SAMPLES = 10_000
+MOST_SAMPLES, MOST_REPLIES, MOST_STOPS = 10_000, 1_000_000, 100
+# A stream gives its replies after this many, so that a stop loses few.
+REPLIES_AT_ONCE = {"local": 64, "remote": 512}
+# What transformers would apply from a model's own settings, each with the value that does nothing.
+UNAPPLIED_SETTINGS = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "forced_eos_token_id": [],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +56,8 @@ class GenerateOptions:
 
     Above a temperature of 0, a token is drawn from the ``top_k`` likeliest, and of those from the
     fewest that hold ``top_p`` of the probability.
+
+    A reply ends with the model's end of a text or a turn, or before the first ``stop`` text.
     """
 
     edits: Sequence[Edit] = ()
@@ -47,6 +66,7 @@ class GenerateOptions:
     seed: int | None = None
     top_p: float | None = None
     top_k: int | None = None
+    stop: str | Sequence[str] | None = ()
 
     def replies_each(self) -> int:
         return 1
@@ -56,7 +76,9 @@ class GenerateOptions:
 class SampleOptions(GenerateOptions):
     """The list is flat: each prompt's ``samples`` in turn.
 
-    Each reply records a ``seed`` of its own, with which ``generate`` draws it again.
+    The same call gives the same replies. Each records a ``seed`` of its own, with which
+    ``generate`` makes the same random draws. Alone the model rounds differently than in a batch,
+    so a close draw may then fall otherwise, above all in half precision.
     """
 
     samples: int = 1
@@ -70,10 +92,11 @@ Chosen = TypeVar("Chosen", bound=GenerateOptions)
 
 @dataclass(frozen=True)
 class ToContinue(Checked):
-    """It has a seed for each of its replies."""
+    """Prompt number ``index``, and the numbers of the ``samples`` to draw."""
 
     edits: CompiledEdits
-    seeds: list[int | None]
+    index: int
+    samples: range
 
 
 class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generation]):
@@ -86,6 +109,7 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
             sampling_of(options, self.backend.vocabulary.size),
             options.replies_each(),
         )
+        self.stop, self.results_each = _stop_texts(options.stop), self.samples
         self.seed = options.seed
         if options.seed is not None:
             self.seed = whole_number(options.seed, "seed", 0, 2**63 - 1)
@@ -122,12 +146,20 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
                 "An edit at position -1 acts at the prompt's last token alone. To act at every new "
                 'token too, give position="generated".'
             )
-        seeds = [self._seed_of(index, sample) for sample in range(self.samples)]
-        return ToContinue(resolved, [], self.count * self.samples, edits, seeds)
+        return ToContinue(
+            resolved, [], self.count * self.samples, edits, index, range(self.samples)
+        )
+
+    def in_turns(self, entries: list[ToContinue]) -> Iterator[list[ToContinue]]:
+        most = REPLIES_AT_ONCE["remote" if self.backend.is_remote else "local"]
+        singles = [replace(each, samples=range(n, n + 1)) for each in entries for n in each.samples]
+        return (singles[first : first + most] for first in range(0, len(singles), most))
 
     def plan(self, entries: list[ToContinue]) -> Plan[Continued]:
         """Padding on the left needs a model that is known to take positions."""
-        replies = [(entry, seed) for entry in entries for seed in entry.seeds]
+        require_few_replies(sum(len(entry.samples) for entry in entries))
+        self._tell_of_settings()
+        replies = [(entry, sample) for entry in entries for sample in entry.samples]
         lengths = [len(entry.resolved.prompt) for entry, _ in replies]
         pads = route_of(self.backend.architecture).is_known
         kinds = [
@@ -141,7 +173,8 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
             for batch in by_length([[]] * len(replies), costs, self.backend, kinds)
             for first in range(0, len(batch), most)
         ]
-        tasks = [self._task([replies[index] for index in batch]) for batch in batches]
+        stops = [[token] for token in self.backend.stop_ids()] + self._spelt_stops
+        tasks = [self._task([replies[index] for index in batch], stops) for batch in batches]
         facts = {"batches": batches, "prompts": [self._facts(*reply) for reply in replies]}
         needs = {need for entry in entries for need in entry.edits.needs()}
         return Plan(tasks, facts, needs=sorted(needs))
@@ -149,22 +182,39 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
     @staticmethod
     def assemble(outcome: Outcome[Continued]) -> list[Generation]:
         return [
-            Generation(
-                info=outcome.info({"edits": map(describe_edit, reply["fields"]["edits"])}),
-                text=outcome.vocabulary.decode(answer["replies"][row]),
-                ids=np.array(answer["replies"][row]),
-                tokens=outcome.vocabulary.texts(answer["replies"][row]),
-                **reply["fields"],
-            )
+            _generation(outcome, reply["fields"], answer["replies"][row])
             for reply, answer, row in outcome.by_prompt()
         ]
+
+    @cached_property
+    def _spelt_stops(self) -> list[list[int]]:
+        """The usual spellings, which save work. Any other is cut off afterwards."""
+        if not self.stop:
+            return []
+        vocabulary = self.backend.vocabulary
+        texts = enumerate(map(vocabulary.text, range(vocabulary.size)))
+        within = [
+            [token]
+            for token, text in texts
+            if _first_stop(text, self.stop) is not None and "\\" not in text
+        ]
+        return within + [vocabulary.continuation(text) for text in self.stop]
+
+    def _tell_of_settings(self) -> None:
+        config = self.backend.generation_config()
+        values = {name: getattr(config, name, None) for name in UNAPPLIED_SETTINGS}
+        if own := [f"{k}={v}" for k, v in values.items() if v not in (None, UNAPPLIED_SETTINGS[k])]:
+            warn(
+                f"The model's generation_config has {', '.join(own)[:200]}, which is not applied "
+                "here, so transformers' generate may write otherwise. To compare, turn it off."
+            )
 
     def _seed_of(self, index: int, sample: int) -> int | None:
         if self.seed is None or index == sample == 0:
             return self.seed
         return int(np.random.SeedSequence([self.seed, index, sample]).generate_state(1)[0])
 
-    def _task(self, batch: list[tuple[ToContinue, int | None]]) -> Task[Continued]:
+    def _task(self, batch: list[tuple[ToContinue, int]], stops: list[list[int]]) -> Task[Continued]:
         return task(
             generate,
             sequences=[entry.resolved.ids for entry, _ in batch],
@@ -172,18 +222,20 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
             functions=batch[0][0].edits.functions,
             max_new_tokens=self.count,
             sampling=self.sampling,
-            seeds=[seed or 0 for _, seed in batch],
-            stop_ids=self.backend.stop_ids(),
+            seeds=[self._seed_of(entry.index, sample) or 0 for entry, sample in batch],
+            stops=stops,
         ).sized(
             tokens := len(batch) * (len(batch[-1][0].resolved.prompt) + self.count),
             work=tokens * self.count,
         )
 
-    def _facts(self, entry: ToContinue, seed: int | None) -> Facts:
+    def _facts(self, entry: ToContinue, sample: int) -> Facts:
         fields = {
             "prompt": entry.resolved.prompt,
             "edits": tuple(entry.resolved.edits),
-            "seed": seed,
+            "seed": self._seed_of(entry.index, sample),
+            "sample": sample,
+            "stop": self.stop,
         }
         return {"fields": fields | dict(self.sampling)}
 
@@ -203,6 +255,52 @@ def sampling_of(options: GenerateOptions, vocabulary: int) -> Sampling:
     top_k = None if options.top_k is None else min(whole_number(options.top_k, "top_k"), vocabulary)
     temperature = finite_number(options.temperature, "temperature", 0)
     return {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+
+
+def require_few_replies(count: int) -> None:
+    if count > MOST_REPLIES:
+        raise InputError(
+            f"That is {count:,} replies, and the limit is {MOST_REPLIES:,}. Give fewer prompts or "
+            "samples."
+        )
+
+
+def _stop_texts(stop: object) -> tuple[str, ...]:
+    given = (
+        []
+        if stop is None
+        else stop
+        if isinstance(stop, Iterable) and not isinstance(stop, str)
+        else [stop]
+    )
+    texts = listed(given, "stop texts", MOST_STOPS)
+    for text in (each for each in texts if not (isinstance(each, str) and each)):
+        raise InputError(f"A stop is text, not {text!r}. Give at least one character.")
+    return tuple(map(str, texts))
+
+
+def _first_stop(text: str, stops: Sequence[str]) -> int | None:
+    return min((text.index(stop) for stop in stops if stop in text), default=None)
+
+
+def _generation(outcome: Outcome[Continued], fields: Facts, ids: list[int]) -> Generation:
+    """At a stop text, it keeps the tokens that begin before that."""
+    vocabulary = outcome.vocabulary
+    text = vocabulary.decode(ids)
+    if (end := _first_stop(text, fields.get("stop", ()))) is not None:
+        text = text[:end]
+        ids = ids[
+            : bisect_left(
+                range(len(ids)), True, key=lambda n: vocabulary.decode(ids[:n]).startswith(text)
+            )
+        ]
+    return Generation(
+        info=outcome.info({"edits": map(describe_edit, fields["edits"])}),
+        text=text,
+        ids=np.array(ids, dtype=np.int64),
+        tokens=vocabulary.texts(ids),
+        **fields,
+    )
 
 
 def _is_at_last_token(edit: Edit) -> bool:

@@ -14,6 +14,7 @@ from ..fitting.supply import Supplier
 from ..resolving.edits import CompiledEdits
 from ..resolving.means import Means
 from ..resolving.prompts import Resolved, TokenSet
+from ..support.selection import listed
 from .plan import Facts, Outcome, Plan
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Operation(Generic[Options, Given, Entry, Returned, Result]):
     title: ClassVar[str] = ""  # of its progress
     # A stream holds no more of its results' numbers at once.
     window_numbers: ClassVar = {"local": 10**7, "remote": 10**7}
+    results_each = 1  # for each prompt
     _by_kind: ClassVar[dict[str, type[AnyOperation]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -67,7 +69,11 @@ class Operation(Generic[Options, Given, Entry, Returned, Result]):
         self.means = Means(self.backend)
         given = {each.name: getattr(options, each.name) for each in fields(options)}
         # An iterator would serve only the first prompt.
-        lists = {name: list(value) for name, value in given.items() if isinstance(value, Iterator)}
+        lists = {
+            name: listed(value, f"values of {name}")
+            for name, value in given.items()
+            if isinstance(value, Iterator)
+        }
         self.options = replace(options, **lists)
         self.check_options(self.options)
 
@@ -81,6 +87,10 @@ class Operation(Generic[Options, Given, Entry, Returned, Result]):
     def check_nth(self, given: Given, index: int) -> Entry:
         """One of many prompts, for an operation to which its place among them matters."""
         return self.check(given)
+
+    def in_turns(self, entries: list[Entry]) -> Iterator[list[Entry]]:
+        """What a stream runs at once, for an operation whose one prompt may be long work."""
+        return iter([entries])
 
     def plan(self, entries: list[Entry]) -> Plan[Returned]:
         raise NotImplementedError

@@ -34,7 +34,15 @@ from .studied import (
     studied_edits,
     with_its_source,
 )
-from .targets import Pairing, absent_heads, spelling_of_targets, target_of, verdict_of
+from .targets import (
+    Pairing,
+    absent_heads,
+    noise_of,
+    spelling_of_targets,
+    target_of,
+    verdict_of,
+    with_notice_of_noise,
+)
 
 if TYPE_CHECKING:
     from ..engine.programs.patching import Patched
@@ -111,10 +119,10 @@ class PatchEach(Operation[PatchOptions, PromptLike, ToPatch, "Patched", Patching
         for batch in outcome.facts["batches"]:
             counts = [np.count_nonzero(_is_paired(outcome.facts["prompts"][i])) for i in batch]
             first_columns |= dict(zip(batch, np.cumsum([0, *counts]), strict=False))
-        return [
-            _patching(outcome, *each, first_columns[index])
-            for index, each in enumerate(outcome.by_prompt())
-        ]
+        prompts = enumerate(outcome.by_prompt())
+        return with_notice_of_noise(
+            [_patching(outcome, *each, first_columns[i]) for i, each in prompts]
+        )
 
     def _cost(self, entry: ToPatch) -> int:
         """Both prompts' states, writes and heads, and each variant's new state."""
@@ -187,5 +195,6 @@ def _patching(
         layers=facts["layers"],
         top_id=answer["top"][row],
         correct=verdict_of(answer, row),
+        noise=noise_of(answer, row),
         **fields,
     )

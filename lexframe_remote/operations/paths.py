@@ -15,12 +15,19 @@ from ..models.routes import route_of
 from ..resolving.components import receivers_of
 from ..resolving.edits import needs_for
 from ..results.circuits import Paths
-from ..text.positions import UNPAIRED, unpaired
+from ..text.positions import UNPAIRED
 from ..text.prompts import PromptLike
 from .operation import Operation
 from .plan import Facts, Outcome, Plan, numbers
 from .studied import FromSource, Studied, needs_of_edits, studied_edits, with_its_source
-from .targets import Pairing, spelling_of_targets, target_of, verdict_of
+from .targets import (
+    Pairing,
+    noise_of,
+    spelling_of_targets,
+    target_of,
+    verdict_of,
+    with_notice_of_noise,
+)
 
 if TYPE_CHECKING:
     from ..engine.programs.paths import Edges
@@ -33,7 +40,8 @@ class PathOptions(FromSource):
     A receiver is a head's query, key or value ("9.9.q"), an MLP ("9.mlp") or the "output". It
     alone gets the sender's write on the source, and all after it responds. With ``through_mlps``
     the MLPs on the way respond too, and only the other heads are held. The sender's write is
-    replaced at ``positions``. ``edits`` act on the prompt, and not on the source.
+    replaced at ``positions``, which are paired with the source's as ``patch`` pairs them. ``edits``
+    act on the prompt, and not on the source.
     """
 
     to: str | Sequence[str] = ()
@@ -43,6 +51,11 @@ class PathOptions(FromSource):
 @dataclass(frozen=True)
 class ToFollow(Studied):
     pairing: Pairing
+
+    def paired(self) -> dict[int, int]:
+        """The positions that have a counterpart in the source, each with that."""
+        pairs = zip(self.resolved.positions, self.pairing.positions, strict=True)
+        return {here: there for here, there in pairs if there != UNPAIRED}
 
 
 class PatchPaths(Operation[PathOptions, PromptLike, ToFollow, "Edges", Paths]):
@@ -63,8 +76,6 @@ class PatchPaths(Operation[PathOptions, PromptLike, ToFollow, "Edges", Paths]):
     def check(self, given: PromptLike) -> ToFollow:
         options, backend = self.options, self.backend
         resolved, pairing = with_its_source(given, options, backend)
-        if UNPAIRED in pairing.positions:
-            raise unpaired(len(resolved.prompt), len(pairing.source.prompt))
         edits, of_source = (
             studied_edits(each, backend, self.means) for each in (resolved, pairing.source)
         )
@@ -84,15 +95,15 @@ class PatchPaths(Operation[PathOptions, PromptLike, ToFollow, "Edges", Paths]):
     @staticmethod
     def assemble(outcome: Outcome[Edges]) -> list[Paths]:
         pairs = zip(outcome.facts["prompts"], outcome.answers, strict=True)
-        return [_paths(outcome, *pair) for pair in pairs]
+        return with_notice_of_noise([_paths(outcome, *pair) for pair in pairs])
 
     def _task(self, entry: ToFollow) -> Task[Edges]:
         return task(
             paths,
             ids=entry.resolved.ids,
             source=entry.pairing.source.ids,
-            positions=entry.resolved.positions,
-            source_positions=entry.pairing.positions,
+            positions=list(entry.paired()),
+            source_positions=list(entry.paired().values()),
             sets=entry.sets(),
             receivers=self.receivers,
             through_mlps=bool(self.options.through_mlps),
@@ -108,7 +119,8 @@ class PatchPaths(Operation[PathOptions, PromptLike, ToFollow, "Edges", Paths]):
             "source_prompt": entry.pairing.source.prompt,
             "to": self.names,
             "through_mlps": bool(self.options.through_mlps),
-            "positions": entry.resolved.positions,
+            "positions": list(paired := entry.paired()),
+            "unpaired": tuple(t for t in entry.resolved.positions if t not in paired),
         }
         return entry.facts() | {"fields": fields}
 
@@ -128,5 +140,6 @@ def _paths(outcome: Outcome[Edges], prompt: Facts, answer: Edges) -> Paths:
         mlp_effects=effects[:, -1],
         top_id=answer["top"][0],
         correct=verdict_of(answer, 0),
+        noise=noise_of(answer, 0),
         **prompt["fields"],
     )

@@ -228,10 +228,15 @@ class ReadsPrompts(ReadsLayers[Chosen, PromptLike, Result]):
         resolved = at_first_difference(resolved, backend)
         states = len(self.methods) * len(self.layers) * len(resolved.positions)
         require_few_tokens(states, self.top_k, backend.memory_budget)
+        require_few_tokens(
+            states, len(resolved.track), backend.memory_budget, "tracked", "Track fewer"
+        )
         tokens, ids = list(map(resolved.spell, resolved.target + resolved.track)), resolved.ids
         following = [ids[position + 1 : position + 2] or [0] for position in resolved.positions]
         item, sets = prepare(resolved, backend, self.means), [list(t.ids) for t in tokens]
-        return ToRead(resolved, tokens, states * self.top_k, [item], [following], sets)
+        return ToRead(
+            resolved, tokens, states * (self.top_k + len(tokens)), [item], [following], sets
+        )
 
     def facts_of(self, entry: ToRead) -> Facts:
         resolved, (item,) = entry.resolved, entry.items
@@ -300,6 +305,7 @@ def joined_outputs(outcome: Outcome[Readings]) -> dict[str, np.ndarray]:
     joined: dict[str, np.ndarray] = {
         name: torch.cat([each[name] for each in outputs]).numpy() for name in outputs[0]
     }
+    joined.setdefault("greedy", joined["ids"][:, 0])  # a job of format version 3 has none
     if "log_tracked" in joined:  # a job of format version 2 has neither
         unedited = [answer["unedited"] or answer["output"] for answer in outcome.answers]
         joined["unedited_top"] = torch.cat([each["ids"][:, 0] for each in unedited]).numpy()
@@ -337,6 +343,7 @@ def _reading(
         output_ids=output["ids"][rows].astype(np.int64),
         output_tokens=texts(output["ids"][rows]),
         output_probs=output["probs"][rows],
+        greedy_ids=output["greedy"][rows].astype(np.int64),
         tracked_ids=np.array([members[0] for members in sets], dtype=np.int64),
         tracked_tokens=np.array(list(map(outcome.vocabulary.name_of, sets)), dtype=object),
         tracked_names=np.array(names, dtype=object),

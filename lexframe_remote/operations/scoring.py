@@ -11,6 +11,7 @@ import numpy as np
 from ..edits import Edit, TargetLike
 from ..errors import InputError
 from ..methods import Anchors, Order
+from ..resolving.contrasts import answers_in
 from ..resolving.prompts import Resolved, TokenSet, resolve
 from ..results.score import Score
 from ..support.selection import Indices, plain
@@ -141,7 +142,7 @@ def _scores(outcome: Outcome[Readings]) -> list[Score]:
                 log_probability=difference(arrays["log_next"]),
                 token_log_probability=arrays["log_next"][:, rows],
                 output_log_probability=float(difference(output["log_next"])),
-                is_greedy=are_on_top(output["ids"][rows, 0], sets),
+                is_greedy=are_on_top(output["greedy"][rows], sets),
                 against_tokens=names(against) if against else None,
                 against_token_log_probability=arrays["log_next"][:, against_rows]
                 if against
@@ -153,6 +154,8 @@ def _scores(outcome: Outcome[Readings]) -> list[Score]:
 
 
 def _tokens_of(prompt: Resolved, answer: Tracked | Sequence[Tracked]) -> list[TokenSet]:
+    if len(alone := answers_in(answer)) == 1:  # a set of one
+        answer = alone[0]
     if not isinstance(answer := plain(answer), str | Answer):
         listed = answer if isinstance(answer, list | tuple) and answer else [answer]
         tokens = list(map(prompt.spell, listed))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..backends.base import task
+from ..context import warn
 from ..edits import Edit
 from ..engine.programs import vectors as program
 from ..errors import InputError
@@ -30,6 +31,9 @@ from .batching import (
 )
 from .operation import Checked, Given, Operation
 from .plan import Outcome, Plan, numbers
+
+# Times the median length of the other states.
+OUTLIER = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +87,7 @@ class GathersStates(Operation[Chosen, Given, ToGather, "program.States", States]
         ]
         edits = dict.fromkeys(each for item in items for each in item.edits.descriptions)
         facts = {"owners": row_owners(batches), "edits": tuple(edits), "pools": self.pools}
+        facts["starts_at_first"] = [item.positions[0] == 0 for item in items]
         return Plan(tasks, facts, needs=needs_of(items))
 
     @staticmethod
@@ -90,6 +95,12 @@ class GathersStates(Operation[Chosen, Given, ToGather, "program.States", States]
         states = torch.cat([answer["states"] for answer in outcome.answers], dim=1).transpose(0, 1)
         by_prompt = [numbers(states[rows]) for rows in rows_by_item(outcome.facts["owners"])]
         if outcome.facts.get("pools"):
+            firsts = zip(by_prompt, outcome.facts.get("starts_at_first", ()), strict=False)
+            if any(_is_led_by_an_outlier(each) for each, is_first in firsts if is_first):
+                warn(
+                    "The first token's state is far longer than the others, so it makes most of "
+                    'this mean. To leave it out, give position="1:".'
+                )
             by_prompt = [each.mean(0, keepdims=True) for each in by_prompt]
         return [states_with_info(np.concatenate(by_prompt), outcome.info(outcome.facts))]
 
@@ -111,3 +122,9 @@ class ReadStates(GathersStates[StatesOptions, Iterable[PromptLike]]):
 class ReadStatesByPosition(GathersStates[StatesByPositionOptions, PromptLike]):
     def check(self, given: PromptLike) -> ToGather:
         return self.gathered([given], "all")
+
+
+def _is_led_by_an_outlier(states: np.ndarray) -> bool:
+    """Of [position, layer, d], at any layer."""
+    first, *others = np.linalg.norm(states, axis=-1)
+    return bool(others) and bool((first > OUTLIER * np.median(others, axis=0)).any())

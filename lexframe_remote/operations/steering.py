@@ -17,7 +17,8 @@ from ..errors import InputError
 from ..fitting.settings import resolve_settings
 from ..methods import Anchors, Order, require_transport, resolve_method
 from ..resolving.prompts import resolve
-from ..results.steering import Steering, allowed_misses
+from ..results.noise import CLEARANCE
+from ..results.steering import Steering, allowed_misses, holds
 from ..support.selection import DIRECTIONS, SOLVERS, Direction, finite_number, one_of, whole_number
 from ..text.positions import At
 from ..text.prompts import PromptLike
@@ -138,12 +139,16 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
         fields = facts["fields"] | {"steps": steps.get("lengths", facts["fields"]["steps"])}
         margins, sides = numbers(steps["margins"]), numbers(steps["sides"])
         margin, changed = facts.get("margin", 0), facts.get("changed", [])
-        flips = margins > 0
+        flips = holds(margins, answer.get("least_margin", 0.0))
         index = answer.get(
             "chosen", int(flips.argmax() if flips.any() and not margin else margins.argmax())
         )
         step, ids = fields["steps"][index], steps["ids"][[0, index + 1]].numpy()
         flipped = bool(ids[0, 0] != ids[1, 0] if changed else flips[index])
+        label = f"steers toward {vocabulary.text(answer['toward'])!r}"
+        if changed:
+            pairs = zip(changed, facts["asked"], strict=True)
+            label = "steers " + ", ".join(f"{vocabulary.text(t)!r} by {by:+g}" for t, by in pairs)
         steering = Steering(
             info=outcome.info(facts.get("prompt"), derivatives=answer["derivatives"]),
             target=target_of(
@@ -154,7 +159,9 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
             side=float(sides[index]) if flipped or changed else np.nan,
             kl=float(steps["kl"][index]) if "kl" in steps else np.nan,
             old_top_probability=float(steps["old_top"][index]) if "old_top" in steps else np.nan,
-            edit=Add(fields["layer"], step * steps["unit"], position=fields["position"]),
+            edit=Add(
+                fields["layer"], step * steps["unit"], position=fields["position"], label=label
+            ),
             sides=sides,
             margins=margins,
             ids=ids,
@@ -162,6 +169,8 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
             probs=numbers(steps["probs"][[0, index + 1]]),
             margin=float(margins[index]),
             asked_margin=margin,
+            noise=answer.get("noise", np.nan),
+            least_margin=answer.get("least_margin", 0.0),
             rounds=answer.get("rounds", 1),
             changed_ids=np.array(changed, dtype=np.int64),
             changed_tokens=np.array(list(map(vocabulary.text, changed)), dtype=object),
@@ -187,6 +196,7 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
             "gram": gram.known(),
             "steps": STEERING_STEPS,
             "top_k": self.top_k,
+            "clearance": CLEARANCE,
         }
         if not self.changes:
             return task(steer, ids=ids, edits=edits, members=tokens, margin=self.margin, how=how)

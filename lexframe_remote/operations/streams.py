@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Generic
 
 import torch
@@ -34,6 +35,9 @@ class Prompts(Generic[Options, Given, Entry, Returned, Result]):
     ) -> None:
         self.operation, self.prompts, self.skips = operation, listed_prompts(prompts), skips
         self.backend = operation.backend
+        # Shared by the windows, so that each is made once for as long as the model stays the same.
+        self._means: dict[str, torch.Tensor] = {}
+        self._changes: int | None = None
 
     def checked(self, tells: bool = True) -> Iterator[tuple[Given, Entry]]:
         """With ``tells``, it warns of each skipped prompt and says how many answers got a space."""
@@ -79,17 +83,24 @@ class Prompts(Generic[Options, Given, Entry, Returned, Result]):
         """Windows do not depend on ``start``, so neither do results."""
         began = said = time.monotonic()
         done = 0
-        means: dict[str, torch.Tensor] = {}  # shared by the windows, so that each is made once
         for window in self._windows(entry for _, entry in self.checked(tells=total is None)):
             if done + len(window) > start:
-                results = runner.run(self.operation, window, is_many=True, means=means)
-                yield from results[max(0, start - done) * (len(results) // len(window)) :]
+                results = (
+                    each for part in self.operation.in_turns(window) for each in self._run(part)
+                )
+                yield from islice(results, max(0, start - done) * self.operation.results_each, None)
             done += len(window)
             now = time.monotonic()
             if total and start < done < total and now - said > SECONDS_BETWEEN_LINES / 3:
                 left = duration_text((now - began) * (total - done) / (done - start))
                 self.backend.reporter.say(f"{done:,} of {total:,} prompts, about {left} left")
                 said = now
+
+    def _run(self, entries: list[Entry]) -> list[Result]:
+        with self.backend.turn():
+            if (changes := self.backend.changes()) != self._changes:
+                self._means, self._changes = {}, changes
+            return runner.run(self.operation, entries, is_many=True, means=self._means)
 
     def _windows(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
         place = "remote" if self.backend.is_remote else "local"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from ..backends.base import Task, task
+from ..context import current, warn
 from ..edits import Edit, TargetLike, listed_edits, with_source
 from ..engine.programs.sweeping import sweep
 from ..errors import InputError
@@ -24,7 +25,7 @@ from ..text.prompts import PromptLike
 from .batching import by_length, prepare
 from .operation import Checked, Operation
 from .plan import Facts, Outcome, Plan, numbers
-from .targets import spelling_of_targets, target_of
+from .targets import noise_of, spelling_of_targets, target_of, with_notice_of_noise
 
 if TYPE_CHECKING:
     from ..engine.programs.sweeping import Swept
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 Variants: TypeAlias = Mapping[Any, Edit | Sequence[Edit]]
 # A task holds the values of all its variants' edits, so a long sweep is cut into several.
 VARIANTS_IN_A_TASK = 512
+MOST_VARIANTS = 200_000
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,17 @@ class SweepEdits(Operation[SweepOptions, PromptLike, ToSweep, "Swept", Sweep]):
 
     def check_options(self, options: SweepOptions) -> None:
         if not callable(options.variants):
-            _named(options.variants)
+            self.named = _named(options.variants)  # once, since a list of edits may be an iterator
 
     def check(self, given: PromptLike) -> ToSweep:
         options, backend = self.options, self.backend
         resolved = resolve(given, backend, target=options.target, source=options.source)
-        named = _named(options.variants(given) if callable(options.variants) else options.variants)
+        named = _named(options.variants(given)) if callable(options.variants) else self.named
         every_edit = [edit for edits in named.values() for edit in edits]
         resolved = at_first_difference(replace(resolved, edits=every_edit), backend, True)
         variants = {}
         for name, edits in named.items():
+            current().check()
             with naming_origin(None, f"The variant {name!r}"):
                 edited = replace(resolved, edits=with_source(edits, resolved.source))
                 variants[name] = prepare(edited, backend, self.means).edits
@@ -97,15 +100,15 @@ class SweepEdits(Operation[SweepOptions, PromptLike, ToSweep, "Swept", Sweep]):
         measured: list[list[list[float]]] = [[] for _ in outcome.facts["prompts"]]
         firsts: dict[int, tuple[Swept, int]] = {}
         for owners, answer in zip(outcome.facts["owners"], outcome.answers, strict=True):
-            firsts = {
-                index: (answer, row) for row, index in enumerate(dict.fromkeys(owners))
-            } | firsts
+            rows = {index: row for row, index in enumerate(dict.fromkeys(owners))}
+            for index, row in rows.items():
+                firsts.setdefault(index, (answer, row))
             for index, three in zip(owners, numbers(answer["measured"]).tolist(), strict=True):
-                measured[index].append(three)
-        return [
-            _sweep(outcome, prompt, *firsts[index], measured[index])
-            for index, prompt in enumerate(outcome.facts["prompts"])
-        ]
+                measured[index].append([*three, noise_of(answer, rows[index])])
+        prompts = enumerate(outcome.facts["prompts"])
+        return with_notice_of_noise(
+            [_sweep(outcome, each, *firsts[i], measured[i]) for i, each in prompts]
+        )
 
     def _task(
         self, entries: list[ToSweep], variants: list[tuple[int, CompiledEdits]]
@@ -137,12 +140,19 @@ def _named(variants: object) -> dict[Label, list[Edit]]:
         raise InputError(
             'A sweep\'s variants map names to lists of edits, as in {"no 9.9": [edit]}. Give some.'
         )
+    if len(variants) > MOST_VARIANTS:
+        raise InputError(
+            f"There are {len(variants):,} variants, and the limit is {MOST_VARIANTS:,}. Sweep "
+            "fewer at once, or screen them first with attribute."
+        )
     named: dict[Label, list[Edit]] = {}
     for key, edits in variants.items():
         name = plain(key)
         is_number = type(name) in (int, float) and math.isfinite(name)
         with naming_origin(None, f"The variant {name!r}"):
-            named[name if is_number else str(name)] = listed_edits(edits)
+            named[name if is_number else str(name)] = listed = listed_edits(edits)
+        if isinstance(edits, Iterator) and not listed:
+            warn("A variant is an iterator that gives no edit. If it was used before, give a list.")
     if len(named) < len(variants):
         raise InputError("Two variants have names that read alike. Give each its own.")
     return named
@@ -152,7 +162,7 @@ def _sweep(
     outcome: Outcome[Swept], prompt: Facts, answer: Swept, row: int, measured: list[list[float]]
 ) -> Sweep:
     base = float(answer["base"][row])
-    values, probability, kl = np.array(measured).T
+    values, probability, kl, noises = np.array(measured).T
     return Sweep(
         info=outcome.info(),
         target=target_of(outcome.vocabulary, answer["targets"][row], prompt["first_of"]),
@@ -162,5 +172,6 @@ def _sweep(
         probability=probability,
         kl=kl,
         top_id=answer["top"][row],
+        noise=float(np.sqrt(np.square(noises).mean())),
         **prompt["fields"],
     )

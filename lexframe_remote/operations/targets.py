@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from ..backends.base import Backend
 from ..resolving.prompts import Resolved, resolve_source
-from ..results.interventions import Target
+from ..results.interventions import Effects, Target
+from ..results.noise import warn_if_mostly_noise
 from ..text import positions as places
 from ..text.positions import Positions
 from ..text.tokens import Vocabulary
@@ -19,6 +21,8 @@ from .spelling import SpellingCheck, spelling_checks
 
 if TYPE_CHECKING:
     from ..engine.targets import OfTargets
+
+Measured = TypeVar("Measured", bound=Effects)
 
 
 @dataclass(frozen=True)
@@ -59,3 +63,14 @@ def absent_heads(backend: Backend, layers: list[int]) -> np.ndarray:
     """[layer, head]: in a hybrid, layers differ in how many heads they have."""
     counts = [0, *(shape["heads"] for shape in backend.architecture["layers"])]
     return np.arange(backend.architecture["heads"]) >= np.array(counts)[layers, None]
+
+
+def noise_of(answer: Mapping[str, Any], row: int) -> float:
+    """A job of format version 3 or earlier measured none."""
+    return float(answer["noise"][row]) if "noise" in answer else math.nan
+
+
+def with_notice_of_noise(results: list[Measured]) -> list[Measured]:
+    effects = ((each.pooled(each.measures()), each.noise) for each in results if each.noise > 0)
+    warn_if_mostly_noise(effects, results[0].info.dtype, "effects")
+    return results

@@ -47,7 +47,7 @@ def units_of(
     if not (count := count_of(backend, layer, unit)):
         raise InputError(f"Layer {layer} of this model has no {unit}s. Edit its whole write.")
     given = range(count) if chosen is None else plain(chosen)
-    units = list(given) if isinstance(given, Iterable) else [given]
+    units = given if isinstance(given, Iterable) else [given]  # a huge range is never listed
     return sorted({whole_number(each, f"The {unit}", 0, count - 1) for each in units or [[]]})
 
 

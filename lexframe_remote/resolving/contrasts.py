@@ -11,6 +11,7 @@ from ..errors import InputError
 from ..text.answers import Answer
 from ..text.positions import common_start, counts_from_the_end
 from ..text.prompts import TextSide
+from ..text.targets import AnyOf
 from .prompts import Resolved, TokenSet
 
 
@@ -51,27 +52,41 @@ def at_first_difference(
     return replace(longer, target=sides[: len(prompt.target)], track=sides[len(prompt.target) :])
 
 
+def answers_in(side: Any) -> list[Answer]:
+    """A side's answers, if it is one or a set of nothing else."""
+    if not isinstance(side, AnyOf):
+        return [side] if isinstance(side, Answer) else []
+    members = list(map(answers_in, side.tokens))
+    return [answer for each in members for answer in each] if all(members) else []
+
+
 def _shared_start(prompt: Resolved, one: Any, other: Any) -> list[int]:
-    if isinstance(one, Answer) and isinstance(other, Answer):
-        (first, ours, _), (second, theirs, _) = prompt.answer_ids(one), prompt.answer_ids(other)
-        if (common := common_start(ours, theirs)) < min(len(ours), len(theirs)):
-            return ours[:common]
-        names: tuple[str | int, ...] = (first, second)
-    else:
-        left, right = prompt.spell(one), prompt.spell(other)
-        overlap = set(left.ids) & set(right.ids)
-        if set(left.ids) != set(right.ids) and not (overlap and (left.first_of or right.first_of)):
-            return []
-        names = (left.name, right.name)
+    sides = [[prompt.answer_ids(each)[1] for each in answers_in(side)] for side in (one, other)]
+    if all(sides):
+        every = [*sides[0], *sides[1]]
+        common = min(common_start(every[0], ids) for ids in every)
+        if 0 < common < min(map(len, every)):
+            firsts = [{ids[common] for ids in side} for side in sides]
+            if not firsts[0] & firsts[1]:
+                return every[0][:common]
+    left, right = prompt.spell(one), prompt.spell(other)
+    overlap = set(left.ids) & set(right.ids)
+    if set(left.ids) != set(right.ids) and not (overlap and (left.first_of or right.first_of)):
+        return []
     raise InputError(
-        f"{names[0]!r} and {names[1]!r} have no token that tells them apart. Give two that differ, "
-        "or compare whole answers with score."
+        f"{_name_of(prompt, one)} and {_name_of(prompt, other)} have no token that tells them "
+        "apart. Give two that differ, or compare whole answers with score."
     )
 
 
-def _rest_of(prompt: Resolved, answer: Answer, skipped: int) -> TokenSet:
-    text, ids, got_space = prompt.answer_ids(answer)
-    rest = ids[skipped:]
-    return TokenSet(
-        text, (rest[0],), prompt.vocabulary.decode(rest) if rest[1:] else None, got_space
-    )
+def _name_of(prompt: Resolved, side: Any) -> str:
+    if isinstance(side, AnyOf):
+        return " or ".join(_name_of(prompt, member) for member in side.tokens)
+    return repr(prompt.spell(side).name)
+
+
+def _rest_of(prompt: Resolved, side: Answer | AnyOf, skipped: int) -> TokenSet:
+    rests = [prompt.answer_ids(answer)[1][skipped:] for answer in answers_in(side)]
+    wholes = "|".join(prompt.vocabulary.decode(rest) for rest in rests if rest[1:])
+    firsts = tuple(dict.fromkeys(rest[0] for rest in rests))
+    return replace(prompt.spell(side), ids=firsts, first_of=wholes or None)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..backends.base import Backend
+from ..errors import InputError
+from ..support.selection import resolve_indices
 from ..support.storage import digest
-from ..text.positions import Positions
-from .prompts import naming_origin, resolve
+from ..text.positions import Positions, locate
+from .prompts import Resolved, naming_origin, resolve
 
-MOST_KEPT = 16
+MOST_KEPT = 64
 
 
 @dataclass(frozen=True)
@@ -28,22 +30,39 @@ class Means:
         self.backend = backend
         self._known: dict[tuple[tuple[int, ...], str], MeanPrompts] = {}
 
-    def at(self, given: tuple[Any, ...], selection: Positions) -> MeanPrompts:
-        name = (tuple(map(id, given)), repr(selection))
+    def at(self, given: tuple[Any, ...], selection: Positions, appended: list[int]) -> MeanPrompts:
+        """``appended`` tokens follow each, as they follow the edited prompt."""
+        name = (tuple(map(id, given)), repr([selection, appended]))
         if name not in self._known:
             if len(self._known) == MOST_KEPT:
                 del self._known[next(iter(self._known))]
-            self._known[name] = self._resolved(given, selection)
+            self._known[name] = self._resolved(given, selection, appended)
         return self._known[name]
 
-    def _resolved(self, given: tuple[Any, ...], selection: Positions) -> MeanPrompts:
+    def _resolved(
+        self, given: tuple[Any, ...], selection: Positions, appended: list[int]
+    ) -> MeanPrompts:
         """They may be the prompts of a data set, so their targets and sources are no fault."""
         ids, positions = [], []
         for index, prompt in enumerate(given):
             with naming_origin(prompt, f"Prompt {index + 1} of the mean"):
                 found = resolve(
-                    prompt, self.backend, positions=selection, source=None, target=None, track=None
+                    prompt, self.backend, positions=-1, source=None, target=None, track=None
                 )
-            ids.append(found.ids)
-            positions.append(found.positions)
+                found = found.with_appended(appended, self.backend)
+                ids.append(found.ids)
+                positions.append(
+                    _positions_in(found, selection, getattr(prompt, "positions", None))
+                )
         return MeanPrompts(given, ids, positions, digest([ids, positions]))
+
+
+def _positions_in(found: Resolved, selection: Positions, own: Positions | None) -> list[int]:
+    """The edit's. A prompt's ``own`` stand only for a name that is not in it, such as a subject."""
+    try:
+        located = locate(selection, found.prompt, found.vocabulary)
+    except InputError:
+        if own is None:
+            raise
+        return found.positions
+    return resolve_indices(located, len(found.prompt), "position")

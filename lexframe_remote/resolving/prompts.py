@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ..context import warn
 from ..edits import Contrast, Edit, lacks_source, listed_edits, with_source
 from ..errors import InputError
-from ..support.selection import plain, resolve_indices
+from ..support.selection import listed, plain, resolve_indices
 from ..text.answers import Answer, needs_space, trimmed
 from ..text.positions import Positions, locate, names_of
 from ..text.prompts import (
@@ -29,6 +29,8 @@ from ..text.tokens import Vocabulary
 
 Given = TypeVar("Given")
 
+# Each is ranked among all tokens, at every state.
+MOST_TRACKED = 10_000
 # What a ``Prompt`` may override. Its other fields are used when it is tokenized.
 OVERRIDES = {
     "positions": "positions",
@@ -236,9 +238,9 @@ def listed_tokens(tokens: Any, allows_contrasts: bool = False) -> list[Any]:
     tokens = plain(tokens)
     if isinstance(tokens, str) or not isinstance(tokens, Iterable):
         return [] if tokens is None else [tokens]
-    listed = [plain(token) for token in tokens]
-    for token in listed:
+    found = [plain(token) for token in listed(tokens, "tokens to follow", MOST_TRACKED)]
+    for token in found:
         is_contrast = allows_contrasts and isinstance(token, Contrast)
         if not is_contrast and not isinstance(token, str | int | Answer | Word | AnyOf):
             raise InputError(f"{token!r} is no token. Give a flat list of token texts or ids.")
-    return listed
+    return found

@@ -110,6 +110,10 @@ class Result(Frozen):
             )
         return result
 
+    def __str__(self) -> str:
+        """Its tables, as plain text."""
+        return str(view("terminal:plain_text")(self))
+
     def __rich__(self) -> ConsoleRenderable:
         return view("terminal:Tables")(self)
 

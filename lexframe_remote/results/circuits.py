@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,12 +14,12 @@ from ..support.components import component, head_name
 from ..support.records import JsonObject, storable
 from ..text.prompts import Tokenized
 from .base import Info, Label, Measure, Measured, Row, in_logits, with_columns
-from .interventions import ByBlock, OfTarget, Target
+from .interventions import ByBlock, Effects, Target
 
 
 @storable
 @dataclass(frozen=True, eq=False)
-class Sweep(OfTarget):
+class Sweep(Effects):
     """A value is the model's own output at the last position, and ``base`` that without edits.
 
     It is a contrast's logit difference, or else a token's log-probability. Arrays are [variant].
@@ -37,6 +38,7 @@ class Sweep(OfTarget):
     probability: np.ndarray  # of the target, or of a contrast's first side
     kl: np.ndarray  # from the unedited output
     top_id: int | None = None
+    noise: float = math.nan
 
     layers = np.zeros(0, int)  # it has no such axis
     TITLE: ClassVar = "a sweep"
@@ -87,7 +89,7 @@ class Sweep(OfTarget):
 
 @storable
 @dataclass(frozen=True, eq=False)
-class Paths(ByBlock):
+class Paths(ByBlock, Effects):
     """The change at the last position when one sender's edges ``to`` the receivers are patched.
 
     ``base`` and ``source`` are the target's values for the two prompts, unpatched. A sender that
@@ -108,6 +110,8 @@ class Paths(ByBlock):
     mlp_effects: np.ndarray  # [block]
     top_id: int | None = None
     correct: bool | None = None
+    noise: float = math.nan
+    unpaired: tuple[int, ...] = ()  # chosen positions that have no counterpart in the source
 
     TITLE: ClassVar = "path patching"
     MEASURES: ClassVar = {
@@ -120,11 +124,14 @@ class Paths(ByBlock):
     @property
     def caption(self) -> str:
         way = "directly and through the MLPs on the way" if self.through_mlps else "directly"
-        some = "" if len(self.positions) == len(self.prompt) else " at the chosen positions"
+        is_all = len(self.positions) + len(self.unpaired) == len(self.prompt)
+        some = "" if is_all else " at the chosen positions"
+        unpaired = " Tokens without a counterpart in the source are not patched."
         return (
             f"Each sender's write{some} comes from the source, and reaches {', '.join(self.to)} "
             f"alone, {way}. Patched minus unpatched, in logits: positive if the source raises the "
-            f"target. {in_logits(self.info, len(self.target.ids) == 2)}"
+            f"target.{unpaired if self.unpaired else ''} "
+            f"{in_logits(self.info, len(self.target.ids) == 2)}"
         )
 
     def rows(self) -> Iterator[Row]:

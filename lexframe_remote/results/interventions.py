@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from ..support.records import Frozen, JsonObject, jsonable, storable
 from ..support.selection import WRITE_PARTS
 from ..text.prompts import Continuation, Tokenized
 from .base import Info, Label, Measure, Measured, Result, Row, in_logits, with_columns
+from .noise import known_noise
 
 
 @storable
@@ -64,6 +66,28 @@ class OfTarget(Measured):
         return with_columns(cells | self.about(), self.prompt)
 
 
+class Effects(OfTarget):
+    """``noise`` is the size of an effect that rounding alone gives, as a root mean square.
+
+    It is 0 in float32, and NaN for a result in half precision that was stored without it.
+    """
+
+    noise: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "noise", known_noise(self.noise, self.info.dtype))
+
+    def about(self) -> Row:
+        return super().about() | {"noise": self.noise}
+
+    @classmethod
+    def pooled(cls, measures: Mapping[str, Any]) -> np.ndarray:
+        """All effects among these measures, in one line."""
+        arrays = [np.ravel(each) for name, each in measures.items() if name.endswith("effects")]
+        return np.concatenate(arrays)
+
+
 class ByBlock(OfTarget):
     """Effects of the parts of layers, which papers number by block.
 
@@ -74,7 +98,7 @@ class ByBlock(OfTarget):
     IS_BY_BLOCK: ClassVar = True
 
     def setting(self) -> list[Any]:
-        names = ("part", "linear", "window", "to", "through_mlps")
+        names = ("part", "linear", "window", "to", "through_mlps", "propagate")
         kind = [getattr(self, name, None) for name in names]
         return [*super().setting(), *kind, list(self.measures())]
 
@@ -120,7 +144,7 @@ def _part_columns(layer: int, part: str, head: int | None) -> JsonObject:
 
 @storable
 @dataclass(frozen=True, eq=False)
-class Attribution(AtPosition):
+class Attribution(AtPosition, Effects):
     """How much each write adds to the target. ``base`` is its value in the prediction made there.
 
     Direct attribution also has the ``embedding``'s share, and the ``bias`` of the final norm and
@@ -149,6 +173,8 @@ class Attribution(AtPosition):
     neuron_effects: np.ndarray | None = None
     added: float | None = None
     correct: bool | None = None
+    propagate: bool = False
+    noise: float = math.nan
 
     TITLE: ClassVar = "{method} attribution"
     MEASURES: ClassVar = {
@@ -176,6 +202,10 @@ class Attribution(AtPosition):
             sign = "Unpatched minus patched, in logits: positive if the source lowers the target."
         if not method_named(self.info.method).responds and self.info.method != "direct":
             responds = "No layer responds: the lens reads the change."
+            if self.propagate:
+                responds = "The write's own layer responds, and the lens reads the change."
+        elif self.propagate:
+            responds = "Later layers respond, and the write's own layer too, as to a hook."
         where = "The target is read in the prediction made at the write's own position."
         return f"{sign} {where} {responds} {in_logits(self.info, len(self.target.ids) == 2)}"
 
@@ -199,7 +229,7 @@ class Attribution(AtPosition):
 
 @storable
 @dataclass(frozen=True, eq=False)
-class Patching(ByBlock):
+class Patching(ByBlock, Effects):
     """The change at the last position when one place takes the source's state or write.
 
     ``base`` and ``source`` are the target's values for the two prompts, unpatched.
@@ -224,6 +254,13 @@ class Patching(ByBlock):
     position_names: tuple[Label | None, ...] = ()
     window: int = 1  # the layers, centred on each, that were patched together
     correct: bool | None = None
+    noise: float = math.nan
+
+    @classmethod
+    def pooled(cls, measures: Mapping[str, Any]) -> np.ndarray:
+        """A patch that changes nothing has an effect of exactly 0, which is no rounding."""
+        effects = super().pooled(measures)
+        return effects[effects != 0]
 
     TITLE: ClassVar = "patching the {part}"
     MEASURES: ClassVar = {
@@ -290,7 +327,14 @@ class Generation(Result, Continuation):
     seed: int | None
     top_p: float | None = None
     top_k: int | None = None
+    sample: int = 0  # its number among the replies to its prompt
+    stop: tuple[str, ...] = ()  # the texts before which it would end
 
     def rows(self) -> Iterator[Row]:
-        for index, (token_id, token) in enumerate(zip(self.ids.tolist(), self.tokens, strict=True)):
-            yield {"position": len(self.prompt) + index, "token_id": token_id, "token": token}
+        """A row for each token. A reply that a stop text has left empty has one without a token."""
+        about = {"sample": self.sample, "seed": self.seed, "prompt": self.prompt.text}
+        about["edits"] = "; ".join(self.info.edits)
+        tokens = list(zip(self.ids.tolist(), self.tokens, strict=True)) or [(None, None)]
+        for index, (token_id, token) in enumerate(tokens):
+            row = {"position": len(self.prompt) + index, "token_id": token_id, "token": token}
+            yield with_columns(row | about, self.prompt)

@@ -67,6 +67,8 @@ class Reading(Measured):
     position_names: tuple[Label | None, ...] = ()
     contrasts: tuple[int, ...] = ()  # where among the tracked tokens each one's two sides begin
     correct: bool | None = None  # of the unedited model, where there is one answer to judge by
+    # [position]: what a greedy generation writes. Half precision may round it level with the top.
+    greedy_ids: np.ndarray | None = None
 
     MEASURES: ClassVar = {
         "kl": Measure(("layer", "position"), "KL (nats)"),
@@ -83,6 +85,8 @@ class Reading(Measured):
         object.__setattr__(self, "tracked_first_of", whole)
         sets = self.tracked_members or tuple((token,) for token in self.tracked_ids.tolist())
         object.__setattr__(self, "tracked_members", sets)
+        if self.greedy_ids is None:
+            object.__setattr__(self, "greedy_ids", self.output_ids[:, 0])
 
     def probability(self, token: Tracked) -> np.ndarray:
         """Of a tracked token, [layer, position]."""

@@ -12,6 +12,7 @@ from ..support.records import JsonObject, storable
 from ..text.prompts import Tokenized
 from .base import Info, Result, Row
 from .interventions import Target
+from .noise import CLEARANCE, known_noise
 
 TOLERANCE = 0.02
 
@@ -19,6 +20,11 @@ TOLERANCE = 0.02
 def allowed_misses(asked: np.ndarray) -> np.ndarray:
     """A share of each change or, for a token that is to stay, of the largest one."""
     return TOLERANCE * np.where(asked == 0, np.abs(asked).max(), np.abs(asked))
+
+
+def holds(margins: np.ndarray | float, least: float) -> np.ndarray:
+    """Whether each is a flip. The engine compares in float32."""
+    return np.asarray((margins > 0) & (margins >= float(np.float32(least))))
 
 
 def _none() -> np.ndarray:
@@ -68,13 +74,25 @@ class Steering(Result):
     changed_tokens: np.ndarray = field(default_factory=_none)
     asked_changes: np.ndarray = field(default_factory=_none)
     changes: np.ndarray = field(default_factory=_none)
+    noise: float = np.nan  # what rounding alone does to a margin or a change: 0 in float32
+    least_margin: float = 0.0  # for a flip, which the model's own rounding could otherwise undo
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "noise", known_noise(self.noise, self.info.dtype))
+
+    @property
+    def is_under_noise(self) -> bool:
+        """Whether the stated changes are too small to tell from rounding, and so were not tried."""
+        return bool(len(self.changes) and np.abs(self.asked_changes).max() < CLEARANCE * self.noise)
 
     @property
     def met(self) -> bool:
-        """Whether it flipped by the margin asked for, or made every change within 2%."""
+        """Whether it flipped by the margin asked for, or made each change within 2% or noise."""
         if len(self.changes):
             misses = np.abs(self.changes - self.asked_changes)
-            return bool((misses <= allowed_misses(self.asked_changes)).all())
+            allowed = np.fmax(allowed_misses(self.asked_changes), self.noise)
+            return bool((misses <= allowed).all()) and not self.is_under_noise
         return self.flipped and not self.margin < np.float32(self.asked_margin)
 
     @property
@@ -83,8 +101,16 @@ class Steering(Result):
         advice = "Try another layer."
         if self.direction != "fisher":
             advice = "The direction fisher reaches further (--direction fisher)."
+        rounding = f"the noise of {self.info.dtype}'s rounding, {self.noise:.2g} logits"
+        if self.is_under_noise:
+            return (
+                f"The changes lie under twice {rounding}, so no move was made. Ask for larger "
+                "ones, or run the model in float32."
+            )
         if len(self.changes) and self.met:
-            return f"The changes are met within {TOLERANCE:.0%}, at a step of {self.step:.3f} |x|."
+            is_coarser = self.noise > allowed_misses(self.asked_changes).min()
+            within = rounding if is_coarser else f"{TOLERANCE:.0%}"
+            return f"The changes are met within {within}, at a step of {self.step:.3f} |x|."
         if len(self.changes):
             pairs = zip(self.changes, self.asked_changes, strict=True)
             reached = ", ".join(f"{got:+.2f} of {asked:+g}" for got, asked in pairs)
@@ -92,6 +118,8 @@ class Steering(Result):
         if not self.flipped:
             return f"It did not flip at any step up to |x|. The closest step is shown. {advice}"
         flip = f"Flipped at a step of {self.step:.3f} |x|, with side {self.side:.3f} nats."
+        if self.least_margin > self.asked_margin:
+            flip += f" In {self.info.dtype} it needs a margin of {self.least_margin:.2g} to hold."
         short = f" Its margin is {self.margin:.2f}, short of {self.asked_margin:g}. {advice}"
         return flip if self.met else flip + short
 
@@ -102,7 +130,12 @@ class Steering(Result):
             yield {"token": token, "asked": float(asked), "change": float(achieved)}
         by_step = np.stack([self.steps, self.margins, self.sides], 1).tolist()
         for step, margin, side in () if len(self.changes) else by_step:
-            yield {"step": step, "flipped": margin > 0, "margin": margin, "side": side}
+            yield {
+                "step": step,
+                "flipped": bool(holds(margin, self.least_margin)),
+                "margin": margin,
+                "side": side,
+            }
 
     def to_json(self) -> JsonObject:
         return super().to_json() | {"met": self.met, "verdict": self.verdict}

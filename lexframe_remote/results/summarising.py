@@ -15,8 +15,15 @@ from ..edits import without_places
 from ..errors import InputError
 from ..support.selection import whole_number
 from .base import Info, Label, Measured
-from .bootstrap import ratio_of, statistic_of
+from .bootstrap import Statistic, ratio_of, statistic_of
+from .interventions import Effects
+from .noise import noise_of_mean, warn_if_mostly_noise
 from .summary import FROM_THE_END, VARYING, Summary
+
+RAGGED = (
+    "The prompts differ in length, so their first tokens fall in different columns. A query's "
+    "means are over the prompts that have it, and a key before a prompt's start has weight 0."
+)
 
 
 def summarise(
@@ -49,6 +56,8 @@ class Group:
     seen: int = 0
     kept: list[dict[str, dict[str, Any]]] = field(default_factory=list)
     kept_before: list[dict[str, dict[str, Any]]] = field(default_factory=list)
+    noises: list[float] = field(default_factory=list)
+    fewest_tokens: int | None = None  # along an axis of tokens, where the results have one
     experiments: dict[object, Info] = field(default_factory=dict)
     edits_vary: bool = False
     captions: dict[str, None] = field(default_factory=dict)
@@ -75,7 +84,9 @@ class Group:
                 self.positions.append(list(ways))
             agreed = zip(self.positions[index], ways, strict=True)
             self.positions[index] = [ours if ours == theirs else None for ours, theirs in agreed]
-        for index, text in enumerate(reversed(result.axis_tokens())):
+        if tokens := result.axis_tokens():
+            self.fewest_tokens = min(len(tokens), self.fewest_tokens or len(tokens))
+        for index, text in enumerate(reversed(tokens)):
             if index == len(self.tokens):
                 self.tokens.append(text)
             elif self.tokens[index] != text:
@@ -93,9 +104,19 @@ class Group:
                 "not line up. Summarise each sort apart."
             )
 
+    def has_ragged_tokens(self) -> bool:
+        return self.fewest_tokens not in (None, len(self.tokens))
+
+    def shared_tokens(self) -> tuple[str | None, ...]:
+        """At each position, the token that every prompt has there."""
+        shared = self.tokens[: self.fewest_tokens]
+        return (None,) * (len(self.tokens) - len(shared)) + tuple(reversed(shared))
+
     def position_labels(self) -> tuple[Label, ...]:
         """Where no one name is true of all prompts, the label says so."""
         count, labels = len(self.positions), []
+        if self.has_ragged_tokens():  # an index from the start is then true of the longest alone
+            return tuple(range(-count, 0))
         for number, ways in enumerate(reversed(self.positions), start=1):
             own = "each prompt's own" if count == 1 else f"each prompt's own ({number})"
             labels.append(next((way for way in ways if way is not None), own))
@@ -134,6 +155,7 @@ class Summariser:
         for group in groups:
             group.note_labels(lead)
             group.kept.append(measures)
+            group.noises += [lead.noise] if isinstance(lead, Effects) else []
             if measures_before:
                 group.kept_before.append(measures_before)
 
@@ -149,7 +171,9 @@ class Summariser:
             if count > 1:
                 warn(f"The group {name!r} comes in {count} letter cases, which are kept apart.")
         groups = {name: self._of_group(group) for name, group in self.groups.items()}
-        return replace(self._of_group(self.whole), by=self.by, groups=groups)
+        summary = replace(self._of_group(self.whole), by=self.by, groups=groups)
+        _warn_of(summary, self.whole.lead)
+        return summary
 
     def _name_of_group(self, result: Measured) -> str:
         return str(cell_of(result.prompt.columns, str(self.by), "A prompt")).strip()
@@ -179,15 +203,15 @@ class Summariser:
                 examples |= each[method]
             for name, example in examples.items() if has_means else ():
                 axes, absent = first.MEASURES[name].axes, np.full(np.shape(example), np.nan)
-                values = _stacked(
-                    [each[method].get(name, absent) for each in kept] or [absent], axes
-                )
+                arrays = [each[method].get(name, absent) for each in kept] or [absent]
                 how = (axes, self.resamples, self.seed)
-                if over := first.MEASURES[name].over:
+                if axes[-2:] == ("query", "key") and kept:
+                    statistics[name] = _by_query(arrays, *how)
+                elif over := first.MEASURES[name].over:
                     divisors = np.array([each[method][over] for each in kept])
-                    statistics[name] = ratio_of(values[: len(kept)], divisors, *how)
+                    statistics[name] = ratio_of(_stacked(arrays, axes)[: len(kept)], divisors, *how)
                 else:
-                    statistics[name] = statistic_of(values[: len(kept)], *how)
+                    statistics[name] = statistic_of(_stacked(arrays, axes)[: len(kept)], *how)
             methods[method] = Summary(
                 info=replace(first.info, edits=edits),
                 kind=type(first).__name__,
@@ -195,14 +219,15 @@ class Summariser:
                 seen=group.seen,
                 layers=first.layers,
                 statistics=statistics,
-                caption=_joined(group.captions),
+                caption=_joined([*group.captions, RAGGED if group.has_ragged_tokens() else ""]),
                 tracked=tuple(group.tracked),
                 part=getattr(first, "part", None),
                 positions=group.position_labels(),
                 contrasts=tuple(i - 1 for i, roles in enumerate(group.roles) if "against" in roles),
                 only_correct=self.only_correct,
                 labels=first.labels(),
-                tokens=tuple(reversed(group.tokens)),
+                tokens=group.shared_tokens(),
+                noise=noise_of_mean(group.noises),
             )
         if "" in methods:
             return methods[""]
@@ -243,6 +268,39 @@ def _require_one_experiment(group: Group) -> None:
             f"These results are under different edits, so they share no mean: {one}, and {other}. "
             "Summarise each apart, or tell them apart by a column (by=, --group-by)."
         )
+
+
+def _warn_of(summary: Summary, example: Measured) -> None:
+    if getattr(example, "neurons", ()):
+        warn(
+            "Each prompt has its own strongest neurons, so a summary leaves them out. For their "
+            "means, sweep an Ablate of each."
+        )
+    if isinstance(example, Effects):
+        means = (
+            (
+                example.pooled({name: each.mean for name, each in part.statistics.items()}),
+                part.noise,
+            )
+            for _, part in summary.leaves()
+        )
+        warn_if_mostly_noise(means, summary.info.dtype, "mean effects")
+
+
+def _by_query(
+    arrays: list[np.ndarray], axes: tuple[str, ...], resamples: int, seed: int
+) -> Statistic:
+    """Of attention weights [..., query, key], a query at a time, so that none is padded whole."""
+    longest, by_query = max(each.shape[-1] for each in arrays), []
+    for back in range(longest, 0, -1):
+        rows = [each[..., -back, :] for each in arrays if each.shape[-1] >= back]
+        values = _stacked(rows, (*axes[:-2], "key"))
+        has_weights = ~np.isnan(values[..., -1:])
+        values = np.where(has_weights & np.isnan(values), 0, values)
+        by_query.append(statistic_of(values, axes, resamples, seed))
+    parts = ("mean", "low", "high", "count")
+    mean, low, high, count = (np.stack([getattr(q, part) for q in by_query], -2) for part in parts)
+    return Statistic(mean, low, high, count, axes)
 
 
 def _stacked(arrays: list[Any], axes: tuple[str, ...]) -> np.ndarray:

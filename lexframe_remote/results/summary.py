@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +14,8 @@ from ..support.records import STORABLE, JsonObject, jsonable, storable
 from ..support.selection import WRITE_PARTS
 from .base import Info, Label, Measured, Plottable, Row
 from .bootstrap import Statistic
-from .interventions import head_name, strongest_heads
+from .interventions import Effects, head_name, strongest_heads
+from .noise import known_noise
 
 # The name of a tracked token that differs between prompts.
 VARYING = "the answer"
@@ -50,9 +52,12 @@ class Summary(Plottable):
     before: Summary | None = None
     labels: dict[str, tuple[Label, ...]] = field(default_factory=dict)  # of the results' own axes
     tokens: tuple[str | None, ...] = ()  # of attention: at each position, the one that all have
+    noise: float = math.nan  # of a mean effect, where the results know their own
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.has_effects:
+            object.__setattr__(self, "noise", known_noise(self.noise, self.info.dtype))
         for statistic in () if self.positions else self.statistics.values():
             if "position" in statistic.axes:  # format version 2 kept no names
                 count = statistic.mean.shape[statistic.axes.index("position")]
@@ -77,6 +82,10 @@ class Summary(Plottable):
         """The class of its results."""
         kind: type[Measured] = STORABLE[self.kind]
         return kind
+
+    @property
+    def has_effects(self) -> bool:
+        return issubclass(self.of, Effects)
 
     def strongest_heads(self, count: int = 10) -> dict[str, float]:
         """The heads whose mean effect is largest in magnitude, by name."""
@@ -121,6 +130,7 @@ class Summary(Plottable):
                         plain = summary.before[name] if summary.before else statistic
                         cells = _cells(plain, index, ("mean", "low", "high"))
                         values |= {f"before_{key}": value for key, value in cells.items()}
+                    values |= {"noise": summary.noise} if self.has_effects else {}
                     yield about | summary._place(at) | values
 
     def to_json(self) -> JsonObject:
@@ -139,7 +149,8 @@ class Summary(Plottable):
         groups = {"by": self.by, "groups": self.groups} if self.groups else {}
         before = {"before": self.before} if self.before else {}
         labels = {"labels": self.labels} if self.labels else {}
-        parts = about | labels | self.statistics | self.methods | groups | before
+        noise = {"noise": self.noise} if self.has_effects else {}
+        parts = about | noise | labels | self.statistics | self.methods | groups | before
         return self.info.to_json() | dict(jsonable(parts))
 
     def _place(self, at: dict[str, Label]) -> Row:

@@ -8,13 +8,14 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
-from ..context import warn
-from ..errors import InputError, LexFrameError, first_line
+from ..context import wait_for, warn
+from ..errors import InputError, LexFrameError, Stopped, first_line
 from .progress import Reporter
 from .storage import home, read_header
 
@@ -72,11 +73,9 @@ def locked(path: Path, reporter: Reporter) -> Iterator[None]:
     lock = FileLock(path.with_suffix(".lock"))
     with if_writable():
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0.5)
-        except Timeout:
+        if not acquired(lock, 0.5):
             reporter.say("Waiting for another process that is doing the same work.")
-            lock.acquire()
+            wait_for(partial(acquired, lock))
         for leftover in path.parent.glob(f".{path.stem}*.tmp"):
             leftover.unlink(missing_ok=True)
     try:
@@ -85,11 +84,19 @@ def locked(path: Path, reporter: Reporter) -> Iterator[None]:
         lock.release()
 
 
+def acquired(lock: BaseFileLock, seconds: float) -> bool:
+    with suppress(Timeout):
+        lock.acquire(timeout=seconds)
+    return lock.is_locked
+
+
 @contextmanager
 def if_writable() -> Iterator[None]:
     """Around a write to the cache, whose failure must not cost the caller their result."""
     try:
         yield
+    except Stopped:
+        raise
     except (OSError, LexFrameError):
         warn(
             f"The cache {home()} is full or read-only, so new work is not kept. "

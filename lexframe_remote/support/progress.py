@@ -47,7 +47,7 @@ class Reporter:
         self._last_notice = message
 
     @contextmanager
-    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[float], None]]:
         """Yields a function that takes how much is done."""
         began = last_line = time.monotonic()
         context = current()
@@ -57,14 +57,14 @@ class Reporter:
             self.say(title)
         with self._task(title, total, done) as update:
 
-            def reach(count: int) -> None:
+            def reach(count: float) -> None:
                 nonlocal last_line
                 context.report(title, count / total)
                 update(completed=count)
                 now = time.monotonic()
                 if is_in_lines and now - last_line > SECONDS_BETWEEN_LINES and count > done:
                     left = (now - began) * (total - count) / (count - done)
-                    self.say(f"{title}: {count} of {total}, about {duration_text(left)} left")
+                    self.say(f"{title}: {int(count)} of {total}, about {duration_text(left)} left")
                     last_line = now
 
             yield reach

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import re
-from collections.abc import Iterable
+import reprlib
+import sys
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from ..errors import InputError
 
 Indices: TypeAlias = int | str | slice | Iterable[int]
 Choice = TypeVar("Choice", bound=str)
+Item = TypeVar("Item")
 
+MOST_ITEMS = 1_000_000
 ROUTES = ("auto", "opened", "general")
 DTYPES = ("float32", "bfloat16", "float16")
 SOLVERS: tuple[Literal["exact", "lsmr"], ...] = ("exact", "lsmr")
@@ -29,6 +35,21 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def listed(items: Iterable[Item], what: str, most: int = MOST_ITEMS) -> list[Item]:
+    """A huge range or an endless iterator is refused before it fills the memory."""
+    found = list(itertools.islice(items, most + 1))
+    if len(found) > most:
+        raise InputError(f"There are too many {what}: the limit is {most:,}. Give fewer.")
+    return found
+
+
+def list_iterators(record: Any, *names: str) -> None:
+    """In these fields of a frozen record, which is read more than once."""
+    for name in names:
+        if isinstance(value := getattr(record, name), Iterator):
+            object.__setattr__(record, name, listed(value, f"values of {name}"))
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
@@ -41,11 +62,13 @@ def whole_number(value: Any, name: str, least: int = 1, most: int | None = None)
     return int(value)
 
 
-def finite_number(value: Any, name: str, least: float = -math.inf) -> float:
+def finite_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
     value = plain(value)
-    if not isinstance(value, numbers.Real) or not math.isfinite(value) or float(value) < least:
+    is_finite = isinstance(value, int | float | Fraction) and abs(value) <= sys.float_info.max
+    if not is_finite or not least <= float(value) <= most:
         allowed = "" if least == -math.inf else f" of {least:g} or more"
-        raise InputError(f"{name} is {value!r}. Give a finite number{allowed}.")
+        allowed += f", up to {most:g}" if most < math.inf else ""
+        raise InputError(f"{name} is {reprlib.repr(value)}. Give a finite number{allowed}.")
     return float(value)
 
 

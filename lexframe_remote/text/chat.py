@@ -1,4 +1,4 @@
-"""A chat template under the caller's options."""
+"""Chat messages, and a chat template under the caller's options."""
 
 from __future__ import annotations
 
@@ -30,6 +30,38 @@ def template_arguments(template: str, options: Mapping[str, Any]) -> dict[str, A
             "day to day. Fix it with the template option date=2026-01-31."
         )
     return {"chat_template": template, **options}
+
+
+def with_text_content(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same message, with its parts joined, or with empty text where it only calls tools."""
+    if not isinstance(message.get("role"), str):
+        raise InputError('Each chat message needs a "role" and a "content", both text.')
+    return {**message, "content": "".join(_texts_of(message))}
+
+
+def shows_contents(rendered: str, messages: list[Mapping[str, Any]]) -> bool:
+    """Whether a template has written each message's text, and no list or None as Python would."""
+    texts = [text for message in messages for text in _texts_of(message)]
+    others = [each.get("content") for each in messages if not isinstance(each.get("content"), str)]
+    are_shown = all(text.strip() in rendered for text in texts)
+    return are_shown and not any(str(content) in rendered for content in others)
+
+
+def _texts_of(message: Mapping[str, Any]) -> list[str]:
+    content = message.get("content")
+    if isinstance(content, str):
+        return [content]
+    if content is None and message.get("tool_calls"):
+        return []
+    if not isinstance(content, list | tuple):
+        raise InputError('Each chat message needs a "role" and a "content", both text.')
+    for part in content:
+        if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
+            raise InputError(
+                'A part of a message is not text. Give parts such as {"type": "text", "text": '
+                '"Hello"}: images and sound cannot be read.'
+            )
+    return [part["text"] for part in content]
 
 
 def _day(date: Any) -> datetime.datetime:

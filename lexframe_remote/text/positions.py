@@ -77,7 +77,7 @@ def counts_from_the_end(selection: Positions) -> bool:
     """Whether any position but the last is named by its distance from the end."""
     if isinstance(selection, str) and selection == "generated":
         return False
-    starts = [item.start if isinstance(item, slice) else item for item in _parsed(selection)]
+    starts = [item.start if isinstance(item, slice) else item for item in parsed(selection)]
     return any(isinstance(start, int) and start < -1 for start in starts)
 
 
@@ -159,7 +159,7 @@ def unpaired(prompt_length: int, source_length: int) -> InputError:
 
 def depends_on_length(selection: Positions) -> bool:
     """A range with one end counted from the start and the other from the end."""
-    ranges = [item for item in _parsed(selection) if isinstance(item, slice)]
+    ranges = [item for item in parsed(selection) if isinstance(item, slice)]
     return any(((each.start or 0) < 0) != (each.stop is None or each.stop < 0) for each in ranges)
 
 
@@ -167,7 +167,8 @@ def common_start(one: list[int], other: list[int]) -> int:
     return len(list(takewhile(bool, map(operator.eq, one, other))))
 
 
-def _parsed(selection: Positions) -> Iterable[Any]:
+def parsed(selection: Positions) -> Iterable[Any]:
+    """Its numbers, ranges and names."""
     return parse_indices(selection, "position") if isinstance(selection, str) else _items(selection)
 
 

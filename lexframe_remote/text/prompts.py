@@ -10,8 +10,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..support.records import Frozen, JsonObject, jsonable, storable
-from ..support.selection import plain
-from .tokens import Vocabulary
+from ..support.selection import list_iterators, listed, plain
+from .tokens import MOST_CHARACTERS, Vocabulary
 
 
 @storable
@@ -33,6 +33,9 @@ class Prompt:
     columns: Mapping[str, Any] | None = None
     origin: str | None = None
     template_options: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        list_iterators(self, "track", "positions", "target", "edits")
 
 
 @storable
@@ -147,7 +150,7 @@ def _text_and_ids(
     if is_chat(items):
         text = vocabulary.render_chat(list(items), template_options)  # type: ignore[arg-type]
         return text, vocabulary.require_known(vocabulary.encode(text, special=False))
-    items = [plain(item) for item in items]
+    items = [plain(item) for item in listed(items, "tokens", MOST_CHARACTERS)]
     if len(items) == 1 and isinstance(items[0], list):  # a tokenizer's batch of one
         items = items[0]
     if any(isinstance(item, str | list) for item in items):

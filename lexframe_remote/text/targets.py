@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from ..errors import InputError
 from ..support.records import storable
-from ..support.selection import plain
+from ..support.selection import listed, plain
 from .answers import Answer
 from .tokens import Token, Vocabulary
 
@@ -46,7 +46,7 @@ class AnyOf:
         members = (
             ()
             if isinstance(given, str) or not isinstance(given, Iterable)
-            else tuple(map(plain, given))
+            else tuple(map(plain, listed(given, "tokens in a set")))
         )
         if not members:
             raise InputError(

@@ -6,6 +6,7 @@ import copy
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from ..errors import InputError, first_line
 from ..support.selection import is_integer, plain
-from .chat import template_arguments
+from .chat import shows_contents, template_arguments, with_text_content
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -100,30 +101,50 @@ class Vocabulary:
 
     def render_chat(self, messages: list[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         """A last message from the assistant is a prefilled answer, which the model continues."""
-        for message in messages:
-            if not all(isinstance(message.get(key), str) for key in ("role", "content")):
-                raise InputError('Each chat message needs a "role" and a "content", both text.')
+        as_text = list(map(with_text_content, messages))
         if not self.tokenizer.chat_template:
             raise InputError(
                 "This model has no chat template. Give plain text, or choose an instruction-tuned "
                 "model such as smollm2-instruct."
             )
         variables = template_arguments(self.tokenizer.get_chat_template(), options)
-        prefilled = messages[-1]["role"] == "assistant"
-        try:
+        is_answer = messages[-1]["role"] == "assistant"
+
+        def rendered(chat: list[Mapping[str, Any]]) -> str:
             text = self.tokenizer.apply_chat_template(
-                [dict(message) for message in messages],
+                [dict(message) for message in chat],
                 tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
+                add_generation_prompt=not is_answer,
+                continue_final_message=is_answer
+                and bool(messages[-1].get("content") or not messages[-1].get("tool_calls")),
                 **variables,
             )
+            return str(text)
+
+        if as_text != messages:  # only some templates know parts, or a message without content
+            with suppress(Exception):
+                if shows_contents(text := rendered(messages), messages):
+                    return text
+        try:
+            return rendered(as_text)
         except Exception as error:
             raise InputError(
                 f"The model's chat template refuses these messages: {first_line(error)}. "
                 "Change their roles or order."
             ) from None
-        return str(text)
+
+    @cached_property
+    def turn_ends(self) -> list[int]:
+        """For a model with a chat template: the token that it ends a reply with, and any text."""
+        if not self.tokenizer.chat_template:
+            return []
+        ends = [self.tokenizer.eos_token_id]
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
+        with suppress(Exception):  # a template may refuse any chat without options of its own
+            text = str(self.tokenizer.apply_chat_template(chat, tokenize=False))
+            after = self.encode(text.rpartition("Goodbye")[2].lstrip(" "), special=False)
+            ends += [token for token in after[:2] if self.is_control(token)][:1]
+        return [token for token in ends if token is not None and token < self.size]
 
     def checked_id(self, token: Any) -> int:
         if not is_integer(token) or not 0 <= token < self.size:

@@ -12,6 +12,7 @@ from ..results.base import Result
 from ..results.circuits import Attention
 from ..results.interventions import Attribution
 from ..results.ledger import Ledger
+from ..results.noise import CLEARANCE
 from ..results.readings import Reading
 from ..results.steering import Steering
 from ..support.records import JsonObject, jsonable
@@ -20,6 +21,7 @@ from .text import (
     edit_line,
     has_probabilities,
     is_about_words,
+    noise_notes,
     notes_on,
     provenance,
     target_title,
@@ -66,7 +68,11 @@ def _grid(reading: Reading) -> JsonObject:
                 "ids": reading.ids,
                 "probs": _short(reading.probs) if is_shown else None,
                 "kl": _short(reading.kl) if is_shown else None,
-                "output": {"ids": reading.output_ids, "probs": _short(reading.output_probs)},
+                "output": {
+                    "ids": reading.output_ids,
+                    "probs": _short(reading.output_probs),
+                    "greedy": reading.greedy_ids,
+                },
                 "tracked": tracked,
                 "band": _band(reading) if is_about_words(reading) else None,
             }
@@ -76,7 +82,9 @@ def _grid(reading: Reading) -> JsonObject:
 
 @page_data.register
 def _with_target(result: Attribution | Ledger) -> JsonObject:
-    return result.to_json() | {"title": target_title(result.target)}
+    noise = result.noise if isinstance(result, Attribution) else 0.0
+    marked = {"under": CLEARANCE * noise, "noiseNote": " ".join(noise_notes(noise, result.info))}
+    return result.to_json() | {"title": target_title(result.target)} | marked
 
 
 @page_data.register

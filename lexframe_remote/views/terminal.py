@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.style import Style
 from rich.table import Table
@@ -44,3 +46,9 @@ def _table(sheet: Sheet) -> Table:
 def _text(cell: Cell) -> Text:
     colour, background = cell.colours() or (None, None)
     return Text(cell.text, Style(color=colour, bgcolor=background, bold=bool(cell.strong)))
+
+
+def plain_text(result: Result) -> str:
+    console = Console(file=(text := io.StringIO()), color_system=None, force_jupyter=False)
+    console.print(Tables(result))
+    return text.getvalue().rstrip("\n")

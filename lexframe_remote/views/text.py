@@ -11,7 +11,9 @@ from rich.cells import cell_len, set_cell_size
 from ..methods import method_named
 from ..results.base import Info, Label
 from ..results.interventions import Target, head_name
+from ..results.noise import CLEARANCE, is_under
 from ..results.readings import Comparison, Reading
+from ..support.components import neuron_name
 from ..text.prompts import Tokenized
 
 GLYPHS = {" ": "␣", "\n": "↵", "\t": "⇥"}
@@ -25,6 +27,7 @@ CARRIER_NOTE = (
 )
 LIKE_A_HOOK = "removed where it is written, as by a hook"
 UNLIKE_A_HOOK = "removed after the layer, unseen by its MLP; a hook would propagate"
+NOISE_MARK = "~"
 WORDS_NOTE = "Only words are listed; probabilities and ranks are among all tokens."
 
 
@@ -103,14 +106,34 @@ def block_label(layer: int) -> str:
 
 
 def edit_line(description: str) -> str:
-    """With the block, a head's name as papers write it, and what an ablation lets the MLP see."""
+    """With the block, a unit's name as papers write it, and what an ablation lets the MLP see."""
     notes = []
-    if found := re.match(r"(Ablate|Patch|Add|Mask|Noise)\(layer=([1-9]\d*),", description):
-        head, layer = re.search(r"head=(\d+), propagate=\w+\)", description), int(found[2])
-        notes.append(f"head {head_name(layer, int(head[1]))}" if head else f"block {layer - 1}")
+    if found := re.match(r"[A-Z][a-z]+\(layer=([1-9]\d*),", description):
+        layer = int(found[1])
+        if head := re.search(r"head=(\d+)(, propagate=\w+\)|\)$)", description):
+            notes.append(f"head {head_name(layer, int(head[1]))}")
+        elif neuron := re.search(r", of the neurons (\d+)$", description):
+            notes.append(f"neuron {neuron_name(layer, int(neuron[1]))}")
+        else:
+            notes.append(f"block {layer - 1}")
     if found := re.match(r"Ablate\(.*part='attention'.*propagate=(True|False)\)", description):
         notes.append(LIKE_A_HOOK if found[1] == "True" else UNLIKE_A_HOOK)
     return inert(f"{description}: {', '.join(notes)}" if notes else description)
+
+
+def noise_mark(effect: float, noise: float) -> str:
+    """What stands after an effect in a table. Without noise it takes no room."""
+    return "" if not noise > 0 else NOISE_MARK if is_under(effect, noise) else " "
+
+
+def noise_notes(noise: float, info: Info, marked: str = f"{NOISE_MARK} marks") -> list[str]:
+    """``marked`` says how the view shows those effects."""
+    if not noise > 0:
+        return []
+    return [
+        f"{marked} effects under {CLEARANCE * noise:.2g}, which may be rounding: that is twice "
+        f"the noise of {info.dtype}, {noise:.2g}."
+    ]
 
 
 def edit_lines(info: Info) -> list[str]:

@@ -10,12 +10,10 @@ from lexframe_remote.errors import InputError
 
 from ..command import without
 from ..experiment import Experiment, ExperimentOptions, each_alone
-from ..input_options import InputOptions
+from ..input_options import ABOUT_ANSWERS, InputOptions
 from ..options import ChatOptions, Layers, ModelOptions, OnePrompt, check_indices
 from ..output import Output
 from ..reading_options import AblationOptions
-
-ABOUT_ANSWERS = ("track_column", "target_column", "against_column", "answers", "any_spelling")
 
 
 @without(*ABOUT_ANSWERS, "source_column", "at", "at_column", "only_correct")

@@ -32,6 +32,9 @@ def attribute(
     source: Annotated[str | None, Option(help="A corrupt prompt, in place of zero.")] = None,
     source_position: Annotated[int | None, Option(help="The default is --position.")] = None,
     neurons: Annotated[int, Option(min=0, help="Also this many of the strongest neurons.")] = 0,
+    own_block: Annotated[
+        bool, Option("--own-block", help="The write's own block responds too, as to a hook.")
+    ] = False,
 ) -> None:
     """Show how much each layer's attention and MLP add to a token."""
     options = aim.keywords(given.token) | {
@@ -41,6 +44,7 @@ def attribute(
         "source": None if source is None else chatting.prompt(source),
         "source_position": source_position,
         "neurons": neurons,
+        "propagate": own_block,
         "edits": ablating.edits(-1),
     }
     prompts = given.prompts(prompt, chatting, [])

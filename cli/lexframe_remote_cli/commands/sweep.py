@@ -37,7 +37,7 @@ class VariantOptions:
         int | None, Option(min=1, help="Slide this many layers along one --ablate, or --mask.")
     ] = None
     mask_column: Annotated[str | None, Option(help="A column with each prompt's --mask.")] = None
-    add: Annotated[Path | None, Option(help="Add this vector: .npy or safetensors.")] = None
+    add: Annotated[Path | None, Option(help="Add this vector: .npy, safetensors or JSON.")] = None
     layers: Annotated[str | None, Option(help="Where --add adds it, or --mask is tried.")] = None
     scales: Annotated[str | None, Option(help="Factors for the vector: 0,1,2,4.")] = None
     positions: Annotated[str | None, Option(help="Where the edits act. The default is -1.")] = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import textwrap
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,6 +64,8 @@ class Script:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._names: dict[str, Code] = {}  # by the value, so that each is written once
+        self._counts: Counter[str] = Counter()  # of each name, to number the next
+        self._taken: set[str] = set()
 
     def call(self, name: object, operation: str, sent: JsonObject) -> Code:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
@@ -102,8 +105,12 @@ class Script:
         return self._names[key]
 
     def _unused(self, name: str) -> str:
-        numbered = (name, *(f"{name}_{n}" for n in range(2, len(self._names) + 3)))
-        return next(each for each in numbered if each not in self._names.values())
+        while True:
+            self._counts[name] += 1
+            numbered = name if self._counts[name] == 1 else f"{name}_{self._counts[name]}"
+            if numbered not in self._taken:
+                self._taken.add(numbered)
+                return numbered
 
     def _write(self, start: str, items: list[str], end: str) -> None:
         line = f"{start}{', '.join(items)}{end}"

@@ -39,7 +39,7 @@ def check_opened(network: Network) -> Work[None]:
         else:
             settings["score_cap"] = cap
 
-    logits = network.capped(network.logits(activations.states[network.depth]))
+    logits = network.capped(network.own_logits(activations.states[network.depth]))
     assert activations.logits is not None
     require_close(network.dtype, errors | {"the head": relative_error(logits, activations.logits)})
 

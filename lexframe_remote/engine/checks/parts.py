@@ -26,7 +26,7 @@ HUGE, HUGE_IN_FLOAT16 = 2.0**24, 2.0**12
 def learn_head(network: Network, activations: Activations) -> None:
     architecture, x = network.architecture, activations.states[network.depth][0]
     assert activations.logits is not None
-    ours = network.logits(x)
+    ours = network.own_logits(x)
     true = activations.logits[0].to(ours)
     unknown = (
         "its logits are not the head on its last layer's output: its layers are looped, or "
@@ -42,8 +42,8 @@ def learn_head(network: Network, activations: Activations) -> None:
         error = relative_error(network.capped(scale * ours), true).nan_to_num(torch.inf)
         fits.append((float(error), cap is None, scale, cap))
     _, _, architecture["logit_scale"], architecture["logit_cap"] = min(fits)
-    require(is_close(network.capped(network.logits(x)), true, network.dtype), unknown)
-    centres = _centres(network.logits, x)
+    require(is_close(network.capped(network.own_logits(x)), true, network.dtype), unknown)
+    centres = _centres(network.own_logits, x)
     architecture["norm_centres"] = bool(centres)
     if centres is None:
         architecture["lacks"]["direct"] = "its head is not linear after the final norm"

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..calls import call
+from ..calls import call, is_readable
 from ..checks.compare import relative_error, require_close
 from ..network import Network
 from ..passes.activations import Activations
+from ..passes.observing import steered_pass
 from ..routes.block import Block
 from ..rows import Rows, spans
 from .copies import Copier
-from .weights import is_readable, weight_and_bias
+from .weights import weight_and_bias
 
 if TYPE_CHECKING:
     from ..types import Envoy, Function, Layer, Work
@@ -86,6 +87,10 @@ class Backward:
     ) -> Work[Iterator[Layer]]:
         raise NotImplementedError
 
+    def release(self) -> Work[None]:
+        """Free the graphs of the backward passes so far."""
+        yield from ()
+
     def final_norm(self) -> Function:
         raise NotImplementedError
 
@@ -129,10 +134,17 @@ class ThroughModules(Backward):
     def layers(
         self, activations: Activations, numbers: Iterable[int], length: int
     ) -> Work[Iterator[Layer]]:
-        return self.network.route.layers(activations, numbers, length, bare=True)
+        if not self.network.route.runs_whole_layers:  # such layers begin a pass in any case
+            yield from self.release()
+        return (yield from self.network.route.layers(activations, numbers, length, bare=True))
+
+    def release(self) -> Work[None]:
+        """Both ends of a sandbox's socket keep every graph until the trace ends."""
+        if self.network.is_sandboxed():
+            yield steered_pass([[0]])
 
     def final_norm(self) -> Function:
-        return self.network.normed
+        return self.network.own_normed
 
     def logits(self) -> Function:
         return self.network.logits

@@ -83,7 +83,7 @@ def _is_head_true(backward: Backward, activations: Activations) -> bool:
     ends = _either_side(x)
     with torch.enable_grad():
         leaf = backward.leaf(x)
-        return _agrees(network, network.logits(leaf), leaf, ends, network.logits(ends))
+        return _agrees(network, network.own_logits(leaf), leaf, ends, network.own_logits(ends))
 
 
 def _are_layers_true(
@@ -151,7 +151,9 @@ def _agrees(
     change, size = at_ends[0] - at_ends[1], network.dtype.itemsize
     try:
         pulled = gradient(network, value, leaf, change)
-    except Exception:  # a kernel or a server may say that it has no backward
+    except Exception as error:  # a kernel or a server may say that it has no backward
+        if "out of memory" in str(error).lower():
+            raise
         return False
     predicted = (pulled * (ends[0].float() - ends[1].float())).sum(-1)
     measured = change.square().sum(-1)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..calls import call
+from ..calls import call, is_readable
 from ..checks.compare import relative_error, require_close
 from ..network import Network
 from ..nnsight_internals import module_of
@@ -17,7 +17,7 @@ from ..routes.mlp import PLAIN_ACTIVATIONS, TANH_GELUS, mlp_halves
 from ..routes.norms import plain_norm
 from ..rows import spans
 from ..torch_internals import is_hooked
-from .weights import is_readable, weight_and_bias
+from .weights import weight_and_bias
 
 if TYPE_CHECKING:
     from ..types import Envoy, Function

@@ -122,6 +122,8 @@ class TokenDirections:
         targets = rows @ self.gram_inverse.to(rows)
 
         def solve(pulled: torch.Tensor) -> torch.Tensor:
+            if not pulled.any():  # a later edit overwrites the state, so no move gets past it
+                return torch.zeros_like(self.rows)
             jacobian = precise(pulled)
             problem = (jacobian, targets, damping_for(jacobian, targets))
             if solver == "exact":

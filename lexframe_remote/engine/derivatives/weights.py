@@ -6,26 +6,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..calls import call
+from ..calls import call, is_readable
 from ..network import Network
 from ..nnsight_internals import module_of
 from ..rows import spans
-from ..torch_internals import is_hooked
 
 if TYPE_CHECKING:
     from ..types import Envoy
 
 # A power of two is exact in every dtype, and lifts the weight clear of a bias's rounding.
 PROBE_SCALE = 256.0
-
-
-def is_readable(envoy: Envoy) -> bool:
-    """Whether the module is a bare product with a weight that this process holds."""
-    module = module_of(envoy)
-    is_product = type(module).__name__ == "Conv1D" or type(module) is torch.nn.Linear
-    if not is_product or is_hooked(module):
-        return False
-    return type(module.weight) is torch.nn.Parameter and not module.weight.is_meta
 
 
 def weight_and_bias(

@@ -79,6 +79,30 @@ class LayerEdits:
             hidden[self._rows_of(step)[0]] |= links
         return hidden
 
+    def masked_rows(self) -> list[int]:
+        steps = (step for step in self.steps if step["kind"] == "mask")
+        return sorted({row for step in steps for row in self._rows_of(step)[0]})
+
+    def must_read(self) -> list[int]:
+        """The rows that the masks may not leave without a source. Others then read as before."""
+        rows: set[int] = set()
+        for step in (each for each in self.steps if each["kind"] == "mask"):
+            last = [] if step["onward"] is None else [step["last"]]
+            named = [t for t in (*step["positions"], *last) if t < self.lengths[step["sequence"]]]
+            rows.update(self.rows.at(step["sequence"], named)[0])
+        return sorted(rows)
+
+    def at_rows(self, rows: list[int]) -> LayerEdits:
+        """The same edits, for some of the rows alone. They ascend."""
+        owners, positions = (
+            self.rows.index(name, torch.zeros(0, device="cpu"))[rows].tolist()
+            for name in ("source", "position")
+        )
+        by_owner: dict[int, list[int]] = {}
+        for owner, position in zip(owners, positions, strict=True):
+            by_owner.setdefault(owner, []).append(position)
+        return LayerEdits(self.steps, Rows(list(by_owner.values()), list(by_owner)), self.lengths)
+
     def units(self, part: UnitPart, inputs: torch.Tensor) -> torch.Tensor:
         """What a projection takes, with some heads or neurons set."""
         inputs = inputs.clone() if self.has(part) else inputs

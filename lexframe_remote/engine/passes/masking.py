@@ -7,35 +7,71 @@ import torch
 from ..calls import as_table, from_table, state_key
 from ..checks.compare import cannot
 from ..network import Network
-from .edits import still_seen
+from ..rows import spans
+from .edits import LayerEdits, still_seen
 
 MASK = "attention_mask"
 TAKE_MASKS = ("eager", "sdpa")
 
 
-def hide(network: Network, layer: int, hidden: torch.Tensor) -> None:
-    """``hidden`` is [B * T, H or 1, T], for at least the sequences that are in the pass."""
-    module = network.layer(layer, network.shape(layer)["mixer"])
+def hide(network: Network, layer: int, edits: LayerEdits) -> None:
+    """The rows of the ``edits`` are [B * T], for at least the sequences that are in the pass."""
+    shape, length = network.shape(layer), edits.rows.length
+    module = network.layer(layer, shape["mixer"])
     arguments = as_table(module.inputs)
     y, mask = arguments[state_key(arguments)], arguments.get(MASK)
     # A model that we load ourselves names no implementation, and gets one of these.
     is_plain = network.architecture["attention"] in (*TAKE_MASKS, "")
-    takes_masks = is_plain and MASK in arguments and (mask is None or mask.dim() == 4)
-    if not (takes_masks and network.shape(layer)["side_by_side"]):
+    is_given = mask is not None and mask.dim() == 4 and shape["mixer_chunk"] == 1
+    is_attention = shape["side_by_side"] or (shape["head_inputs"] and shape["mixer_chunk"] == 1)
+    if not (is_plain and MASK in arguments and (is_given or (mask is None and is_attention))):
         raise cannot(
-            f"layer {layer} has no attention scores to mask. Choose another layer. Under flash "
-            'attention, load the model with attn_implementation="sdpa".'
+            f"layer {layer} takes no mask of attention scores. Choose another layer, or load the "
+            'model with attn_implementation="eager".'
         )
-    length = hidden.shape[-1]
-    hidden = hidden.unflatten(0, (-1, length))[: len(y)].transpose(1, 2).to(y.device)
+    heads = shape["heads"] if any(step.get("heads") for step in edits.steps) else 1
+    # MPT's mask is true where a source is hidden, so it is false for a position itself.
+    is_inverted = mask is not None and mask.dtype == torch.bool and not mask[0, 0, 0, 0]
     if mask is None:
-        mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=y.device).tril()
-    module.inputs = from_table(arguments | {MASK: masked(mask.to(y.device), hidden, y.dtype)})
+        network.budget.require_room(len(y) * heads * length**2 * y.element_size(), "a mask")
+        new = y.new_full((len(y), heads, length, length), torch.finfo(y.dtype).min).triu_(1)
+    else:
+        mask = _additive((~mask if is_inverted else mask).to(y.device), y.dtype)
+        new = mask.expand(len(y), max(heads, mask.shape[1]), length, length).clone()
+    rows = [row for row in edits.masked_rows() if row < len(y) * length]
+    for at in spans(len(rows), network.budget.scores // (new.shape[1] * length)):
+        some = edits.at_rows(rows[at])
+        index = torch.tensor(rows[at], device=y.device)
+        sequence, position = index // length, index % length
+        own, hidden = new[sequence, :, position], some.hidden(shape["heads"], length)
+        assert hidden is not None
+        require_a_source(layer, some, own > torch.finfo(y.dtype).min / 2, hidden.to(y.device))
+        new[sequence, :, position] = masked(own, hidden.to(y.device), y.dtype)
+    module.inputs = from_table(arguments | {MASK: new < 0 if is_inverted else new})
+
+
+def require_a_source(
+    layer: int, edits: LayerEdits, visible: torch.Tensor, hidden: torch.Tensor
+) -> None:
+    """Both are [N, H or 1, T]. Only here are all masks together, and the layer's window, known."""
+    rows = edits.must_read()
+    is_blind = ~(visible[rows] & ~hidden[rows]).any(-1).all(-1)
+    if is_blind.any():
+        position = int(edits.rows.index("position", hidden)[rows][is_blind][0])
+        raise cannot(
+            f"in layer {layer}, masking leaves position {position} nothing to read within its "
+            "window. Leave it a source, or ablate the attention."
+        )
 
 
 def masked(mask: torch.Tensor, hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A mask of either kind, less what is hidden, as numbers to add to the scores."""
     lowest = torch.finfo(dtype).min
-    if mask.dtype == torch.bool:
-        mask = torch.where(mask, 0, lowest).to(dtype)
+    mask = _additive(mask, dtype)
     return torch.where(still_seen(mask > lowest / 2, hidden), mask, lowest)
+
+
+def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)

@@ -17,7 +17,6 @@ from ..rows import Rows, whole_rows
 from ..writes import attention_write, head_writes
 from .activations import Activations
 from .edits import LayerEdits, by_layer
-from .masking import hide
 from .site import Site
 
 if TYPE_CHECKING:
@@ -155,8 +154,8 @@ class Observer:
 
     def _through(self, layer: int, edits: LayerEdits) -> torch.Tensor | int:
         network, shape = self.network, self.network.shape(layer)
-        if (hidden := edits.hidden(shape["heads"], self.rows.length)) is not None:
-            hide(network, layer, hidden)
+        if edits.has("scores"):
+            network.route.hide(layer, edits)
         unseen = self.attention(layer, edits) if shape["mixer"] else 0
         if shape["neurons"] and (layer in self.wanted["neurons"] or edits.has("neurons")):
             path = shape["neurons"]["projection"]

@@ -80,7 +80,9 @@ def marks_of(ids: list[int], edits: list[EditStep]) -> list[tuple[int | str, ...
 
 def _meaning(edit: EditStep) -> str:
     """Without what the engine finds from the rest, or from the sequence itself."""
-    given = {name: item for name, item in edit.items() if name not in ("sequence", "coordinates")}
+    given = {
+        name: item for name, item in edit.items() if name not in ("sequence", "coordinates", "last")
+    }
     if edit["kind"] != "add":
         given.pop("value", None)
     if edit["kind"] == "set" and edit["source"] and edit["source"]["key"]:

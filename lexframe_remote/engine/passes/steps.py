@@ -64,6 +64,7 @@ class MaskStep(StepAt):
     kind: Literal["mask"]
     read_at: list[int]
     heads: list[int] | None
+    last: int  # of the positions from ``onward`` on, the one that must be left a source
 
 
 class UnreadStep(StepAt):

@@ -15,7 +15,7 @@ from .observing import wanted_pass
 
 if TYPE_CHECKING:
     from ..types import Work
-    from .steps import EditStep, PlacePart, SetStep
+    from .steps import AddStep, EditStep, PlacePart, SetStep
 
 
 class Variant:
@@ -46,6 +46,20 @@ def set_step(
         "onward": None,
         "source": None,
         "propagate": True,
+        "value": value,
+    }
+
+
+def add_step(
+    layer: int, positions: Iterable[int], value: torch.Tensor, sequence: int = 0
+) -> AddStep:
+    """``value`` is added to the state, and has a row for each position."""
+    return {
+        "kind": "add",
+        "place": {"layer": layer, "part": "state", "head": None},
+        "sequence": sequence,
+        "positions": list(positions),
+        "onward": None,
         "value": value,
     }
 

@@ -1,5 +1,6 @@
 """The effect of each write q of layer k:  c(x_k) - c(x_k - q),  both carried from layer k.
 
+With ``propagate``, q is all that x_k loses when the write is removed where it is made.
 The direct effect is instead q through the final norm, at the scale of the true x_L, and the head.
 """
 
@@ -15,13 +16,15 @@ from ..derivatives.vocabulary import TokenDirections
 from ..network import Network
 from ..passes.activations import Activations
 from ..passes.edited import studied_pass
+from ..passes.nulls import jitter, rounded_otherwise
 from ..passes.observing import wanted_pass
-from ..passes.variants import last_states
+from ..passes.variants import add_step, last_states
 from ..rows import Rows
 from ..targets import Targets
 from ..transport.methods import Method, carry, final_states, method_named
 from ..writes import at_scale_of, writes_of_heads
 from .neurons import largest_neurons
+from .propagating import propagated
 
 if TYPE_CHECKING:
     from typing import Literal, NotRequired
@@ -37,11 +40,16 @@ if TYPE_CHECKING:
         base: torch.Tensor  # [B]
         # [B, layer 1..L, part]: the layer, attention, the MLP, the heads, and the neurons' slots
         effects: torch.Tensor
+        noise: torch.Tensor  # [B]
         neurons: NotRequired[list[Neuron]]
         added: NotRequired[torch.Tensor]  # by the edits of states
         embedding: NotRequired[torch.Tensor]
         bias: NotRequired[torch.Tensor]
         derivatives: NotRequired[list[str]]
+
+
+# Where no layer runs on a write, each layer has this many null writes.
+NULL_WRITES = 3
 
 
 def attribute(
@@ -53,6 +61,7 @@ def attribute(
     form: Form,
     heads: bool,
     neurons: int,
+    propagate: bool,
     edits: list[EditStep],
     source_edits: list[EditStep],
 ) -> Work[Effects]:
@@ -70,6 +79,13 @@ def attribute(
         baseline = _pieces(network, others[0] if neurons else others.pop(), heads)
     activations = yield from studied_pass(network, wanted, edits)
     embedding, writes = _pieces(network, activations, heads)
+    is_carried = form == "difference" and method_named(network, method).runs_layers
+    nulls = writes[:, :, :0]
+    if network.is_half() and (is_carried or propagate):
+        nulls = _jittered_states(network, activations)
+    elif network.is_half():
+        twin = yield from rounded_otherwise(network, activations, wanted)
+        nulls = _mixed(_pieces(network, twin, heads)[1] - writes)
     if baseline is not None:
         embedding, writes = embedding - baseline[0], writes - baseline[1]
     rows = activations.last_rows()
@@ -78,7 +94,12 @@ def attribute(
         rows.take(activations.states[network.depth]),
     )
     base = targets.from_states(final, targets.each)
-    answer: Effects = {**(yield from targets.judged(activations)), "base": base, "effects": writes}
+    answer: Effects = {
+        **(yield from targets.judged(activations)),
+        "base": base,
+        "effects": writes,
+        "noise": 0 * base,
+    }
 
     if form == "linear" or neurons:
         backward = yield from checked_backward(network)
@@ -94,6 +115,7 @@ def attribute(
             network, [activations, *others], readout, backward, neurons
         )
         writes = torch.cat([writes, of_neurons[:, None]], dim=2)
+    count, writes = writes.shape[2], torch.cat([writes, nulls], dim=2)
 
     if form == "direct":
         answer["embedding"], effects, added = _direct(activations, targets, embedding, writes)
@@ -107,20 +129,41 @@ def attribute(
     elif form == "linear":
         effects = (writes * readout[:, None, None]).sum(-1)
     else:
-        left = [_surviving(activations, layer, writes[layer - 1]) for layer in layers]
-        carrier = method_named(network, method)
-        if (
-            carrier.runs_layers
-            and activations.lasting.keys() - {0}
-            and not network.route.carries_edits
-        ):
-            effects = yield from _by_variants(activations, targets, torch.stack(left), base)
+        left = torch.stack([_surviving(activations, k, writes[k - 1]) for k in layers])
+        if propagate:
+            given = None if baseline is None else baseline[1]
+            chosen = answer.get("neurons", [])
+            yield from propagated(network, [activations, *others], left, given, heads, chosen)
+        if is_carried and activations.lasting.keys() - {0} and not network.route.carries_edits:
+            effects = yield from _by_variants(activations, targets, left, base)
         else:
-            effects = yield from _differences(
-                activations, targets, carrier, layers, torch.stack(left)
-            )
-    answer["effects"] = effects.transpose(0, 1)
+            carrier = method_named(network, method)
+            effects = yield from _differences(activations, targets, carrier, layers, left)
+    answer["effects"] = effects[..., :count].transpose(0, 1)
+    if network.is_half():
+        answer["noise"] = effects[..., count:].square().mean((0, 2)).sqrt()
     return answer
+
+
+def _jittered_states(network: Network, activations: Activations) -> torch.Tensor:
+    """A null write for each layer, [layer, B, 1, d], where states are rounded once it is gone."""
+    rows, device = activations.last_rows(), network.devices[network.depth]
+    nulls = [
+        jitter(rows.take(activations.states[layer]), network.dtype, layer).to(device)
+        for layer in range(1, network.depth + 1)
+    ]
+    return torch.stack(nulls)[:, :, None]
+
+
+def _mixed(errors: torch.Tensor) -> torch.Tensor:
+    """Null writes from the errors of all parts, [layer, B, part, d].
+
+    A sum under random signs has the sum of their effects' squares, so few stand for all.
+    """
+    depth, _, parts, _ = errors.shape
+    random = torch.Generator("cpu").manual_seed(0)
+    signs = torch.randint(2, (depth, 1, NULL_WRITES, parts), generator=random, device="cpu")
+    return (2 * signs - 1).to(errors) @ errors / parts**0.5
 
 
 def _surviving(activations: Activations, layer: int, writes: torch.Tensor) -> torch.Tensor:
@@ -145,15 +188,8 @@ def _by_variants(
     """As ``_differences`` at native order, by the model's own pass for each write."""
     changes: list[tuple[int, list[EditStep]]] = []
     for layer, sequence, part in torch.ones(writes.shape[:3]).nonzero().tolist():
-        step: EditStep = {
-            "kind": "add",
-            "place": {"layer": layer + 1, "part": "state", "head": None},
-            "sequence": sequence,
-            "positions": [len(activations.sequences[sequence]) - 1],
-            "onward": None,
-            "value": -writes[layer, sequence, part],
-        }
-        changes.append((sequence, [step]))
+        last = len(activations.sequences[sequence]) - 1
+        changes.append((sequence, [add_step(layer + 1, [last], -writes[layer, sequence, part])]))
 
     def measure(x: torch.Tensor, owners: list[int]) -> torch.Tensor:
         return base[owners] - targets.from_states(x, targets.each[owners])
@@ -202,7 +238,7 @@ def _direct(
         earlier, made = slice(1 + (layer - 1) * parts), slice(1 + layer * parts)
         pieces[:, earlier] *= network.shape(layer)["keep"]
         pieces[:, made] = _surviving(activations, layer, pieces[:, made].clone())
-    final = activations.last_rows().take(activations.states[network.depth])
+    final = activations.last_rows().take(activations.states[network.depth]).float()
     added = final - pieces[:, 0] - pieces[:, 1::parts].sum(1)
     weights = targets.weights(final, targets.each)
 
@@ -219,7 +255,7 @@ def _direct_readout(
 ) -> torch.Tensor:
     """[layer, d]: what gives a write's direct effect on the one sequence's target."""
     network = targets.network
-    final = activations.states[network.depth][0, -1:]
+    final = activations.states[network.depth][0, -1:].float()
     rows = TokenDirections(network, backward, _tokens_of(targets), None, False).centred
     row = _of_target(targets, rows[None], targets.weights(final, targets.each))[0]
     identity = torch.eye(network.width, device=final.device)[:, None]

@@ -46,6 +46,20 @@ if TYPE_CHECKING:
     Projection = list[tuple[torch.Tensor, torch.Tensor | None]]
 
 
+class UnderWay:
+    """How far a sweep is. It lives in the caller's process, so that a stopped one can go on.
+
+    A stop comes only between two layers, and so never in the middle of a change to it.
+    """
+
+    def __init__(self, on_batch: Callable[[], None] | None = None) -> None:
+        self.on_batch, self.share, self.batches = on_batch, 0.0, 0
+        self.moments: dict[int, tuple[Moments, Moments]] = {}
+        self.added: set[int] = set()  # the layers that have the next batch already
+        self.after: dict[int, torch.Tensor] = {}
+        self.maps: dict[int, Affine] = {}
+
+
 def calibrate_until(
     network: Network,
     clock: Callable[[], float],
@@ -82,11 +96,12 @@ def calibrate(
     text: Text,
     layers: list[int],
     states: dict[int, torch.Tensor] | None = None,
-    keeps_states: bool = False,
+    under_way: UnderWay | None = None,
 ) -> Work[Sweep]:
     """Fit some consecutive layers, in one sweep over the text.
 
     ``states`` has each batch's before the first of them, so that earlier layers need not run.
+    With ``under_way``, the states after the last are kept too.
     """
     sequences, halves, batch_rows = text["sequences"], text["halves"], text["batch_rows"]
     if network.depth not in network.devices:
@@ -95,9 +110,10 @@ def calibrate(
         zip(sequences, halves, strict=True), key=lambda pair: (pair[1][0], len(pair[0]))
     )
     batches = [by_side[at] for at in spans(len(by_side), batch_rows // max(map(len, sequences)))]
-    moments = {layer: (Moments(), Moments()) for layer in layers if network.shape(layer)["mixer"]}
-    after, projections = {}, _projections(network, list(moments))
-    for index, batch in enumerate(batches):
+    keeps_states, so_far = under_way is not None, under_way or UnderWay()
+    mixing = [k for k in layers if network.shape(k)["mixer"] and k not in so_far.maps]
+    moments, projections = so_far.moments, _projections(network, mixing)
+    for index, batch in list(enumerate(batches))[so_far.batches :]:
         yield steered_pass([ids for ids, _ in batch])
         rows = whole_rows([len(ids) for ids, _ in batch])
         sides = torch.tensor([side for _, half in batch for side in half])
@@ -105,24 +121,28 @@ def calibrate(
             network.skip(range(1, layers[0]), len(batch), rows.length)
             site = Site(network, layers[0] - 1)
             site.set(states[index].to(site.x, copy=True))
-        for layer, pair in moments.items():
+        for layer in [each for each in mixing if each not in so_far.added]:
             y, a = _input_and_output(network, layer, rows, projections.get(layer))
             require_finite(a, network.dtype)
+            pair = moments.setdefault(layer, (Moments(), Moments()))
             for side in sides.unique().tolist():
                 pair[side].update(y[sides == side], a[sides == side])
+            so_far.added.add(layer)
         if keeps_states and layers[-1] < network.depth:
-            after[index] = Site(network, layers[-1]).x
+            so_far.after[index] = Site(network, layers[-1]).x
+        so_far.batches, so_far.added, so_far.share = index + 1, set(), (index + 1) / len(batches)
         network.skip(range(layers[-1] + 1, network.depth + 1), len(batch), rows.length)
-    maps = {layer: _zero(network) for layer in layers}
-    for layer in list(moments):
+        if so_far.on_batch is not None:
+            so_far.on_batch()
+    for layer in mixing:
         device = moments[layer][0].yy.device
         own = (
             _own_weights(network, layer, device, projections.get(layer))
             if text["with_heads"]
             else None
         )
-        maps[layer] = fit(*moments.pop(layer), text["rank"], own)
-    return {"maps": maps, "states": after}
+        so_far.maps[layer] = fit(*moments.pop(layer), text["rank"], own)
+    return {"maps": {k: _zero(network) for k in layers} | so_far.maps, "states": so_far.after}
 
 
 def _own_weights(

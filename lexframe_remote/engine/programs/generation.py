@@ -30,6 +30,10 @@ if TYPE_CHECKING:
         replies: list[list[int]]
 
 
+# Float32 holds no temperature much nearer to 0, and none would draw differently.
+COLDEST = 1e-30
+
+
 def generate(
     network: Network,
     sequences: list[list[int]],
@@ -38,9 +42,9 @@ def generate(
     max_new_tokens: int,
     sampling: Sampling,
     seeds: list[int],
-    stop_ids: list[int],
+    stops: list[list[int]],
 ) -> Work[Continued]:
-    """Each reply has its own seed, so it does not depend on the others in its batch."""
+    """Each reply has its own seed, and ends with the first of the token sequences ``stops``."""
     edits = yield from with_sources(network, edits)
     randoms = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     sees_all = bool(functions) or any(edit["kind"] == "unread" for edit in edits)
@@ -54,18 +58,20 @@ def generate(
         empty: Past = {"cache": None, "length": 0, "padding": padding}
         pasts = (empty, empty.copy())
     replies: list[list[int]] = [[] for _ in sequences]
+    endings, sizes = set(map(tuple, stops)), set(map(len, stops))
+    lengths: list[int | None] = [None] * len(sequences)  # of those that have ended
     network.expect(max_new_tokens)
-    while len(replies[0]) < max_new_tokens and not all(
-        set(each) & set(stop_ids) for each in replies
-    ):
+    while len(replies[0]) < max_new_tokens and None in lengths:
         texts = [ids + reply for ids, reply in zip(sequences, replies, strict=True)]
         activations = yield from edited_pass(network, texts, [], edits, functions, pasts)
         last = Rows([[len(ids) - 1 - activations.offset] for ids in texts])
-        tokens = next_tokens(network.output(activations, last), sampling, randoms)
-        for reply, token in zip(replies, tokens, strict=True):
+        tokens = next_tokens(network.own_output(activations, last), sampling, randoms)
+        for index, (reply, token) in enumerate(zip(replies, tokens, strict=True)):
             reply.append(token)
+            if lengths[index] is None and any(tuple(reply[-size:]) in endings for size in sizes):
+                lengths[index] = len(reply)
         network.advance(1)
-    return {"replies": [_until_stop(reply, stop_ids) for reply in replies]}
+    return {"replies": [reply[:length] for reply, length in zip(replies, lengths, strict=True)]}
 
 
 def next_tokens(
@@ -74,13 +80,15 @@ def next_tokens(
     """As in transformers: the temperature, then the top k, then the fewest that hold top p."""
     if sampling["temperature"] == 0:
         return log_probs.argmax(-1).tolist()
-    scores = (log_probs - log_probs.amax(-1, keepdim=True)) / sampling["temperature"]
+    temperature = min(max(sampling["temperature"], COLDEST), 1 / COLDEST)
+    scores = (log_probs - log_probs.amax(-1, keepdim=True)) / temperature
     if sampling["top_k"] is not None:
         scores = scores.where(scores >= scores.topk(sampling["top_k"]).values[:, -1:], -torch.inf)
     probs = scores.softmax(-1)
     if sampling["top_p"] is not None:
         ordered, order = probs.sort(descending=True, stable=True)
         is_needed = ordered.cumsum(-1) - ordered < sampling["top_p"]
+        is_needed[:, 0] = True
         probs = probs.scatter(-1, order, ordered * is_needed)
     pairs = zip(probs.cpu(), randoms, strict=True)
     return [int(torch.multinomial(each, 1, generator=random)) for each, random in pairs]
@@ -90,8 +98,3 @@ def _move(edit: EditStep, count: int) -> None:
     edit["positions"] = [position + count for position in edit["positions"]]
     if edit["onward"] is not None:
         edit["onward"] += count
-
-
-def _until_stop(reply: list[int], stop_ids: list[int]) -> list[int]:
-    ends = [index + 1 for index, token in enumerate(reply) if token in stop_ids]
-    return reply[: min(ends, default=None)]

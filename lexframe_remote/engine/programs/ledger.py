@@ -151,7 +151,7 @@ class Path:
 def _slopes(path: Path, backward: Backward, finals: torch.Tensor) -> Work[torch.Tensor]:
     """D, [layer, B, d], from one reverse pass."""
     network, gradients = path.network, []
-    pulled = _through_head(path, backward, finals)
+    pulled = yield from _through_head(path, backward, finals)
     network.expect(network.depth * (network.depth + 1) // 2)
     for number in range(network.depth, 0, -1):
         own = slice(number - 1, number)
@@ -163,7 +163,7 @@ def _slopes(path: Path, backward: Backward, finals: torch.Tensor) -> Work[torch.
     return path.rows.pad(torch.stack(gradients[::-1]))[:, :, 1:].mean(2)
 
 
-def _through_head(path: Path, backward: Backward, finals: torch.Tensor) -> torch.Tensor:
+def _through_head(path: Path, backward: Backward, finals: torch.Tensor) -> Work[torch.Tensor]:
     """The gradient of g by the final states, [1, layer, N, d]."""
     logits = backward.logits()
     flat, owners, pieces = finals.flatten(0, 1), path.owners.repeat(len(finals)), []
@@ -172,6 +172,7 @@ def _through_head(path: Path, backward: Backward, finals: torch.Tensor) -> torch
         def of_target(x: torch.Tensor, at: slice = at) -> torch.Tensor:
             return path.targets.log_probabilities_from(logits(x[0]), owners[at])[None]
 
+        yield from backward.release()
         ones = torch.ones(1, 1, at.stop - at.start, device=flat.device)
         pieces.append(backward.pull(of_target, flat[None, at], ones)[0, 0])
     return torch.cat(pieces).view(1, *finals.shape)

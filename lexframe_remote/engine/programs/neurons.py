@@ -1,4 +1,4 @@
-"""The neurons that matter most: all are screened by a readout, and a few get their true effect."""
+"""The neurons that matter most: all are screened by a readout, and a few are then measured."""
 
 from __future__ import annotations
 

@@ -6,7 +6,6 @@ edits, or with a window of layers, it is a whole sequence in the model's own pas
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,6 +14,7 @@ from ..budget import STREAM_OVER_PREFIX
 from ..network import Network
 from ..passes.activations import Activations
 from ..passes.edited import studied_pass
+from ..passes.nulls import jitter, noise_of, null_changes, spread_over
 from ..passes.observing import wanted_pass
 from ..passes.variants import last_states, set_step
 from ..rows import Rows, spans
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from ..targets import OfTargets
     from ..types import PatchPart, TargetSets, Work
 
-    # From final states [n, d] and their sequences, the change in the target and the KL: [n, 2].
-    Measure = Callable[[torch.Tensor, list[int]], torch.Tensor]
+    # [layer, variant, N, 2] for the change in the target and the KL, and each sequence's noise.
+    Measured = tuple[torch.Tensor, torch.Tensor]
 
     class Patched(OfTargets):
         # [layer, variant, N]. The variants are the part, then each head if asked.
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         kl: torch.Tensor
         base: torch.Tensor  # [B]
         source: torch.Tensor
+        noise: torch.Tensor
 
 
 def patch(
@@ -62,31 +63,45 @@ def patch(
     activations = yield from studied_pass(network, wanted, edits)
     last = activations.last_rows()
     targets = Targets(network, activations, sets, last)
-    logits = network.logits(last.take(activations.states[network.depth]))
-    base = targets.from_logits(logits, targets.each)
-    log_base = network.log_probabilities(logits)
-
-    def measure(finals: torch.Tensor, owners: list[int]) -> torch.Tensor:
-        logits = network.logits(finals)
-        change = targets.from_logits(logits, targets.each[owners]) - base[owners]
-        return torch.stack(
-            [change, divergence(log_base[owners], network.log_probabilities(logits))], 1
-        )
+    baseline = Baseline(targets, last.take(activations.states[network.depth]), targets.each)
 
     passes, places = (activations, other), (Rows(positions), Rows(source_positions))
     if edits or source_edits or any(len(window) > 1 for window in windows):
-        measured = yield from _by_variants(network, passes, places, windows, part, heads, measure)
+        work = _by_variants(network, passes, places, windows, part, heads, baseline)
     else:
-        measured = yield from _by_rows(network, passes, places, layers, part, heads, measure)
+        work = _by_rows(network, passes, places, layers, part, heads, baseline)
+    measured, noise = yield from work
     source = targets.from_states(other.last_rows().take(other.states[network.depth]), targets.each)
     effects, kl = measured.unbind(-1)
     return {
         **(yield from targets.judged(activations)),
         "effects": effects,
         "kl": kl,
-        "base": base,
+        "base": baseline.values,
         "source": source,
+        "noise": noise,
     }
+
+
+class Baseline:
+    """Unpatched final states [n, d] of the sequences ``owners``, against which to measure."""
+
+    def __init__(self, targets: Targets, finals: torch.Tensor, owners: torch.Tensor) -> None:
+        self.targets, self.owners = targets, owners
+        logits = targets.near.of(owners).logits(finals)
+        self.values = targets.from_logits(logits, owners)
+        self.log_probs = targets.network.log_probabilities(logits)
+
+    def measure(self, finals: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        """The change in the target and the KL, [n, 2]. ``rows`` names each one's baseline."""
+        targets, pieces = self.targets, []
+        for at in spans(len(finals), targets.network.budget.head_rows):
+            own = rows[at]
+            logits = targets.near.of(self.owners[own]).logits(finals[at])
+            change = targets.from_logits(logits, self.owners[own]) - self.values[own]
+            kl = divergence(self.log_probs[own], targets.network.log_probabilities(logits))
+            pieces.append(torch.stack([change, kl], 1))
+        return torch.cat(pieces)
 
 
 def _by_variants(
@@ -96,9 +111,9 @@ def _by_variants(
     windows: list[list[int]],
     part: PatchPart,
     heads: bool,
-    measure: Measure,
-) -> Work[torch.Tensor]:
-    """[layer, variant, N, 2]. A patch comes after the edits of its place, and so replaces them."""
+    baseline: Baseline,
+) -> Work[Measured]:
+    """A patch comes after the edits of its place, and so replaces them."""
     (activations, other), (here, there) = passes, rows
     places = [(b, t) for b, positions in enumerate(here.positions) for t in positions]
     parts: list[PlacePart] = ["attention", "mlp"] if part == "layer" else [part]
@@ -123,10 +138,12 @@ def _by_variants(
                 ]
                 changes.append((sequence, steps))
                 cells.append((row, column, n))
+    nulls, of_nulls = null_changes(network, activations, changes), torch.zeros(0)
     if changes:
-        found = yield from last_states(network, activations, changes, measure)
-        measured[tuple(torch.tensor(cells).T)] = found.cpu()
-    return measured
+        found = yield from last_states(network, activations, changes + nulls, baseline.measure)
+        measured[tuple(torch.tensor(cells).T)] = found[: len(cells)].cpu()
+        of_nulls = found[len(cells) :, 0]
+    return measured, noise_of(of_nulls, [b for b, _ in nulls], len(here.positions))
 
 
 def _by_rows(
@@ -136,9 +153,9 @@ def _by_rows(
     layers: list[int],
     part: PatchPart,
     heads: bool,
-    measure: Measure,
-) -> Work[torch.Tensor]:
-    """The same."""
+    baseline: Baseline,
+) -> Work[Measured]:
+    """A variant runs the rows from its position on."""
     (activations, other), last = passes, passes[0].last_rows()
     sequences, sources = activations.sequences, other.sequences
     new = yield from _substitutes(network, activations, other, layers, pairs, part, heads)
@@ -164,19 +181,78 @@ def _by_rows(
             network, [(n, v) for n in changing for v in range(variants)], counts, last.length
         )
     ]
+    carried = CarriedBaselines(activations, baseline, layers)
+    yield from carried.make()
     network.expect(sum(network.depth - layer for at, _ in work for layer in layers[at]))
     for at, group in work:
         chosen, variant = map(list, zip(*group, strict=True))
         onward = [list(range(places[n][1], len(sequences[places[n][0]]))) for n in chosen]
         rows = Rows(onward, [places[n][0] for n in chosen])
-        finals = yield from _finish(
-            network, activations, layers[at], rows, new[at, variant, chosen]
+        measured[at, variant, chosen] = yield from carried.measure(
+            layers[at], rows, new[at, variant, chosen]
         )
-        finals, owners = finals.flatten(0, 1), rows.sources * len(finals)
-        chunks = spans(len(finals), network.budget.head_rows)
-        pieces = [measure(finals[some], owners[some]) for some in chunks]
-        measured[at, variant, chosen] = torch.cat(pieces).view(-1, len(group), 2)
-    return measured
+    if not network.is_half():
+        return measured, torch.zeros(len(sequences))
+    true = torch.stack([pairs[0].take(activations.states[k]).to(new) for k in layers])
+    measured[(new == true[:, None]).all(-1)] = 0  # nothing was changed
+    noise = yield from carried.noise([places[n][:2] for n in sorted(changing)])
+    return measured, noise
+
+
+class CarriedBaselines:
+    """Our layers round otherwise than the model's own pass does. So in half precision, a layer's
+    variants are measured against the last token's unpatched state, carried from that layer too.
+    """
+
+    def __init__(self, activations: Activations, baseline: Baseline, layers: list[int]) -> None:
+        self.activations, self.true, self.layers = activations, baseline, layers
+        self.network = baseline.targets.network
+        self.finals: dict[int, torch.Tensor] = {}  # [B, d], by the layer that they started from
+
+    def make(self) -> Work[None]:
+        network, activations = self.network, self.activations
+        if network.is_half():
+            rows = activations.last_rows()
+            finals = yield from final_states(native(network), activations, self.layers, rows)
+            self.finals = dict(zip(self.layers, finals, strict=True))
+
+    def measure(self, starts: list[int], rows: Rows, new: torch.Tensor) -> Work[torch.Tensor]:
+        """[S, variant, 2], for the new states [S, variant, d] at each variant's first row."""
+        finals = yield from _finish(self.network, self.activations, starts, rows, new)
+        if not self.finals:
+            found = self.true.measure(finals.flatten(0, 1), rows.sources * len(starts))
+            return found.view(len(starts), -1, 2)
+        targets, owners, pieces = self.true.targets, sorted(set(rows.sources)), []
+        slots = [owners.index(b) for b in rows.sources]
+        for at in spans(len(starts), self.network.budget.head_rows // len(slots)):
+            unpatched = torch.cat([self.finals[start][owners] for start in starts[at]])
+            count = at.stop - at.start
+            baseline = Baseline(targets, unpatched, targets.each[owners * count])
+            own = [index * len(owners) + slot for index in range(count) for slot in slots]
+            pieces.append(baseline.measure(finals[at].flatten(0, 1), own))
+        return torch.cat(pieces).view(len(starts), -1, 2)
+
+    def noise(self, places: list[tuple[int, int]]) -> Work[torch.Tensor]:
+        """Of each sequence, by null variants at some of its places (sequence, position)."""
+        network, sequences = self.network, self.activations.sequences
+        nulls: list[tuple[int, int, int, int]] = []
+        for b in range(len(sequences)):
+            own = [t for owner, t in places if owner == b]
+            # After the last layer, only the last position matters.
+            last, depth = len(sequences[b]) - 1, network.depth
+            cells = [(k, t) for k in self.layers for t in own if k < depth or t == last]
+            nulls += [(k, b, t, seed) for seed, (k, t) in enumerate(spread_over(cells))]
+        effects, owners = [torch.zeros(0)], []
+        for layer in sorted({null[0] for null in nulls}):
+            here = [null[1:] for null in nulls if null[0] == layer]
+            states = self.activations.states[layer]
+            new = [states[b, t] + jitter(states[b, t], network.dtype, seed) for b, t, seed in here]
+            onward = [list(range(t, len(sequences[b]))) for b, t, _ in here]
+            rows = Rows(onward, [b for b, _, _ in here])
+            found = yield from self.measure([layer], rows, torch.stack(new)[None].to(states))
+            effects.append(found[0, :, 0].cpu())
+            owners += rows.sources
+        return noise_of(torch.cat(effects), owners, len(sequences))
 
 
 def _substitutes(

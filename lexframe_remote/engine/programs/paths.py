@@ -14,6 +14,7 @@ from ..checks.compare import is_close
 from ..network import Network
 from ..passes.activations import Activations
 from ..passes.edited import studied_pass
+from ..passes.nulls import jitter, rounded_otherwise, spread_over
 from ..passes.observing import wanted_pass
 from ..passes.variants import Variant, lasting_steps, resumed_pass, set_step
 from ..rows import Rows, spans, whole_rows
@@ -23,7 +24,7 @@ from ..writes import writes_of_heads
 if TYPE_CHECKING:
     from ..passes.steps import EditStep
     from ..targets import OfTargets
-    from ..types import HeadInput, Receiver, TargetSets, Work
+    from ..types import HeadInput, Pass, Receiver, TargetSets, Work
 
     # A layer, and a head in it or else its MLP.
     Sender = tuple[int, int | None]
@@ -33,6 +34,11 @@ if TYPE_CHECKING:
         source: torch.Tensor
         senders: list[Sender]
         effects: torch.Tensor  # [sender]
+        noise: torch.Tensor
+
+
+# Writes differ widely in their errors, and each null among them costs only a row of the head.
+NULL_WRITES = 48
 
 
 def paths(
@@ -60,14 +66,26 @@ def paths(
     )
     patcher = Patcher(network, activations, receivers, through_mlps)
     senders, pieces = (yield from patcher.senders()), [base[:0]]
-    network.expect(len(senders))
+    places, baseline, noise = (Rows([positions]), Rows([source_positions])), base, 0 * base
     kept = 2 + 3 * len({each["layer"] for each in receivers})
-    for at in spans(len(senders), network.budget.pass_sequences(len(ids), kept)):
-        places = (Rows([positions]), Rows([source_positions]))
+    at_once = network.budget.pass_sequences(len(ids), kept)
+
+    def values(some: list[Sender], changes: torch.Tensor) -> Work[torch.Tensor]:
+        found = []
+        for at in spans(len(some), at_once):
+            finals = yield from patcher.finals(some[at], changes[at])
+            found.append(targets.from_states(finals, targets.each))
+        return torch.cat(found)
+
+    if network.is_half() and senders:
+        of_nulls = yield from values(*(yield from _nulls(patcher, wanted, senders, places[0])))
+        baseline = of_nulls[:1]
+        noise = (of_nulls[1:] - baseline).square().mean(0, keepdim=True).sqrt()
+    network.expect(len(senders))
+    for at in spans(len(senders), at_once):
         changes = _changes(network, (activations, other), places, senders[at])
-        finals = yield from patcher.finals(senders[at], changes)
-        pieces.append(targets.from_states(finals, targets.each) - base)
-        network.advance(len(finals))
+        pieces.append((yield from values(senders[at], changes)) - baseline)
+        network.advance(len(changes))
     effects = torch.cat(pieces)
     return {
         **(yield from targets.judged(activations)),
@@ -75,7 +93,26 @@ def paths(
         "source": of_source,
         "senders": senders,
         "effects": effects,
+        "noise": noise,
     }
+
+
+def _nulls(
+    patcher: Patcher, wanted: Pass, senders: list[Sender], rows: Rows
+) -> Work[tuple[list[Sender], torch.Tensor]]:
+    """Senders and their changes: first no change at all, which is the baseline, and then nulls."""
+    network, activations = patcher.network, patcher.activations
+    if not (patcher.receivers or patcher.through_mlps):  # then no layer runs on a change
+        twin = yield from rounded_otherwise(network, activations, wanted)
+        some = sorted(set(spread_over(senders, NULL_WRITES)), key=senders.index)
+        changes = _changes(network, (activations, twin), (rows, rows), some)
+    else:
+        some, device = spread_over(senders), network.devices[network.depth]
+        changes = torch.zeros(len(some), *activations.states[0].shape[1:], device=device)
+        for seed, (layer, _) in enumerate(some):
+            x = rows.take(activations.states[patcher.first_rounded(layer)])
+            changes[seed, rows.positions[0]] = jitter(x, network.dtype, seed).to(device)
+    return [some[0], *some], torch.cat([0 * changes[:1], changes])
 
 
 def _changes(
@@ -154,6 +191,11 @@ class Patcher:
             ]
         return live[:, -1]
 
+    def first_rounded(self, layer: int) -> int:
+        """The first state in which a change made at this layer is rounded."""
+        arrivals = [] if self.through_mlps else [k - 1 for k in self.layers if k > layer]
+        return min(arrivals, default=layer)
+
     def _unpatched(self, layer: int, count: int) -> torch.Tensor:
         return self.activations.states[layer].expand(count, -1, -1)
 
@@ -170,7 +212,8 @@ class Patcher:
                 carried = self.activations.edits_at(layer, self.rows).surviving(carried)
             if layer in wanted:
                 x = self.activations.states[layer]
-                found[layer] = (x + carried.to(x.device)).to(x.dtype)
+                changed = x + carried.to(x.device)
+                found[layer] = changed.to(x.dtype) if self.layers else changed  # the head takes any
         return found
 
     def _through_mlps(

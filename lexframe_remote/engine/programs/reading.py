@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..cpu import largest, rows_in_cache
-from ..network import Network
+from ..network import Near, Network
 from ..passes.activations import Activations
 from ..passes.edited import edited_pass, with_sources
 from ..passes.observing import wanted_pass
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         "ids", "probs", "kl", "entropy", "log_next", "probability", "rank", "coefficient"
     ]
     Statistics = dict[Statistic, torch.Tensor]  # [S, N, ...]
-    OfOutput = Literal["ids", "probs", "log_next", "log_tracked"]
+    OfOutput = Literal["ids", "greedy", "probs", "log_next", "log_tracked"]
     Output = dict[OfOutput, torch.Tensor]  # [N, ...]
     Key = TypeVar("Key")
 
@@ -109,13 +109,19 @@ class Summariser:
 
     def _true(self, at: slice) -> tuple[torch.Tensor, torch.Tensor]:
         if self._output is None or self._output[0] != at:
-            log_true = self.network.output(self.activations, self.rows, at)
+            finals = self.rows.take(self.activations.states[self.network.depth])[at]
+            self._near = Near(self.network, finals)
+            log_true = self.network.output(self.activations, self.rows, at, self._near)
             # A user's function may have masked tokens with -inf, and 0 * inf is NaN.
             self._output = (at, log_true.clamp_min(-1e30), log_true.exp())
             probs, ids = self._output[2].topk(self.top_k)
             log_watched = self.watched.total(self._output[1], at)
+            greedy = ids[:, 0]
+            if self.network.is_half():  # its own rounding may tie tokens that ours tells apart
+                greedy = self.network.own_output(self.activations, self.rows, at).argmax(-1)
             self._top[at.start] = {
                 "ids": ids.int(),
+                "greedy": greedy.int(),
                 "probs": probs,
                 "log_next": log_watched[:, 0],
                 "log_tracked": log_watched[:, 1:],
@@ -125,7 +131,7 @@ class Summariser:
     def _chunk(self, finals: torch.Tensor, at: slice) -> Statistics:
         """On a CPU, a few rows at a time, so that the many passes over them stay in its cache."""
         log_true, true = self._true(at)
-        logits = self.network.logits(finals, self._buffers)
+        logits = self._near.logits(finals, self._buffers)
         most, by_rows = rows_in_cache(logits), []
         for rows in spans(logits.shape[1], most):
             groups = spans(len(logits), most // (rows.stop - rows.start))

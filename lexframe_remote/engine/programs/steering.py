@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         gram: Gram
         steps: list[float]
         top_k: int
+        clearance: float  # times the noise, under which a goal cannot be told from rounding
 
     class Steps(TypedDict):
         """Of the move ``unit``, at each step. The top tokens start with the unmoved ones."""
@@ -52,6 +53,8 @@ if TYPE_CHECKING:
         chosen: NotRequired[int]  # the step of the edit, unless that is the first to flip
         rounds: NotRequired[int]
         changes: NotRequired[torch.Tensor]
+        noise: NotRequired[float]
+        least_margin: NotRequired[float]  # below which the model's own rounding may undo a flip
 
 
 # Between two steps, a margin is found by this many rows at a time.
@@ -73,6 +76,10 @@ def steer(
     if toward == top:
         return {"toward": toward, "top": top, "steps": None, "derivatives": []}
     goal, method = Flip(judge, [toward], [margin]), method_named(network, how["method"])
+    noise = goal.noise()
+    least_margin = judge.tie() + how["clearance"] * noise
+    if least_margin > margin:
+        goal = Flip(judge, [toward], [margin := least_margin])
     lengths, rounds, direction = list(how["steps"]), 1, how["direction"]
     if direction == "fisher":
         found = yield from token_directions(network, [toward], direction, how["gram"])
@@ -92,6 +99,8 @@ def steer(
         "top": top,
         "steps": None,
         "rounds": rounds,
+        "noise": noise,
+        "least_margin": least_margin,
     }
     reached = (goal.values(logits)[:, 0] >= margin).nonzero()[:, 0].tolist()
     if margin > 0 and reached:
@@ -114,22 +123,25 @@ def change(
     """Each token's centred logit is to change by so much. The margins are of the first token."""
     judge = yield from _judge_of(network, ids, edits, how)
     goal, method = Changes(judge, tokens, changes), method_named(network, how["method"])
-    found = yield from token_directions(network, tokens, how["direction"], how["gram"])
-    point, rounds = origin(goal), 1
-    if how["direction"] == "fisher":
-        point, directions, rounds = yield from with_least_harm(goal, found, method)
-    else:
-        (directions,) = yield from vectors_of(
-            found, judge.activations, [judge.layer], method, how["direction"], how["solver"]
-        )
-    point = yield from meet(goal, point, directions, within)
+    point, rounds, noise = origin(goal), 0, goal.noise()
+    derived: Derived = {"derivatives": []}
+    if max(map(abs, changes)) >= how["clearance"] * noise:
+        found = yield from token_directions(network, tokens, how["direction"], how["gram"])
+        if how["direction"] == "fisher":
+            point, directions, rounds = yield from with_least_harm(goal, found, method)
+        else:
+            where = (judge.activations, [judge.layer], method, how["direction"], how["solver"])
+            (directions,), rounds = (yield from vectors_of(found, *where)), 1
+        point = yield from meet(goal, point, directions, [max(each, noise) for each in within])
+        derived = how_derived(found, how["gram"])
     unit, lengths = _as_long_as_the_state(judge, point.move), list(how["steps"])
-    length = min(float(point.move.norm() / judge.x.norm()), lengths[-1])
+    length = min(float(point.move.norm() / judge.x.norm().clamp_min(1e-30)), lengths[-1])
     chosen = next(index for index, each in enumerate(lengths) if each >= length)
     lengths[chosen] = length
     logits = yield from judge.logits(unit.new_tensor(lengths)[:, None] * unit)
     return {
-        **how_derived(found, how["gram"]),
+        **derived,
+        "noise": noise,
         "toward": tokens[0],
         "top": int(judge.log_first.argmax()),
         "steps": _steps(judge, unit, lengths, logits, tokens, tokens, how["top_k"]),
@@ -143,7 +155,9 @@ def _judge_of(network: Network, ids: list[int], edits: list[EditStep], how: How)
     methods = (method_named(network, how["method"]), native(network))
     needed = {layer for method in methods for layer in method.true_layers([how["layer"]])}
     activations = yield from studied_pass(network, wanted_pass([ids], needed), edits)
-    return Judge(network, activations, how["layer"])
+    judge = Judge(network, activations, how["layer"])
+    yield from judge.learn_rounding()
+    return judge
 
 
 def _as_long_as_the_state(judge: Judge, move: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..network import Network
+from ..network import Near, Network
 from ..passes.edited import edited_pass, with_sources
 from ..passes.observing import wanted_pass
 from ..rows import Rows, spans
@@ -101,8 +101,10 @@ def read_vectors(
             write = (moved - kept).to(device, network.dtype)
             moved = block.finish_from_write(before.to(device).expand_as(write), write, rows)
         finals = yield from final_states(carrier, activations, [layer], rows, moved)
-        base = network.logits(finals[0, 0])
-        for logits in network.logits_in_chunks(finals[0, 1:]):
+        near = Near(network, finals[0, :1])
+        base = near.logits(finals[0, :1])[0]
+        for some in spans(finals.shape[1] - 1, network.budget.head_rows):
+            logits = near.logits(finals[0, 1:][some])
             change = logits - base
             change -= change.mean(-1, keepdim=True)
             kl = divergence(network.log_probabilities(base), network.log_probabilities(logits))

@@ -81,10 +81,16 @@ def weights_over(
     q = rows.pad(q)[0].float().unflatten(2, (keys.shape[2], -1))
     scores = torch.einsum("bnkgd,btkd->bnkgt", q * layer["scale"], keys.float()).flatten(2, 3)
     scores, positions = rows.unpad(scores[None])[0], rows.index("position", q)
-    visible = _visible(positions, keys.shape[1], layer["window"])
-    visible[torch.arange(rows.count, device=q.device), positions] = True
+    visible = readable(positions, keys.shape[1], layer["window"])
     seen = visible[:, None] if hidden is None else still_seen(visible[:, None], hidden.to(q.device))
     return _capped(scores, layer).masked_fill(~seen, -torch.inf).softmax(-1)
+
+
+def readable(positions: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
+    """[N] -> [N, T]: each row's own position, and the earlier ones that it may read."""
+    visible = _visible(positions, length, window)
+    visible[torch.arange(len(positions), device=positions.device), positions] = True
+    return visible
 
 
 def _capped(scores: torch.Tensor, layer: Scoring) -> torch.Tensor:

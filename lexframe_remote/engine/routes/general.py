@@ -10,11 +10,14 @@ import torch
 from ..checks.premises import check_premises
 from ..network import Network
 from ..passes.activations import Activations
+from ..passes.edits import LayerEdits
+from ..passes.masking import hide
 from ..passes.observing import Observer
 from ..rows import spans
 from .masked_reading import by_masks
 from .own_inputs import with_swapped_inputs
 from .own_layer import own_layers
+from .own_weights import own_weights
 
 if TYPE_CHECKING:
     from ..types import Attended, DerivativeSource, HeadInput, Layer, Link, Pass, Work
@@ -34,6 +37,9 @@ class General:
 
     def observe(self, wanted: Pass) -> Activations:
         return Observer(self.network, wanted).run()
+
+    def hide(self, number: int, edits: LayerEdits) -> None:
+        hide(self.network, number, edits)
 
     def layers(
         self, activations: Activations, numbers: Iterable[int], length: int, bare: bool = False
@@ -71,6 +77,16 @@ class General:
         return found.get(number)
 
     def weights(
+        self, activations: Activations, layers: list[int], sequence: int
+    ) -> Work[dict[int, torch.Tensor]]:
+        """Those that the mixers give out themselves, and the others by masks, which is slow."""
+        found = yield from own_weights(self.network, activations, layers, sequence)
+        others = [k for k in layers if k not in found and self.network.shape(k)["side_by_side"]]
+        return (
+            found | (yield from self._by_masks(activations, others, sequence)) if others else found
+        )
+
+    def _by_masks(
         self, activations: Activations, layers: list[int], sequence: int
     ) -> Work[dict[int, torch.Tensor]]:
         network, length = self.network, len(activations.sequences[sequence])

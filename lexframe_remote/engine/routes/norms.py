@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..calls import call
+from ..head import normalised
 from ..network import Network
 
 if TYPE_CHECKING:
@@ -26,8 +27,7 @@ def plain_norm(
     """It computes in float32, and rounds once to the dtype of its input."""
 
     def normalise(x: torch.Tensor) -> torch.Tensor:
-        x = x - x.mean(-1, keepdim=True) if settings["norm_centres"] else x
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + settings["epsilon"])
+        return normalised(x, settings["norm_centres"], settings["epsilon"])
 
     if envoy.path not in network.norms:
         signs = 1.0 - 2.0 * (torch.arange(norm_width(settings, role), device=device) % 2)

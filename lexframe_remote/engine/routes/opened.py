@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..budget import FLOAT32
+from ..calls import as_table, state_key
 from ..checks.opened import check_opened
 from ..derivatives.copies import can_read_every_weight
 from ..network import Network
 from ..passes.activations import Activations
 from ..passes.edits import LayerEdits
+from ..passes.masking import hide, require_a_source
 from ..passes.observing import Observer
 from ..rows import Rows, spans, whole_rows
-from .attention import attend, weights_over
+from .attention import attend, readable, weights_over
 from .block import open_block, settings_of
 from .edited_block import with_edits
 
@@ -44,6 +47,48 @@ class Opened:
         redoes_neurons = "attention" in parts and ("neurons" in parts or wanted["neurons"])
         by_calls = self.network.is_sandboxed() and not (wanted["functions"] or redoes_neurons)
         return (ObserverOfInputs if by_calls else Observer)(self.network, wanted).run()
+
+    def hide(self, number: int, edits: LayerEdits) -> None:
+        """A mask is [T, T]. Where that is too large, we redo the masked rows' attention instead."""
+        network, rows = self.network, edits.rows
+        heads = (
+            network.shape(number)["heads"] if any(each.get("heads") for each in edits.steps) else 1
+        )
+        if network.budget.has_room(2 * FLOAT32 * heads * rows.count * rows.length):
+            hide(network, number, edits)
+            return
+        arguments = as_table(network.layer(number, network.shape(number)["mixer"]).inputs)
+        y = arguments[state_key(arguments)]
+        network.dtype, network.devices[number] = y.dtype, y.device
+        projection = network.layer(number, network.shape(number)["projection"])
+        mixed = projection.input.clone()
+        every_masked = edits.masked_rows()
+        for sequence in sorted({row // rows.length for row in every_masked} & set(range(len(y)))):
+            masked = [row for row in every_masked if row // rows.length == sequence]
+            outputs = self._masked_heads(number, y[sequence][None], edits, masked)
+            mixed[sequence, [row % rows.length for row in masked]] = outputs
+        projection.input = mixed
+
+    def _masked_heads(
+        self, number: int, y: torch.Tensor, edits: LayerEdits, masked: list[int]
+    ) -> torch.Tensor:
+        """[masked, H * D], for rows of the one sequence whose mixer's input is y [1, T, d]."""
+        whole, pieces = whole_rows([y.shape[1]]), []
+        block = open_block(self.network, number, whole.length)
+        heads, scoring, most = block.settings["heads"], block.scoring(), block.budget.scores
+        keys_and_values = block.project(y, whole)
+        parts = (block.queries(y, whole), *keys_and_values)
+        prefix = tuple(map(whole.as_prefix, keys_and_values))
+        for at in spans(len(masked), most // (heads * whole.length)):
+            some = edits.at_rows(masked[at])
+            positions = some.rows.index("position", y)
+            hidden = some.hidden(heads, some.rows.length)
+            assert hidden is not None
+            visible = readable(positions, some.rows.length, scoring["window"])[:, None]
+            require_a_source(number, some, visible, hidden.to(y.device))
+            own = tuple(part[:, positions] for part in parts)
+            pieces.append(attend(own, prefix, some.rows, scoring, most, hidden)[0])
+        return torch.cat(pieces)
 
     def layers(
         self, activations: Activations, numbers: Iterable[int], length: int, bare: bool = False
@@ -199,5 +244,9 @@ class ObserverOfInputs(Observer):
             return x, 0
         seen, kept = self.edited_write(layer, "attention", write, edits)
         if any(step["propagate"] for step in steps):
-            x = block.finish_from_write(found.states[layer - 1].to(x.device), seen)
+            # The other rows keep the model's own rounding, which their baseline has too.
+            is_edited, before = (seen != write).any(-1), found.states[layer - 1].to(x.device)
+            if is_edited.any():
+                finished = block.finish_from_write(before[is_edited], seen[is_edited])
+                x = x.index_put((is_edited,), finished)
         return x, seen - kept

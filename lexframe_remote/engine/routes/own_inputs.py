@@ -38,8 +38,8 @@ def with_swapped_inputs(
     network.skip(range(1, number), len(batch), length)
     Site(network, number - 1).set(batch)
     rows = Rows([list(range(length))] * len(batch), [0] * len(batch))
-    if (hidden := activations.edits_at(number, rows).hidden(shape["heads"], length)) is not None:
-        hide(network, number, hidden)
+    if (edits := activations.edits_at(number, rows)).has("scores"):
+        hide(network, number, edits)
     for name, path in shape["head_inputs"].items():
         projection = network.layer(number, path)
         y = projection.input

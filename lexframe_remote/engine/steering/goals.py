@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
 
-from ..network import Network
+from ..network import Near, Network
 from ..passes.activations import Activations
+from ..passes.nulls import MOST_NULLS, jitter
 from ..rows import Rows
 from ..targets import divergence
 from ..transport.methods import final_states, native
@@ -22,21 +24,49 @@ class Judge:
     def __init__(self, network: Network, activations: Activations, layer: int) -> None:
         self.network, self.activations, self.layer = network, activations, layer
         self.position = len(activations.sequences[0]) - 1
-        self.first = network.logits(activations.states[network.depth][0, -1:])[0]
-        self.log_first = network.log_probabilities(self.first)
+        final = activations.states[network.depth][0, -1:]
+        self.near = Near(network, final)
+        self._begin_at(self.near.logits(final)[0])
         self.x = activations.states[layer][0, -1].to(self.first)
+        self.nulls = self.first[None]  # the logits after moves that are too small to matter
+
+    def learn_rounding(self) -> Work[None]:
+        """In half precision, the unmoved state must go the way of the moved ones."""
+        if self.network.is_half():
+            moves = [jitter(self.x, self.network.dtype, seed) for seed in range(MOST_NULLS)]
+            found = yield from self._carried(torch.stack([0 * self.x, *moves]))
+            self._begin_at(found[0])
+            self.nulls = found[1:]
 
     def logits(self, moves: torch.Tensor) -> Work[torch.Tensor]:
         """[n, d] -> [n, V], before any soft cap."""
+        logits = yield from self._carried(moves)
+        if self.network.is_half():  # a product may round differently in a batch of another size
+            logits[((self.x + moves).to(self.network.dtype) == self.x).all(-1)] = self.first
+        return logits
+
+    def tie(self) -> float:
+        """How far apart the top logits can be, and still be equal as the model rounds them."""
+        if not self.network.is_half():
+            return 0.0
+        scale = self.network.architecture["logit_scale"]
+        exponent = math.frexp(float(self.first.max()) / scale)[1] - 1
+        return scale * torch.finfo(self.network.dtype).eps * 2.0**exponent
+
+    def _begin_at(self, logits: torch.Tensor) -> None:
+        self.first, self.log_first = logits, self.network.log_probabilities(logits)
+
+    def _carried(self, moves: torch.Tensor) -> Work[torch.Tensor]:
         rows, moved = Rows([[self.position] * len(moves)]), (self.x + moves)[None]
         finals = yield from final_states(
             native(self.network), self.activations, [self.layer], rows, moved
         )
-        return self.network.logits(finals[0])
+        return self.near.logits(finals[0])
 
     def within_reach(self, moves: torch.Tensor) -> torch.Tensor:
         """No move is longer than the state."""
-        return moves / (moves.norm(dim=-1, keepdim=True) / self.x.norm()).clamp_min(1)
+        lengths = moves.norm(dim=-1, keepdim=True) / self.x.norm().clamp_min(1e-30)
+        return moves / lengths.clamp_min(1)
 
     def all_but(self, tokens: list[int]) -> torch.Tensor:
         others = torch.ones_like(self.first, dtype=torch.bool)
@@ -60,6 +90,13 @@ class Goal:
     def values(self, logits: torch.Tensor) -> torch.Tensor:
         """[..., V] -> [..., k]"""
         raise NotImplementedError
+
+    def noise(self) -> float:
+        """The root mean square of what rounding alone changes the values by."""
+        if not self.judge.network.is_half():
+            return 0.0
+        changes = self.values(self.judge.nulls) - self.values(self.judge.first)
+        return float(changes.square().mean().sqrt())
 
     def readouts(self, own: torch.Tensor, of_rival: torch.Tensor) -> torch.Tensor:
         """The values' gradients, from those of the tokens and of the best of the others."""

@@ -53,9 +53,8 @@ class Method:
     def carry_states(self, starts: list[int], x: torch.Tensor) -> Work[torch.Tensor]:
         """For a method that needs no prefix."""
         yield from ()
-        device, dtype = self.network.devices[self.network.depth], self.network.dtype
-        pairs = zip(starts, x, strict=True)
-        return torch.stack([self.mapped(layer, each).to(device, dtype) for layer, each in pairs])
+        device, pairs = self.network.devices[self.network.depth], zip(starts, x, strict=True)
+        return torch.stack([self.mapped(layer, each).to(device).float() for layer, each in pairs])
 
     def mapped(self, layer: int, x: torch.Tensor) -> torch.Tensor:
         """For a method that runs no layer."""

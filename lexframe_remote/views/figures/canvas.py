@@ -5,18 +5,20 @@ from __future__ import annotations
 import io
 import itertools
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter
 
 from ...context import warn
+from ...results.noise import CLEARANCE
 from ...text.prompts import Tokenized
 from ..text import escape, shorten, visible
 
@@ -84,6 +86,23 @@ def caption(figure: Picture, *paragraphs: str) -> None:
     if lines:
         figure.supxlabel("\n".join(lines), fontsize=8)
         figure.set_figheight(figure.get_figheight() + CAPTION_LINE * len(lines))
+
+
+def legend(figure: Figure, entries: Iterable[tuple[str, Artist]], **style: Any) -> None:
+    """The labels are set afterwards, since matplotlib drops one that starts with an underscore."""
+    labels, handles = zip(*entries, strict=True)
+    drawn = figure.legend(
+        handles, ["x"] * len(labels), loc="outside right center", frameon=False, **style
+    )
+    for text, label in zip(drawn.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+def noise_band(draw_span: Callable[..., object], noise: float, centre: float = 0.0) -> None:
+    """Where an effect may be rounding. It takes ``axvspan`` or ``axhspan``."""
+    if noise > 0:
+        reach = CLEARANCE * noise
+        draw_span(centre - reach, centre + reach, color="#555555", alpha=0.3, linewidth=0, zorder=3)
 
 
 def colour_by_sign(values: Iterable[float]) -> list[str]:

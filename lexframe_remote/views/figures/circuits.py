@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from ...errors import InputError
@@ -15,22 +17,46 @@ from ...support.components import listed_names
 from ..registry import picture, picture_of_kind
 from ..tables.circuits import CHOICE_OF_HEADS, value_title
 from ..tables.summaries import counted, token_labels
-from ..text import appended_note, edit_lines, inert, prompt_line, shorten, target_title, visible
-from .canvas import COLOURS, DASHES, MOST_LABELS, Picture, caption, new_figure
-from .effects import label_layers, signed_image
+from ..text import (
+    appended_note,
+    edit_lines,
+    inert,
+    noise_notes,
+    prompt_line,
+    shorten,
+    target_title,
+    visible,
+)
+from .canvas import COLOURS, DASHES, MOST_LABELS, Picture, caption, legend, new_figure, noise_band
+from .effects import BAND, DOTS, label_layers, signed_image
 
 MOST_BARS = 200
 UNNAMED_PATTERNS, PATTERNS_IN_A_ROW, MOST_PATTERNS = 3, 3, 24
 
 
+class Series(NamedTuple):
+    """``values`` are [1, variant], or with their lower and upper bounds [3, variant]."""
+
+    label: str
+    base: float
+    values: np.ndarray
+    noise: float
+
+
 @picture.register
 def sweep(result: Sweep) -> Picture:
     figure, axes = _variants_canvas(result.names)
-    _variants(axes, result.names, [("", result.base, result.values[None])], value_title(result))
+    _variants(
+        axes,
+        result.names,
+        [Series("", result.base, result.values[None], result.noise)],
+        value_title(result),
+    )
     figure.suptitle(prompt_line(result.prompt.text, 70), fontsize=9)
     caption(
         figure,
         f"The thin line is the unedited model. {result.caption}",
+        *noise_notes(result.noise, result.info, BAND),
         *appended_note(result.prompt),
     )
     return figure
@@ -40,20 +66,19 @@ def sweep_summary(result: Summary, parts: list[tuple[str | None, Summary]]) -> P
     names, series = result.labels["variant"], []
     for group, part in parts:
         values = part["values"]
-        series.append(
-            (
-                inert(group or ""),
-                float(part["base"].mean),
-                np.stack([values.mean, values.low, values.high]),
-            )
-        )
+        bounded = np.stack([values.mean, values.low, values.high])
+        series.append(Series(inert(group or ""), float(part["base"].mean), bounded, part.noise))
     figure, axes = _variants_canvas(names, len(series))
-    _variants(axes, names, series, f"mean {result.of.titles(parts[0][1].statistics)['values']}")
+    drawn = _variants(
+        axes, names, series, f"mean {result.of.titles(parts[0][1].statistics)['values']}"
+    )
     if len(series) > 1:
-        figure.legend(loc="outside right center", frameon=False, fontsize=8)
+        legend(figure, drawn, fontsize=8)
     figure.suptitle(f"{inert(result.info.model)}: a sweep, {counted(result)}", fontsize=10)
     caption(
-        figure, f"Means with 95% intervals. The thin line is the unedited model. {result.caption}"
+        figure,
+        f"Means with 95% intervals. The thin line is the unedited model. {result.caption}",
+        *noise_notes(max(each.noise for each in series), result.info, f"{BAND} mean"),
     )
     return figure
 
@@ -63,7 +88,9 @@ def paths(result: Paths) -> Picture:
     heads = result.head_effects.shape[1]
     figure = new_figure(max(5.5, 3 + 0.16 * heads), max(3.6, 2 + 0.13 * len(result.layers)))
     axes, ticks = figure.subplots(), range(0, heads, 1 + heads // 17)
-    signed_image(axes, np.c_[result.head_effects, result.mlp_effects], "change (logits)")
+    signed_image(
+        axes, np.c_[result.head_effects, result.mlp_effects], "change (logits)", noise=result.noise
+    )
     axes.axvline(heads - 0.5, color="black", linewidth=0.6)
     axes.set_xticks([*ticks, heads], [*map(str, ticks), "MLP"], fontsize=7)
     axes.set_xlabel("sending head")
@@ -71,7 +98,13 @@ def paths(result: Paths) -> Picture:
     to = shorten(", ".join(result.to), 40)
     figure.suptitle(f"Paths to {to}: {target_title(result.target)}", fontsize=10)
     grey = " Grey senders come before no receiver."
-    caption(figure, result.caption + grey, *appended_note(result.prompt), *edit_lines(result.info))
+    caption(
+        figure,
+        result.caption + grey,
+        *noise_notes(result.noise, result.info, DOTS),
+        *appended_note(result.prompt),
+        *edit_lines(result.info),
+    )
     return figure
 
 
@@ -89,7 +122,10 @@ def attention_of_heads(result: Attention, kind: str) -> Picture:
 
 def attention_summary(result: Summary, heads: str | None = None) -> Picture:
     heads = heads or ",".join(map(str, result.labels.get("shown", ())))
-    notes = [f"Means over {counted(result)}, lined up from their ends.", *edit_lines(result.info)]
+    notes = [
+        f"Means over {counted(result)}, lined up from their ends. {result.caption}",
+        *edit_lines(result.info),
+    ]
     return _patterns(result["weights"].mean, result.layers, heads, token_labels(result), notes)
 
 
@@ -137,31 +173,32 @@ def _variants_canvas(names: Sequence[Label], series: int = 1) -> tuple[Picture, 
 
 
 def _variants(
-    axes: Axes, names: Sequence[Label], series: list[tuple[str, float, np.ndarray]], measure: str
-) -> None:
-    """Each series has a label, a base, and values [1, variant] or with their bounds [3,
-    variant].
-    """
+    axes: Axes, names: Sequence[Label], series: list[Series], measure: str
+) -> list[tuple[str, Artist]]:
+    """Returns each series' label, with something that was drawn in its style."""
+    drawn: list[Artist] = []
     axes.spines[["top", "right"]].set_visible(False)
-    for index, (label, base, (values, *bounds)) in enumerate(series):
+    for index, (_, base, (values, *bounds), noise) in enumerate(series):
         colour = COLOURS[index % len(COLOURS)]
         of_base = "black" if len(series) == 1 else colour
         if _are_numbers(names):
             x, order = np.sort(np.array(names)), np.argsort(np.array(names))
-            axes.plot(
-                x, values[order], DASHES[index % len(DASHES)], marker=".", color=colour, label=label
+            drawn += axes.plot(
+                x, values[order], DASHES[index % len(DASHES)], marker=".", color=colour
             )
             if bounds:
                 axes.fill_between(
                     x, bounds[0][order], bounds[1][order], color=colour, alpha=0.18, linewidth=0
                 )
             axes.axhline(base, color=of_base, linewidth=0.6)
+            noise_band(axes.axhspan, noise, base)
         else:
             thickness = 0.8 / len(series)
             y = np.arange(len(names)) + thickness * (index + 0.5) - 0.4
             errors = np.abs(np.array(bounds) - values) if bounds else None
-            axes.barh(y, values, thickness, xerr=errors, color=colour, label=label, capsize=2)
+            drawn.append(axes.barh(y, values, thickness, xerr=errors, color=colour, capsize=2)[0])
             axes.axvline(base, color=of_base, linewidth=0.6)
+            noise_band(axes.axvspan, noise, base)
     if _are_numbers(names):
         axes.set(xlabel="variant", ylabel=measure)
         axes.locator_params(axis="x", integer=all(isinstance(name, int) for name in names))
@@ -170,3 +207,4 @@ def _variants(
             range(len(names)), [shorten(inert(str(name)), 30) for name in names], fontsize=8
         )
         axes.set(xlabel=measure, ylim=(len(names) - 0.5, -0.5))
+    return [(each.label, artist) for each, artist in zip(series, drawn, strict=True)]

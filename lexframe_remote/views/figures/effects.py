@@ -9,11 +9,20 @@ from matplotlib.axes import Axes
 
 from ...results.interventions import Attribution, Patching
 from ...results.ledger import Ledger
+from ...results.noise import is_under
 from ...results.study import Study
 from ..registry import picture
 from ..tables.ledgers import measure_of
 from ..tables.sheet import full_scale
-from ..text import appended_note, block_label, edit_lines, inert, method_title, target_title
+from ..text import (
+    appended_note,
+    block_label,
+    edit_lines,
+    inert,
+    method_title,
+    noise_notes,
+    target_title,
+)
 from .canvas import (
     MOST_LABELS,
     Picture,
@@ -22,13 +31,17 @@ from .canvas import (
     kl_scale,
     label_positions,
     layer_axis,
+    legend,
     line_styles,
     new_figure,
+    noise_band,
 )
 
 SIGNED_SHADES = "RdBu"
 MOST_LAYER_LABELS = 16
 MOST_HEAD_MAPS = 3
+# How a picture shows the effects that lie under the noise.
+BAND, DOTS, BAND_AND_DOTS = "The grey band marks", "Dots mark", "Grey bands and dots mark"
 
 
 @picture.register
@@ -42,15 +55,21 @@ def attribution(result: Attribution) -> Picture:
     ):
         each.barh(result.layers, effects, color=colour_by_sign(effects))
         each.axvline(0, color="black", linewidth=0.6)
+        noise_band(each.axvspan, result.noise)
         each.set(title=title, xlabel="effect (logits)", xlim=(-limit, limit))
         each.spines[["top", "right"]].set_visible(False)
     if result.head_effects is not None:
         extent = (-0.5, result.head_effects.shape[1] - 0.5, 0.5, len(result.layers) + 0.5)
-        signed_image(axes[3], result.head_effects, "effect (logits)", extent=extent)
+        signed_image(
+            axes[3], result.head_effects, "effect (logits)", noise=result.noise, extent=extent
+        )
         axes[3].set(title="heads", xlabel="head")
         axes[3].xaxis.get_major_locator().set_params(integer=True)
     label_layers(axes[0], result.layers, result.layers)
-    caption(figure, result.caption, *appended_note(result.prompt), *edit_lines(result.info))
+    noise = noise_notes(
+        result.noise, result.info, BAND if result.head_effects is None else BAND_AND_DOTS
+    )
+    caption(figure, result.caption, *noise, *appended_note(result.prompt), *edit_lines(result.info))
     figure.suptitle(f"Effect on {target_title(result.target)}, {method_title(result.info.method)}")
     return figure
 
@@ -62,15 +81,21 @@ def patching(result: Patching) -> Picture:
     ratios = [max(4.5, 2 + 0.2 * min(count, MOST_LABELS)), *[3] * len(shown)]
     figure = new_figure(sum(ratios), max(3.8, 2.3 + 0.13 * len(result.layers)))
     axes = figure.subplots(1, len(ratios), sharey=True, squeeze=False, width_ratios=ratios)[0]
-    signed_image(axes[0], result.effects, "change (logits)")
+    signed_image(axes[0], result.effects, "change (logits)", noise=result.noise)
     label_positions(axes[0], result.prompt, result.positions)
     label_layers(axes[0], range(len(result.layers)), result.layers)
     for panel, j in zip(axes[1:], shown, strict=True):
         assert result.head_effects is not None
-        signed_image(panel, result.head_effects[:, j], "change (logits)", result.head_effects)
+        signed_image(
+            panel, result.head_effects[:, j], "change (logits)", result.head_effects, result.noise
+        )
         panel.set_xlabel(f"head, at position {result.positions[j]}")
         panel.xaxis.get_major_locator().set_params(integer=True)
-    notes = [*appended_note(result.prompt), *edit_lines(result.info)]
+    notes = [
+        *noise_notes(result.noise, result.info, DOTS),
+        *appended_note(result.prompt),
+        *edit_lines(result.info),
+    ]
     caption(figure, result.caption + left_out_note(shown, count), *notes)
     figure.suptitle(f"Patching the {result.part}: {target_title(result.target)}", fontsize=10)
     return figure
@@ -122,7 +147,7 @@ def study(result: Study) -> Picture:
             kl_scale(axes)
         layer_axis(axes)
         axes.set_ylabel(name)
-    figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=8)
+    legend(figure, lines.items(), fontsize=8)
     figure.suptitle(f"{result.name}: {inert(result.info.model)}", fontsize=10)
     return figure
 
@@ -147,9 +172,21 @@ def left_out_note(shown: list[int], count: int) -> str:
 
 
 def signed_image(
-    axes: Axes, values: np.ndarray, label: str, scaled_by: np.ndarray | None = None, **options: Any
+    axes: Axes,
+    values: np.ndarray,
+    label: str,
+    scaled_by: np.ndarray | None = None,
+    noise: float = 0.0,
+    **options: Any,
 ) -> None:
     limit = full_scale(values if scaled_by is None else scaled_by)
     options |= {"vmin": -limit, "vmax": limit, "aspect": "auto", "origin": "lower"}
     axes.set_facecolor("#bbbbbb")  # shows through undefined cells
-    axes.figure.colorbar(axes.imshow(values, cmap=SIGNED_SHADES, **options), ax=axes, label=label)
+    image = axes.imshow(values, cmap=SIGNED_SHADES, **options)
+    axes.figure.colorbar(image, ax=axes, label=label)
+    rows, columns = np.nonzero(is_under(values, noise))
+    if len(rows):
+        bottom = image.get_extent()[2] + 0.5
+        axes.plot(
+            columns, bottom + rows, ".", color="#444444", markersize=2, scalex=False, scaley=False
+        )

@@ -32,6 +32,7 @@ from .canvas import (
     kl_scale,
     label_positions,
     layer_axis,
+    legend,
     line_styles,
     new_figure,
     rank_scale,
@@ -107,9 +108,7 @@ def tracked(comparison: Comparison) -> Picture:
             each.set_ylabel(
                 f"{'rank' if is_ranked else 'probability'} at position {first.positions[-1]}"
             )
-    figure.legend(
-        lines, list(map(visible, first.tracked_tokens)), loc="outside right center", frameon=False
-    )
+    legend(figure, zip(map(visible, first.tracked_tokens), lines, strict=True))
     return _titled(figure, first)
 
 

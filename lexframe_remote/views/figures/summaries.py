@@ -14,23 +14,42 @@ from ...results.score import Score
 from ...results.summary import Summary
 from ..registry import picture
 from ..tables.summaries import Curve, counted, curves, score_title, shown_positions, title_of
-from ..text import edit_lines, inert, method_title, position_title, prompt_line, shorten
+from ..text import (
+    block_label,
+    edit_lines,
+    inert,
+    method_title,
+    noise_notes,
+    position_title,
+    prompt_line,
+    shorten,
+)
 from .canvas import (
     COLOURS,
     DASHES,
     Picture,
     caption,
     layer_axis,
+    legend,
     line_styles,
     new_figure,
+    noise_band,
     rank_scale,
 )
 from .circuits import attention_summary, sweep_summary
-from .effects import label_layers, left_out_note, signed_image, strongest_positions
+from .effects import (
+    BAND,
+    BAND_AND_DOTS,
+    DOTS,
+    label_layers,
+    left_out_note,
+    signed_image,
+    strongest_positions,
+)
 
 # With more positions than this, a patching's curves become a map.
 MOST_CURVES = 4
-MOST_POSITION_LABELS = 16
+MOST_POSITION_LABELS, MOST_LAYER_TICKS = 16, 12
 PANEL_WIDTH, LEGEND_WIDTH = 4.2, 2.2
 
 Parts = list[tuple[str | None, Summary]]
@@ -61,9 +80,9 @@ def summary(result: Summary) -> Picture:
         lines |= _curves(panel, name, parts, styles)
     for panel, (values, across, labels) in zip(axes[len(panels) :], maps, strict=True):
         alike = np.array([each for each, title, _ in maps if title[:4] == across[:4]])
-        _map(panel, result, values, across, labels, scaled_by=alike)
+        _map(panel, leaves[0][1], values, across, labels, scaled_by=alike)
     if lines:
-        figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=8)
+        legend(figure, lines.items(), fontsize=8)
     method = "" if len(result.methods) > 1 else f"{title_of(result)}, "
     figure.suptitle(f"{inert(result.info.model)}: {method}{counted(result)}", fontsize=10)
     means = "Curves are means over prompts, with 95% intervals. " if panels else ""
@@ -71,7 +90,13 @@ def summary(result: Summary) -> Picture:
         over = "all prompts" if leaves[0][0] is None else inert(leaves[0][0])
         means += f"Maps are means over {over}.{note} "
     edits = dict.fromkeys(line for _, part in parts for line in edit_lines(part.info))
-    caption(figure, means + " ".join([*shown_positions(parts[0][1]), result.caption]), *edits)
+    marks = BAND_AND_DOTS if panels and maps else BAND if panels else DOTS
+    noise = noise_notes(leaves[0][1].noise, result.info, f"{marks} mean")
+    if noise and panels and len(parts) > 1:
+        noise.append("A band is that of the noisiest group.")
+    caption(
+        figure, means + " ".join([*shown_positions(parts[0][1]), result.caption]), *noise, *edits
+    )
     return figure
 
 
@@ -126,6 +151,12 @@ def _curves(axes: Axes, name: str, parts: Parts, styles: Styles) -> dict[str, An
                 part.layers[order], low, high, color=style["color"], alpha=0.18, linewidth=0
             )
     layer_axis(axes)
+    noise_band(axes.axhspan, max(part.noise for _, part in parts))
+    if parts[0][1].of.IS_BY_BLOCK:  # as the maps beside it are numbered
+        layers = np.sort(parts[0][1].layers)
+        ticks = layers[:: -(-len(layers) // MOST_LAYER_TICKS)]
+        axes.set_xticks(ticks, [f"{k}\n({block_label(k)})" for k in ticks], fontsize=7)
+        axes.set_xlabel("layer (block)")
     axes.set_ylabel(name if name.startswith("share") else f"mean {name}")
     if name == "rank":
         rank_scale(axes)
@@ -165,6 +196,7 @@ def _map(
         values,
         "mean (nats)" if result.kind == "Ledger" else "mean effect (logits)",
         scaled_by,
+        result.noise,
     )
     label_layers(axes, range(len(values)), result.layers)
     ticks = range(len(labels) - 1, -1, -max(1, -(-len(labels) // MOST_POSITION_LABELS)))

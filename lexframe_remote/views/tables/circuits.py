@@ -8,7 +8,7 @@ import numpy as np
 
 from ...results.circuits import Attention, Paths, Sweep, liveliest_heads, pattern_of
 from ..registry import Room, tables
-from ..text import heading, inert, number, prompt_line, target_title, visible
+from ..text import heading, inert, noise_notes, number, prompt_line, target_title, visible
 from .interventions import HALF_BAR, bar, strongest_sheet
 from .sheet import Cell, Sheet, full_scale
 
@@ -29,7 +29,7 @@ def sweep_sheets(sweep: Sweep, room: Room) -> Iterator[Sheet]:
         [
             Cell(inert(str(name))),
             Cell(f"{sweep.values[i]:+z.2f}"),
-            Cell(bar(sweep.effects[i], largest, HALF_BAR)),
+            Cell(bar(sweep.effects[i], largest, HALF_BAR, sweep.noise)),
             Cell(f"{sweep.probability[i]:.3f}"),
             Cell(f"{sweep.kl[i]:.3f}"),
         ]
@@ -40,7 +40,9 @@ def sweep_sheets(sweep: Sweep, room: Room) -> Iterator[Sheet]:
         f"{value_title(sweep)}: {sweep.base:+.2f} without edits",
     ]
     header = ["variant", "value", "effect", "probability", "KL"]
-    yield Sheet(above, header, rows, [sweep.caption], left=(0, 2))
+    yield Sheet(
+        above, header, rows, [sweep.caption, *noise_notes(sweep.noise, sweep.info)], left=(0, 2)
+    )
 
 
 @tables.register
@@ -56,9 +58,9 @@ def paths_sheets(paths: Paths, room: Room) -> Iterator[Sheet]:
     }
     strongest = sorted(effects.items(), key=lambda pair: -abs(pair[1]))[:STRONGEST_SENDERS]
     yield strongest_sheet(
-        f"The strongest senders to {', '.join(paths.to)}", "sender", dict(strongest)
+        f"The strongest senders to {', '.join(paths.to)}", "sender", dict(strongest), paths.noise
     )
-    yield Sheet([], below=[paths.caption])
+    yield Sheet([], below=[paths.caption, *noise_notes(paths.noise, paths.info)])
 
 
 @tables.register

@@ -17,6 +17,8 @@ from ..text import (
     heading,
     inert,
     method_title,
+    noise_mark,
+    noise_notes,
     number,
     prompt_line,
     target_title,
@@ -34,14 +36,19 @@ MOST_LISTED = 200
 @tables.register
 def attribution_sheets(result: Attribution, room: Room) -> Iterator[Sheet]:
     largest = full_scale(result.effects)
-    half = max(1, min(HALF_BAR, ((room.width - 2 * LAYER_WIDTH) // 3 - 9) // 2))
+    half = max(
+        1, min(HALF_BAR, ((room.width - 2 * LAYER_WIDTH) // 3 - 9 - (result.noise > 0)) // 2)
+    )
     rows = [
-        [*_layer_cells(layer), *(Cell(bar(effect, largest, half)) for effect in effects)]
+        [
+            *_layer_cells(layer),
+            *(Cell(bar(effect, largest, half, result.noise)) for effect in effects),
+        ]
         for layer, effects in zip(result.layers, result.effects, strict=True)
     ]
     form = "linear form" if result.linear else "difference"
     how = f"{method_title(result.info.method)}, {form}"
-    notes = [result.caption]
+    notes = [result.caption, *noise_notes(result.noise, result.info)]
     if result.source is not None and result.alignment:
         notes.append(
             f"Position {result.position} is paired with the source's {result.source_position}, "
@@ -60,9 +67,11 @@ def attribution_sheets(result: Attribution, room: Room) -> Iterator[Sheet]:
     header = ["layer", "block", "whole layer", "attention", "MLP"]
     yield Sheet(above, header, rows, notes, left=(2, 3, 4))
     if result.head_effects is not None:
-        yield _strongest_heads(result.head_effects, {"layer": result.layers})
+        yield _strongest_heads(result.head_effects, {"layer": result.layers}, result.noise)
     if result.neurons:
-        yield strongest_sheet("The strongest neurons", "neuron", result.effects_by_neuron())
+        yield strongest_sheet(
+            "The strongest neurons", "neuron", result.effects_by_neuron(), result.noise
+        )
 
 
 @tables.register
@@ -71,12 +80,18 @@ def patching_sheets(result: Patching, room: Room) -> Iterator[Sheet]:
     ends = f"{target} is {result.base:+.2f} here, and {result.source:+.2f} in the source"
     source = f"source: {prompt_line(result.source_prompt.text)}"
     source += f" (paired by {result.alignment})" if result.alignment else ""
-    yield Sheet([*_heading(result), source, ends, result.caption])
+    yield Sheet(
+        [*_heading(result), source, ends, result.caption, *noise_notes(result.noise, result.info)]
+    )
     measures = {
-        f"Change in the target when the {result.part} is patched": (result.effects, "+z.2f"),
-        "KL from the unpatched output": (result.kl, ".2f"),
+        f"Change in the target when the {result.part} is patched": (
+            result.effects,
+            "+z.2f",
+            result.noise,
+        ),
+        "KL from the unpatched output": (result.kl, ".2f", 0.0),
     }
-    for title, (values, form) in measures.items():
+    for title, (values, form, noise) in measures.items():
         largest = full_scale(values)
         for page in pages(len(result.positions), (room.width - 2 * LAYER_WIDTH) // VALUE_COLUMN):
             header = [
@@ -86,14 +101,22 @@ def patching_sheets(result: Patching, room: Room) -> Iterator[Sheet]:
             rows = [
                 [
                     *_layer_cells(layer),
-                    *(Cell(f"{number(each[j], form):>7}", each[j] / largest) for j in page),
+                    *(
+                        Cell(
+                            f"{number(each[j], form) + noise_mark(each[j], noise):>7}",
+                            each[j] / largest,
+                        )
+                        for j in page
+                    ),
                 ]
                 for layer, each in zip(result.layers, values, strict=True)
             ]
             yield Sheet([title], ["layer", "block", *header], rows)
     if result.head_effects is not None:
         yield _strongest_heads(
-            result.head_effects, {"layer": result.layers, "position": result.positions}
+            result.head_effects,
+            {"layer": result.layers, "position": result.positions},
+            result.noise,
         )
 
 
@@ -189,10 +212,11 @@ def vector_sheets(result: VectorReading, room: Room) -> Iterator[Sheet]:
     yield Sheet(above, ["vector", "promoted", "suppressed"], rows, more, left=(1, 2))
 
 
-def strongest_sheet(title: str, column: str, effects: dict[str, float]) -> Sheet:
+def strongest_sheet(title: str, column: str, effects: dict[str, float], noise: float) -> Sheet:
     largest, listed = max(map(abs, effects.values()), default=0) or 1, list(effects.items())
     rows = [
-        [Cell(name), Cell(bar(effect, largest, HALF_BAR))] for name, effect in listed[:MOST_LISTED]
+        [Cell(name), Cell(bar(effect, largest, HALF_BAR, noise))]
+        for name, effect in listed[:MOST_LISTED]
     ]
     return Sheet([title], [column, "effect"], rows, left=(0, 1))
 
@@ -205,21 +229,21 @@ def _layer_cells(layer: int) -> list[Cell]:
     return [Cell(str(layer)), Cell(block_label(layer))]
 
 
-def bar(effect: float, largest: float, half: int) -> str:
+def bar(effect: float, largest: float, half: int, noise: float) -> str:
     if np.isnan(effect):
         return "-"
     blocks = "█" * round(abs(effect) / largest * half)
     left, right = (blocks, "") if effect < 0 else ("", blocks)
-    return f"{effect:+z7.2f} {left:>{half}}│{right:<{half}}"
+    return f"{effect:+z7.2f}{noise_mark(effect, noise)} {left:>{half}}│{right:<{half}}"
 
 
-def _strongest_heads(effects: np.ndarray, axes: dict[str, np.ndarray]) -> Sheet:
+def _strongest_heads(effects: np.ndarray, axes: dict[str, np.ndarray], noise: float) -> Sheet:
     defined = min(STRONGEST_HEADS, np.isfinite(effects).sum())
     order = np.argsort(-np.abs(effects), axis=None)[:defined]
     rows = []
     for *place, head in zip(*np.unravel_index(order, effects.shape), strict=True):
         labels = [each[index] for each, index in zip(axes.values(), place, strict=True)]
-        drawn = bar(effects[(*place, head)], full_scale(effects), HALF_BAR)
+        drawn = bar(effects[(*place, head)], full_scale(effects), HALF_BAR, noise)
         name = head_name(labels[0], head)
         rows.append([*(Cell(str(label)) for label in (*labels, name)), Cell(drawn)])
     title = "The strongest heads, named block.head as in papers"

@@ -15,12 +15,15 @@ from ...results.summary import VARYING, Summary
 from ..registry import Room, tables
 from ..text import (
     CARRIER_NOTE,
+    NOISE_MARK,
     block_label,
     edit_lines,
     has_probabilities,
     heading,
     inert,
     method_title,
+    noise_mark,
+    noise_notes,
     number,
     position_title,
     provenance,
@@ -90,7 +93,15 @@ def summary_sheets(summary: Summary, room: Room) -> Iterator[Sheet]:
             yield Sheet([title])
             continue
         own_edits = edit_lines(part.info) if part.info.edits != summary.info.edits else []
-        yield Sheet([title, *own_edits, *shown_positions(part), *_single_numbers(part)])
+        yield Sheet(
+            [
+                title,
+                *own_edits,
+                *shown_positions(part),
+                *_single_numbers(part),
+                *noise_notes(part.noise, part.info, f"{NOISE_MARK} marks mean"),
+            ]
+        )
         yield from _by_layer(part, room.width)
         if named := named_measures(part):
             yield from _by_name(part, named, room.width)
@@ -123,9 +134,14 @@ def named_measures(summary: Summary) -> dict[str, str]:
 
 
 def token_labels(summary: Summary) -> list[str]:
-    """Each position, with the token that all prompts have there."""
-    pairs = zip(summary.tokens, summary.positions, strict=True)
-    return [f"{'(varies)' if token is None else visible(token)} {at}" for token, at in pairs]
+    """Each position, with the token that all prompts have there, or with how many have one."""
+    counts = summary["weights"].count.max((0, 1, 3))
+    return [
+        f"({count} of {summary.count}) {at}"
+        if 0 < count < summary.count
+        else f"{'(varies)' if token is None else visible(token)} {at}"
+        for token, at, count in zip(summary.tokens, summary.positions, counts, strict=True)
+    ]
 
 
 def counted(summary: Summary) -> str:
@@ -205,6 +221,13 @@ def _interval(statistic: Statistic, index: tuple[int, ...]) -> str:
     )
 
 
+def _mean_cell(summary: Summary, statistic: Statistic, index: tuple[int, ...]) -> str:
+    """An interval, marked where it is of an effect under the noise."""
+    effects = (each for name, each in summary.statistics.items() if name.endswith("effects"))
+    noise = summary.noise if any(each is statistic for each in effects) else 0.0
+    return _interval(statistic, index) + noise_mark(statistic.mean[index], noise)
+
+
 def _single_numbers(summary: Summary) -> list[str]:
     def before_and_after(describe: Callable[[Summary], str]) -> str:
         if summary.before is None:
@@ -249,7 +272,7 @@ def _by_layer(summary: Summary, width: int) -> Iterator[Sheet]:
         rows = [
             [
                 *(Cell(label(layer)) for label in places.values()),
-                *(Cell(_interval(statistic, (i, *at))) for _, statistic, at in shown),
+                *(Cell(_mean_cell(summary, statistic, (i, *at))) for _, statistic, at in shown),
             ]
             for i, layer in enumerate(summary.layers)
         ]
@@ -262,7 +285,7 @@ def _by_name(summary: Summary, titles: dict[str, str], width: int) -> Iterator[S
     for page in pages(len(titles), (width - max(map(len, [axis, *labels]))) // INTERVAL_COLUMN):
         shown = [list(titles)[j] for j in page]
         rows = [
-            [Cell(label), *(Cell(_interval(summary[name], (i,))) for name in shown)]
+            [Cell(label), *(Cell(_mean_cell(summary, summary[name], (i,))) for name in shown)]
             for i, label in enumerate(labels)
         ]
         yield Sheet([], [axis, *(titles[name] for name in shown)], rows, left=(0,))
@@ -282,7 +305,12 @@ def _strongest_heads(summary: Summary) -> Sheet:
             head_name(layer, index[-1]),
         ]
         shade = heads.mean[index] / full_scale(heads.mean)
-        rows.append([*(Cell(str(label)) for label in labels), Cell(_interval(heads, index), shade)])
+        rows.append(
+            [
+                *(Cell(str(label)) for label in labels),
+                Cell(_mean_cell(summary, heads, index), shade),
+            ]
+        )
     title = "The strongest heads, named block.head as in papers"
     places = ["layer", "position"] if has_positions else ["layer"]
     return Sheet([title], [*places, "head", "effect"], rows)

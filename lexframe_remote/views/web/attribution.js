@@ -9,7 +9,7 @@ import { state, update } from "./state.js";
 
 /** @type {[string, string][]} */
 const EFFECTS = [
-  ["native", "Total effect"],
+  ["native", "Through later layers"],
   ["order1", "At order 1"],
   ["direct", "Direct"],
 ];
@@ -32,6 +32,7 @@ export function drawAttribution(panel, scene, target) {
     name,
     value,
     isHead,
+    note: Math.abs(value) < found.under ? "~" : undefined,
     actions: [
       isHead && button("Attention", () => showHead(name), `Attention of ${name}`),
       button(
@@ -58,7 +59,8 @@ export function drawAttribution(panel, scene, target) {
       findings.filter(({ isHead }) => !isHead),
       3,
     ),
-    map(found.blocks, byBlock),
+    map(found.blocks, byBlock, found.under),
+    found.noiseNote ? quiet(found.noiseNote) : null,
     ...remarks(answer),
     quiet(`Names count blocks from 0: block 9 writes layer 10. ${found.caption}`),
     downloads(call),
@@ -106,15 +108,20 @@ function componentsOf({ blocks, parts, effects, head_effects }, row) {
  * Heads alone, on a scale of their own, since the MLPs would hide them.
  * @param {number[]} blocks
  * @param {Component[][]} byBlock
+ * @param {number} under effects smaller than this may be rounding
  */
-function map(blocks, byBlock) {
+function map(blocks, byBlock, under) {
   const heads = byBlock.map((row) => row.filter(({ isHead }) => isHead));
   const most = Math.max(0, ...heads.flat().map(({ value }) => Math.abs(value)));
   if (!most) return null;
   const lines = heads.map((row, index) => {
     const cells = row.map(({ name, value }) =>
       shadedBySign(
-        make("td", { title: `${name}: ${signed(value, 3)}`, onclick: () => showHead(name) }),
+        make(
+          "td",
+          { title: `${name}: ${signed(value, 3)}`, onclick: () => showHead(name) },
+          Math.abs(value) < under ? "~" : "",
+        ),
         value,
         most,
       ),

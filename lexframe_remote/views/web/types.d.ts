@@ -25,7 +25,7 @@ interface Grid {
   ids: number[][][];
   probs: Maybe[][][] | null; // null where a method has ranks alone
   kl: Maybe[][] | null;
-  output: { ids: number[][]; probs: number[][] };
+  output: { ids: number[][]; probs: number[][]; greedy: number[] };
   tracked: Tracked[];
   band: { title: string; words: [string, number][][] } | null;
 }
@@ -86,6 +86,8 @@ interface Attribution {
   parts: string[];
   effects: Maybe[][];
   head_effects: Maybe[][] | null;
+  under: number;
+  noiseNote: string;
 }
 
 /** The rows are those of the last queries, and each ends at its own position. */

@@ -39,7 +39,7 @@ export function writeOn(scene) {
   if (!value) return;
   const [before, edits] = [state.written, editsInForce()];
   const writtenUnder = !before.length || state.writtenUnder === edits ? edits : "several";
-  const written = [...before, value.output.ids[value.positions.length - 1][0]];
+  const written = [...before, value.output.greedy[value.positions.length - 1]];
   // After the browser has shown this reading.
   setTimeout(() => {
     if (!isWriting() || state.written !== before) return;
