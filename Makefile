@@ -8,7 +8,7 @@ NDIF_TESTS := $(BIN)/python -m pytest -o addopts= tests/ndif
 BIOME := npx --yes @biomejs/biome@2.6.11
 TSC := npx --yes --package typescript@7.1.2 tsc
 
-.PHONY: serve demo test test-combinations lint lint-page test-ndif test-ndif-families bench bench-ndif bench-first parity zoo server peer
+.PHONY: serve demo test test-combinations lint lint-page test-ndif test-ndif-families bench bench-ndif bench-first bench-precision parity zoo server peer
 
 serve: $(VENV)/installed
 	$(BIN)/lexframe serve
@@ -57,6 +57,12 @@ parity: peer
 bench-ndif: server
 	$(SERVER) -- $(BIN)/python benchmarks/remote.py
 	$(SERVER) --dtype bfloat16 -- $(BIN)/python benchmarks/remote.py
+
+bench-precision: server
+	$(BIN)/python benchmarks/precision.py gpt2 --circuit
+	$(BIN)/python benchmarks/precision.py smollm2
+	$(BIN)/python benchmarks/precision.py HuggingFaceTB/SmolLM3-3B
+	$(SERVER) --dtype bfloat16 -- $(BIN)/python benchmarks/precision.py smollm2 --remote
 
 bench-first: server
 	$(BIN)/python benchmarks/traffic.py

@@ -60,6 +60,18 @@ def calibrated(family, route="auto"):
     return frame, tiny_model(family).requires_grad_(False)
 
 
+@functools.cache
+def in_half(family, route, dtype):
+    """A frame in half precision, a frame of the same weights in float32, and those as a model."""
+    frames = [
+        lfr.LexFrame(model, tokenizer=tiny_tokenizer(), progress=False, route=route)
+        for model in (tiny_model(family).to(dtype), tiny_model(family).to(dtype).float())
+    ]
+    for frame in frames:
+        frame.calibrate(random_sequences(), cache=False)
+    return *frames, tiny_model(family).to(dtype).float().requires_grad_(False)
+
+
 # One of each structure: norms after, before and both, parallel parts, experts, a head's bias.
 ON_BOTH_ROUTES = ["olmo3", "gemma2", "mixtral", "gpt2", "gptj"]
 

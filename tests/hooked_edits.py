@@ -14,7 +14,7 @@ def positions_of(position, prompt_length, length):
     if position in ("all", "generated"):
         return list(range(0 if position == "all" else prompt_length - 1, length))
     if isinstance(position, slice):
-        return list(range(prompt_length))[position]
+        return list(range(length if position.stop is None else prompt_length))[position]
     return [t % prompt_length for t in (position if isinstance(position, list) else [position])]
 
 

@@ -161,3 +161,22 @@ def test_threads_take_turns(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         assert_allclose(list(pool.map(read, range(16))), list(map(read, range(16))), atol=1e-6)
+
+
+def test_a_reader_sees_a_buffer_change():
+    frame = lfr.LexFrame(model := tiny_model("llama"), tokenizer=tiny_tokenizer(), progress=False)
+    reader, ids = frame.reader(order="inf"), random_ids(12)
+    before = reader(ids).output_probs
+    model.model.rotary_emb.inv_freq.mul_(2)
+    fresh = frame.read(ids, order="inf").output_probs
+    assert np.abs(fresh - before).max() > 1e-3
+    np.testing.assert_allclose(reader(ids).output_probs, fresh, atol=1e-6)
+
+
+def test_a_streams_mean_follows_the_weights():
+    frame = lfr.LexFrame(model := tiny_model("llama"), tokenizer=tiny_tokenizer(), progress=False)
+    options = {"method": "logit", "edits": [lfr.Ablate(2, "mlp", mean=["abc", "de"])]}
+    stream = frame.stream("read", ["xy"] * 65, **options)
+    next(stream)
+    model.model.layers[1].mlp.down_proj.weight.data.mul_(3)
+    np.testing.assert_allclose(list(stream)[-1].probs, frame.read("xy", **options).probs, atol=1e-6)

@@ -376,7 +376,7 @@ def test_states_pool_a_span(frame):
         (lambda f: f.paths(IDS, source=SOURCE, to="4.0.q"), "blocks are 0 to 3"),
         (lambda f: f.paths(IDS, source=SOURCE, to="2.4.q"), r'the last is "2\.3\.q"'),
         (lambda f: f.paths(IDS, source=SOURCE, to="output,2.mlp"), "alone"),
-        (lambda f: f.paths(IDS, source=[*SOURCE[:3], *IDS[-3:]], to="output"), "do not pair"),
+        (lambda f: f.paths(IDS, source=SOURCE[:3], to="output"), "do not pair"),
         (lambda f: f.attention(IDS, heads="1.9"), "has 4 heads"),
         (lambda f: lfr.Keep([8.10]), "as text"),
         (lambda f: f.read(IDS, edits=[lfr.Keep(["1.1"])]), "the prompt's source"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from conftest import calibrated
+from conftest import calibrated, in_half
 from hooked_edits import hooks_for, positions_of, shift
 from hooked_paths import patched_state
 from hypothesis import given, settings
@@ -269,3 +269,82 @@ def test_studies_of_an_edited_model(which, sequences, edits, target, data):
     found = frame.paths(ids, source=ids[::-1], target=target, to=to, through_mlps=through)
     x = patched_state(model, ids, ids[::-1], (layer, head), to, through)
     close(found.head_effects[layer - 1, head], value_of(model, x, target) - found.base)
+
+
+# The share of a result's size by which the layers' own rounding may move it, in these tiny models.
+ROUNDING = {torch.bfloat16: 0.08, torch.float16: 0.01}
+HALVES = st.sampled_from(list(ROUNDING))
+
+
+def close_in_half(found, expected, dtype, size=1.0):
+    """By the root mean square, since one cell may be sensitive. ``size`` is that of a logit."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert (np.isnan(found) == np.isnan(expected)).all()
+    error = np.sqrt(np.nanmean(np.square(found - expected)))
+    assert error <= ROUNDING[dtype] * max(size, np.sqrt(np.nanmean(np.square(expected))))
+
+
+@given(MODELS, HALVES, edited_prompts(), st.sampled_from([-1, "all"]), TARGETS)
+@few
+def test_readings_in_half_precision(which, dtype, prompts, positions, target):
+    half, whole, _ = in_half(*which, dtype)
+    track = [lfr.AnyOf(ids) for ids in sets_of(target)]
+    options = {"methods": "logit,native", "positions": positions, "track": track}
+    pairs = zip(*(frame.compare_many(prompts, **options) for frame in (half, whole)), strict=True)
+    for found, expected in pairs:
+        for method in found:
+            close_in_half(
+                found[method].tracked_coefficient, expected[method].tracked_coefficient, dtype
+            )
+        assert found["native"].kl[-1].max() < 1e-6, "the last layer's reading is the output itself"
+
+
+@given(MODELS, HALVES, prompt_lists(), st.lists(edit_lists(), min_size=1, max_size=3), TARGETS)
+@few
+def test_sweeps_in_half_precision(which, dtype, sequences, lists, target):
+    half, _, model = in_half(*which, dtype)
+    found = half.sweep_many(sequences, dict(enumerate(lists)), target=target)
+    for ids, sweep in zip(sequences, found, strict=True):
+        expected = []
+        for edits in ([], *lists):
+            logits = reference.run(model, ids, hooks_for(model, ids, edits))[1][0, -1]
+            sides = [logits.log_softmax(-1)[members].logsumexp(-1) for members in sets_of(target)]
+            expected.append(float(sides[0] - sum(sides[1:])))
+        close_in_half(sweep.effects, np.subtract(expected[1:], expected[0]), dtype, 2.0)
+        assert 0 < sweep.noise < 2 * ROUNDING[dtype]
+
+
+@given(MODELS, HALVES, prompt_lists(), edit_lists(), TARGETS, st.data())
+@few
+def test_studies_in_half_precision(which, dtype, sequences, edits, target, data):
+    half, whole, _ = in_half(*which, dtype)
+    edits = [e for e in edits if not (isinstance(e, lfr.Ablate) and e.sources is not None)]
+    prompts = [lfr.Prompt(ids, source=ids[::-1], target=target, edits=edits) for ids in sequences]
+    name, options = data.draw(
+        st.sampled_from(
+            [
+                ("attribute", {"order": "inf", "heads": True}),
+                ("attribute", {"order": "inf", "heads": True, "propagate": True}),
+                ("attribute", {"method": "direct", "heads": True}),
+                ("patch", {"part": "attention", "heads": True, "positions": [-3, -1]}),
+                ("paths", {"to": "output"}),
+                ("paths", {"to": f"{DEPTH - 1}.mlp", "through_mlps": True}),
+            ]
+        )
+    )
+    both = (getattr(frame, f"{name}_many")(prompts, **options) for frame in (half, whole))
+    for found, expected in zip(*both, strict=True):
+        close_in_half(found.head_effects, expected.head_effects, dtype)
+        assert expected.noise == 0 <= found.noise < 2 * ROUNDING[dtype]
+
+
+@given(MODELS, HALVES, SOURCES, edit_lists())
+@few
+def test_a_generation_in_half_precision(which, dtype, ids, edits):
+    half, _, model = in_half(*which, dtype)
+    reply = half.generate(ids, edits=edits, max_new_tokens=3)
+    whole = ids + reply.ids.tolist()
+    logits = reference.run(model, whole, hooks_for(model, whole, edits, len(ids)))[1][
+        0, len(ids) - 1 : -1
+    ]
+    close_in_half(logits[range(len(logits)), reply.ids.tolist()], logits.amax(-1), dtype)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def test_a_killed_run_resumes_to_the_same_files(lexframe, folder):
         process.send_signal(signal.SIGKILL)
     assert "other settings" in lexframe(f"{line} --resume --order 0", status=2).stderr
     resumed = lexframe(f"{line} --resume")
-    assert "Resuming: 1 " in resumed.stderr
+    assert re.search("Resuming: [1-9]", resumed.stderr)
     assert (resumed.stdout, Path("out.csv").read_bytes()) == unbroken
 
 

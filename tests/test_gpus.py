@@ -228,3 +228,38 @@ def test_free_memory_is_by_torchs_own_figures(monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 21)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 4)
     assert (loading.memory_of("cuda"), loading.memory_of("mps")) == (55, 17)
+
+
+def test_the_callers_precision_is_as_it_was_after_a_call(frame):
+    try:
+        torch.backends.fp32_precision = "tf32"
+        frame.read(IDS, method="logit")
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        torch.backends.fp32_precision = "ieee"
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+    finally:
+        torch.backends.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("route", ["auto", "general"])
+@pytest.mark.parametrize("passes_before", [0, 2, 4])
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
+        torch.OutOfMemoryError("CUDA"),
+    ],
+)
+def test_running_out_of_memory_is_called_that(error, passes_before, route):
+    model, passes = tiny_model("llama"), []
+
+    def fail(*_):
+        passes.append(None)
+        if len(passes) > passes_before:
+            raise error
+
+    model.model.embed_tokens.register_forward_hook(fail)
+    frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer(), route=route)
+    with pytest.raises(lfr.LexFrameError, match=r"ran out of memory\. Lower"):
+        frame.generate(IDS)

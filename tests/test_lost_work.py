@@ -7,13 +7,19 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import filelock
+import numpy as np
 import pytest
 from tiny_models import random_sequences, tiny_model, tiny_tokenizer
 
 import lexframe_remote as lfr
+from lexframe_remote.engine.regression import Moments
+from lexframe_remote.operations import runner
 
 PROMPTS, ROWS_PER_PROMPT = 300, 5 * 5
 
@@ -139,3 +145,83 @@ def test_what_is_too_large_is_refused_by_a_stated_limit(frame, tmp_path):
     small = lfr.LexFrame(frame.model, memory_budget="1MB")
     with pytest.raises(lfr.InputError, match=r"more than 32,768 tokens.*--sequences"):
         small.calibrate(tmp_path / "corpus.txt")
+
+
+def stopped_at_the_second_window(monkeypatch, meanwhile=lambda: None):
+    usual, windows = runner.run, []
+
+    def run(*arguments, **options):
+        windows.append(None)
+        if len(windows) == 2:
+            meanwhile()
+            raise KeyboardInterrupt
+        return usual(*arguments, **options)
+
+    monkeypatch.setattr(runner, "run", run)
+
+
+@pytest.fixture
+def line(lexframe, folder):
+    Path("in.txt").write_text("".join(f"p {i}\n" for i in range(100)))
+    return f"attribute --method direct --input in.txt --model {folder}"
+
+
+def test_what_is_written_is_in_the_journal_before_the_next_prompts_end(
+    lexframe, line, home, monkeypatch
+):
+    """As a kill would find it."""
+    counts = []
+
+    def count():
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline and counts[-1:] != [64]:
+            time.sleep(0.05)
+            counts.append(sum(len(lfr.load(path)) for path in home.glob("runs/*/*.result")))
+
+    stopped_at_the_second_window(monkeypatch, count)
+    lexframe(f"{line} --csv out.csv", status=130)
+    assert counts[-1] == 64
+
+
+def test_a_run_resumes_toward_another_file(lexframe, line, home, monkeypatch):
+    stopped_at_the_second_window(monkeypatch)
+    lexframe(f"{line} --csv out.csv", status=130)
+    assert "64 prompts are done" in lexframe(f"{line} --csv other.csv --resume").stderr
+    lexframe(f"{line} --csv whole.csv")
+    assert Path("other.csv").read_text() == Path("whole.csv").read_text()
+    assert not list(home.glob("runs/*/*.result"))
+
+
+def test_a_run_under_another_neuron_does_not_resume(lexframe, line, monkeypatch):
+    stopped_at_the_second_window(monkeypatch)
+    lexframe(f"{line} --csv out.csv --ablate 0.mlp.3", status=130)
+    assert (
+        "other settings"
+        in lexframe(f"{line} --csv out.csv --ablate 0.mlp.5 --resume", status=2).stderr
+    )
+    assert "64 prompts" in lexframe(f"{line} --csv out.csv --ablate 0.mlp.3 --resume").stderr
+
+
+def test_a_calibration_that_is_stopped_again_and_again_does_nothing_twice(home, monkeypatch):
+    def new_frame():
+        return lfr.LexFrame(tiny_model("llama"), tokenizer=tiny_tokenizer(), memory_budget="1MB")
+
+    text, usual, updates, shares = random_sequences(24), Moments.update, [], []
+    monkeypatch.setattr(Moments, "update", lambda *given: updates.append(usual(*given)))
+    expected, needed, frame = new_frame().calibrate(text, cache=False), len(updates), new_frame()
+
+    def stop_after_some_work(*given):
+        updates.append(usual(*given))
+        context.stop()
+
+    monkeypatch.setattr(Moments, "update", stop_after_some_work)
+    for _ in range(needed + 1):
+        with (
+            lfr.Context(on_progress=lambda each: shares.append(each.share)) as context,
+            suppress(lfr.Stopped),
+        ):
+            found = frame.calibrate(text)
+            break
+    assert len(updates) == 2 * needed and len(set(shares)) > 5
+    for layer, affine in expected.maps.items():
+        np.testing.assert_allclose(found.maps[layer]["matrix"], affine["matrix"], atol=1e-5)

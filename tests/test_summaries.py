@@ -180,3 +180,42 @@ def test_figures_leave_their_curves_and_labels_clear(frame):
     figure.draw_without_rendering()
     boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
     assert not any(one.overlaps(other) for one, other in itertools.pairwise(boxes))
+
+
+def test_attention_over_several_lengths_has_true_cells(frame):
+    found = frame.attention_many(
+        [random_ids(length, length) for length in range(3, 8)], heads="1.1"
+    )
+    summary = lfr.summarise(found)
+    weights = summary["weights"]
+    np.testing.assert_allclose(weights.mean.sum(-1), 1, atol=1e-5)
+    assert weights.count[0, 0, :, 0].tolist() == [1, 2, 3, 4, 5, 5, 5]
+    assert weights.mean[0, 1, -1, 0] == pytest.approx(found[-1]["1.1"][-1, 0] / 5)
+    assert summary.positions == tuple(range(-7, 0)) and summary.tokens[0] is None
+    assert "(1 of 5) -7" in texts_in(summary.plot())
+
+
+def test_the_figure_of_paths_numbers_its_panels_alike(frame):
+    paths = frame.paths("abc", source="abd", to="output")
+    curve, heads = lfr.summarise([paths, paths]).plot().axes[:2]
+    across, up = (
+        [" ".join(each.get_text().split()) for each in labels]
+        for labels in (curve.get_xticklabels(), heads.get_yticklabels())
+    )
+    assert across == up and curve.get_xlabel() == heads.get_ylabel()
+
+
+def test_a_summary_says_that_it_leaves_neurons_out(frame):
+    with pytest.warns(lfr.LexFrameWarning, match="neurons"):
+        lfr.summarise([frame.attribute("abc", method="direct", neurons=3)])
+
+
+def test_a_group_with_an_underscore_is_in_the_legend_and_a_summary_prints_as_its_table(frame):
+    prompts = [lfr.Prompt("abc", columns={"kind": kind}) for kind in ("_control", "test")]
+    for results in (
+        frame.sweep_many(prompts, {"no": lfr.Ablate(1)}),
+        frame.score_many(prompts, answer=5),
+    ):
+        summary = lfr.summarise(results, by="kind")
+        assert summary.plot().legends[0].get_texts()[0].get_text() == "_control"
+        assert str(summary).startswith("Means and 95% intervals") and "array" not in str(summary)

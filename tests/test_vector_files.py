@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from conftest import calibrated
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import save_file
-from tiny_models import WIDTH
+from tiny_models import DEPTH, WIDTH
 
 import lexframe_remote as lfr
 
@@ -131,3 +132,51 @@ def test_the_command_names_features(lexframe, folder, tmp_path):
     np.save(tmp_path / "plain.npy", DECODER)
     assert "Give --layer" in lexframe(f"vectors plain.npy -m {folder}", status=2).stderr
     assert "promoted" in lexframe(f"vectors plain.npy --layer 0 -m {folder}").stdout
+
+
+BY_BLOCK = np.random.default_rng(0).normal(size=(DEPTH, WIDTH)).astype(np.float32)
+
+
+@pytest.fixture
+def added(lexframe, folder):
+    def run(path, layers="b2", status=0):
+        line = f"sweep ab --scales 1 --json --add {path} --layers {layers} -m {folder}"
+        result = lexframe(line, status=status)
+        return result.stderr if status else json.loads(result.stdout)["effects"]
+
+    np.save("right.npy", BY_BLOCK[2])
+    return run
+
+
+@pytest.mark.parametrize("key", ["model.layers.{}", "blocks.{}.hook_resid_post", "block_{}"])
+def test_keys_that_name_blocks_are_read_so(added, key):
+    save_file(
+        {key.format(block): torch.tensor(each) for block, each in enumerate(BY_BLOCK)},
+        "all.safetensors",
+    )
+    save_file({key.format(2): torch.tensor(BY_BLOCK[2])}, "one.safetensors")
+    assert added("all.safetensors") == added("one.safetensors") == added("right.npy")
+    assert "belongs to layer 3 (b2)" in added("one.safetensors", "2", status=2)
+
+
+def test_keys_that_may_count_blocks_or_layers_are_refused(added):
+    save_file(
+        {f"layer_{block}": torch.tensor(each) for block, each in enumerate(BY_BLOCK)},
+        "v.safetensors",
+    )
+    assert "name them block_0" in added("v.safetensors", status=2)
+
+
+def test_vectors_in_json(added):
+    vector = BY_BLOCK[2].tolist()
+    for content in (
+        vector,
+        [vector],
+        {"vector": vector, "note": "mine"},
+        {"b1": [0] * WIDTH, "b2": vector},
+    ):
+        Path("v.json").write_text(json.dumps(content), encoding="utf-8-sig")
+        assert added("v.json") == added("right.npy")
+    for text in ("[[1, 2], [3]]", '["1", "2"]', "[1, 2", "[NaN]", "{}"):
+        Path("v.json").write_text(text)
+        assert "Error" in added("v.json", status=2)

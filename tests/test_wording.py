@@ -10,7 +10,7 @@ import torch
 from conftest import calibrated
 from hooked_edits import hooks_for
 from test_summaries import texts_in
-from tiny_models import WIDTH, random_ids
+from tiny_models import WIDTH, random_ids, tiny_model, tiny_tokenizer
 
 import lexframe_remote as lfr
 from lexframe_remote_cli.commands import read as read_command
@@ -119,3 +119,13 @@ def test_help_has_sections_and_lists_nothing_that_is_refused(lexframe):
 def test_an_unknown_option_is_refused_by_its_name(frame, call, name):
     with pytest.raises(lfr.InputError, match=f"no option '{name}'"):
         call(frame)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mean_that_the_first_token_outweighs_gets_a_notice():
+    model = tiny_model("gpt2").requires_grad_(False)
+    model.transformer.wpe.weight[0, 0] = 300
+    frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer())
+    frame.states([IDS], position="1:", pool="mean")
+    with pytest.warns(lfr.LexFrameWarning, match='position="1:"'):
+        frame.states([IDS], position="all", pool="mean")

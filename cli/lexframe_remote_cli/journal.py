@@ -90,10 +90,14 @@ class Journal:
         """Another thread saves it, since this one may by then be deep in the next prompts."""
         with self._saving:
             self.unsaved.append(group)
-            if len(self.unsaved) == 1:
-                save = contextvars.copy_context().run  # so that its warnings are the command's
-                self._timer = threading.Timer(SECONDS_BEFORE_A_SAVE, save, [self._save])
-                self._timer.start()
+            is_first, begins_a_burst = not self.count, len(self.unsaved) == 1
+        if is_first:  # so that a run that has written anything is known
+            with uninterrupted():
+                self._save()
+        elif begins_a_burst:
+            save = contextvars.copy_context().run  # so that its warnings are the command's
+            self._timer = threading.Timer(SECONDS_BEFORE_A_SAVE, save, [self._save])
+            self._timer.start()
 
     def _take_over(self) -> None:
         """The results of the same run toward other files, unless that is still going."""

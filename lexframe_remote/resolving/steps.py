@@ -395,7 +395,8 @@ def _lined_up(
     """The prompts that give each position its own mean, and how many positions they serve."""
     lengths = list(map(len, extent.means.at(given, "all", extent.prompt.appended_ids()).ids))
     own = len(extent.prompt)
-    if len(set(lengths)) > 1 and own in lengths and extent.needed <= own:
+    fewest = FEW_FOR_A_MEAN if can_pool else 1  # a pooled mean would serve better than a poor one
+    if len(set(lengths)) > 1 and lengths.count(own) >= fewest and extent.needed <= own:
         given = tuple(each for each, length in zip(given, lengths, strict=True) if length == own)
         lengths = [own]
         extent.means.backend.reporter.say_once(

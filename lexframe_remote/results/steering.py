@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,6 +16,8 @@ from .interventions import Target
 from .noise import CLEARANCE, known_noise
 
 TOLERANCE = 0.02
+# In half precision, the worst of several changes may miss by this many times the noise.
+NOISES_MISSED = 3
 
 
 def allowed_misses(asked: np.ndarray) -> np.ndarray:
@@ -91,7 +94,8 @@ class Steering(Result):
         """Whether it flipped by the margin asked for, or made each change within 2% or noise."""
         if len(self.changes):
             misses = np.abs(self.changes - self.asked_changes)
-            allowed = np.fmax(allowed_misses(self.asked_changes), self.noise)
+            blurred = np.minimum(NOISES_MISSED * self.noise, np.abs(self.asked_changes).max() / 2)
+            allowed = np.fmax(allowed_misses(self.asked_changes), blurred)
             return bool((misses <= allowed).all()) and not self.is_under_noise
         return self.flipped and not self.margin < np.float32(self.asked_margin)
 
@@ -101,15 +105,15 @@ class Steering(Result):
         advice = "Try another layer."
         if self.direction != "fisher":
             advice = "The direction fisher reaches further (--direction fisher)."
-        rounding = f"the noise of {self.info.dtype}'s rounding, {self.noise:.2g} logits"
+        rounding = f"the noise of {self.info.dtype}, which is {self.noise:.2g} logits"
         if self.is_under_noise:
             return (
                 f"The changes lie under twice {rounding}, so no move was made. Ask for larger "
                 "ones, or run the model in float32."
             )
         if len(self.changes) and self.met:
-            is_coarser = self.noise > allowed_misses(self.asked_changes).min()
-            within = rounding if is_coarser else f"{TOLERANCE:.0%}"
+            is_coarser = NOISES_MISSED * self.noise > allowed_misses(self.asked_changes).min()
+            within = f"{NOISES_MISSED} times {rounding}" if is_coarser else f"{TOLERANCE:.0%}"
             return f"The changes are met within {within}, at a step of {self.step:.3f} |x|."
         if len(self.changes):
             pairs = zip(self.changes, self.asked_changes, strict=True)
@@ -138,4 +142,7 @@ class Steering(Result):
             }
 
     def to_json(self) -> JsonObject:
-        return super().to_json() | {"met": self.met, "verdict": self.verdict}
+        whole = super().to_json() | {"met": self.met, "verdict": self.verdict}
+        if self.edit.label is None:  # of format version 3 or earlier, whose JSON stays as it was
+            whole["edit"] = re.sub(r", hash \w+>", ">", whole["edit"])
+        return whole

@@ -14,6 +14,7 @@ from ..errors import InputError, first_line
 from .files import PathLike
 
 PROBE_SECONDS = 10
+FILE_SUFFIXES = (".safetensors", ".npy", ".npz", ".json", ".pt")
 
 
 class Unknown(Exception):
@@ -102,14 +103,8 @@ def _with_companions(
     files: HubFiles, name: str, in_folder: Sequence[str], beside: Sequence[str]
 ) -> Path | None:
     """Each list has alternatives. If none is found, each must be known to be absent."""
-    doubt = None
-    try:
-        file = files.download(name) if name else None
-    except Unknown as error:  # it may be a folder, whose files are in the cache
-        file, doubt = None, error
-    folder = posixpath.dirname(name) if file else name
 
-    def some_of(others: Sequence[str]) -> list[Path]:
+    def some_of(others: Sequence[str], folder: str) -> list[Path]:
         paths = (posixpath.normpath(posixpath.join(folder, other)) for other in others)
         found: list[Path] = []
         doubts = []
@@ -119,13 +114,15 @@ def _with_companions(
             except Unknown as error:
                 doubts.append(Unknown(f"{path}: {error}"))
         if doubts and not found:
-            raise doubt or doubts[0]
+            raise doubts[0]
         return found
 
-    inside = some_of(in_folder) if file is None or file.name in in_folder else []
-    if file is None and not inside:
-        if doubt:
-            raise doubt
-        return None
-    some_of(beside)
-    return file or inside[0].parent
+    # To ask for a folder as a file would mark it as absent in the Hub's cache.
+    if not name.endswith(FILE_SUFFIXES) and (inside := some_of(in_folder, name)):
+        some_of(beside, name)
+        return inside[0].parent
+    if name and (file := files.download(name)):
+        for others in (in_folder if file.name in (*in_folder, *beside) else (), beside):
+            some_of(others, posixpath.dirname(name))
+        return file
+    return None

@@ -17,17 +17,19 @@ TAKE_MASKS = ("eager", "sdpa")
 def hide(network: Network, layer: int, edits: LayerEdits) -> None:
     """The rows of the ``edits`` are [B * T], for at least the sequences that are in the pass."""
     shape, length = network.shape(layer), edits.rows.length
+    if shape["mixer_chunk"] > 1 or not shape["mixer"]:
+        raise cannot(f"layer {layer} has no attention scores to mask. Choose another layer.")
     module = network.layer(layer, shape["mixer"])
     arguments = as_table(module.inputs)
     y, mask = arguments[state_key(arguments)], arguments.get(MASK)
     # A model that we load ourselves names no implementation, and gets one of these.
     is_plain = network.architecture["attention"] in (*TAKE_MASKS, "")
-    is_given = mask is not None and mask.dim() == 4 and shape["mixer_chunk"] == 1
-    is_attention = shape["side_by_side"] or (shape["head_inputs"] and shape["mixer_chunk"] == 1)
+    is_given = mask is not None and mask.dim() == 4
+    is_attention = shape["side_by_side"] or shape["head_inputs"]
     if not (is_plain and MASK in arguments and (is_given or (mask is None and is_attention))):
         raise cannot(
-            f"layer {layer} takes no mask of attention scores. Choose another layer, or load the "
-            'model with attn_implementation="eager".'
+            f"layer {layer} has no attention scores that a mask can reach. Under flash attention, "
+            'load the model with attn_implementation="sdpa" or "eager".'
         )
     heads = shape["heads"] if any(step.get("heads") for step in edits.steps) else 1
     # MPT's mask is true where a source is hidden, so it is false for a position itself.
