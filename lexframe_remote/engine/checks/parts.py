@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 # Beside a state this large, what an MLP writes is lost in the rounding.
 HUGE, HUGE_IN_FLOAT16 = 2.0**24, 2.0**12
+# An MLP without a norm in front overflows float16 there. It then has a norm behind it, and so
+# writes much the same at this size and at twice that.
+LARGE = 2.0**5
 
 
 def learn_head(network: Network, activations: Activations) -> None:
@@ -80,10 +83,14 @@ def learn_writes(network: Network, activations: Activations) -> Work[None]:
     for layer in layers:
         shape = network.shape(layer.number)
         x = rows.take(activations.states[layer.number - 1]).to(network.devices[layer.number])
-        huge = torch.where(x.flip(0, 1) > 0, size, -size).to(x)
-        kept, added = layer.finish_from_write(
-            torch.stack([huge, x]), torch.stack([0 * x, huge]), rows
-        )
+        signs = torch.where(x.flip(0, 1) > 0, 1.0, -1.0).to(x)
+        sizes = [size, 2 * LARGE, LARGE] if network.dtype == torch.float16 else [size]
+        probes = torch.stack([each * signs for each in sizes])
+        states, writes = torch.cat([probes, x.expand_as(probes)]), torch.cat([0 * probes, probes])
+        found = layer.finish_from_write(states, writes, rows).unflatten(0, (2, -1))
+        huge, (kept, added) = probes[0], found[:, 0]
+        if len(sizes) > 1 and not found[:, 0].isfinite().all():
+            huge, (kept, added) = probes[2], found[:, 1] - found[:, 2]
         keep = _factor(kept, huge, x.dtype)
         gain = _factor(added, huge, x.dtype) if shape["mixer"] else 1.0
         is_sum = is_close(keep * huge, kept) and (
