@@ -271,8 +271,9 @@ def test_studies_of_an_edited_model(which, sequences, edits, target, data):
     close(found.head_effects[layer - 1, head], value_of(model, x, target) - found.base)
 
 
-# The share of a result's size by which the layers' own rounding may move it, in these tiny models.
-ROUNDING = {torch.bfloat16: 0.08, torch.float16: 0.01}
+# The share of a result's size by which the layers' own rounding may move it. In these tiny models
+# transformers' own logits are usually off by 4 of these steps, and a few by three times that.
+ROUNDING = {dtype: 20 * torch.finfo(dtype).eps for dtype in (torch.bfloat16, torch.float16)}
 HALVES = st.sampled_from(list(ROUNDING))
 
 

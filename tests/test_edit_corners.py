@@ -1,6 +1,7 @@
 """Edits in the forms and the places where they once gave a wrong number, or none."""
 
 import itertools
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -287,3 +288,13 @@ def test_each_edit_says_what_it_is(frame):
     steered = frame.steer(IDS, toward=" Rome", layer=3, direction="fisher")
     exported = frame.generate(IDS, edits=[steered.edit], max_new_tokens=1).to_pandas().edits[0]
     assert "toward ' Rome'" in exported and "toward ' Rome'" in steered.to_json()["edit"]
+
+
+def test_the_command_propagates_attribution_apart_from_its_ablations(lexframe, folder):
+    def propagates(flags):
+        return json.loads(lexframe(f"attribute ab --order inf --json {flags} -m", folder).stdout)[
+            "propagate"
+        ]
+
+    assert propagates("--propagate") and propagates("--ablate 1.1 --own-block")
+    assert not propagates("--ablate 1.1 --propagate")

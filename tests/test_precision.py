@@ -117,6 +117,8 @@ def test_what_changes_nothing_has_no_effect(place):
         sweep = half.sweep(IDS, variants | ABLATIONS, target=TARGET)
         paths = half.paths(IDS, source=IDS, target=TARGET, to="3.1.q")
         embedding = half.patch(IDS, source=[3, *IDS[1:]], target=TARGET, layers=[0])
+        alike = half.sweep_many([[*random_ids(40), end] for end in (5, 6)], variants, target=TARGET)
+    assert np.abs([each.effects for each in alike]).max() < 1e-4
     assert np.abs(sweep.effects[:2]).max() < 1e-4 and sweep.kl[:2].max() < 1e-6
     assert np.nanmax(np.abs(paths.head_effects)) < 1e-4
     assert embedding.effects[0, 0] and not embedding.effects[0, 1:].any()

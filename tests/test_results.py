@@ -127,7 +127,16 @@ def test_stored_files_of_version_2_open_whole():
     np.testing.assert_allclose(frame.read("abc", layers=1).kl, expected["kl"], atol=1e-5)
 
 
-def test_stored_files_of_version_3_open_whole():
-    expected = json.loads((STORED / "v3" / "results.json").read_text())
-    for result, then in zip(lfr.load(STORED / "v3" / "several.result"), expected, strict=True):
+def test_a_result_that_was_stored_without_its_noise_claims_none_in_half_precision():
+    sweep = lfr.load(STORED / "v3" / "several.result")[0]
+    half = dataclasses.replace(
+        sweep, info=dataclasses.replace(sweep.info, dtype="bfloat16"), noise=np.nan
+    )
+    assert sweep.noise == 0.0 and half.to_json()["noise"] is None and "~" not in str(half)
+
+
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_stored_files_of_later_versions_open_whole(version):
+    expected = json.loads((STORED / version / "results.json").read_text())
+    for result, then in zip(lfr.load(STORED / version / "several.result"), expected, strict=True):
         assert {key: result.to_json()[key] for key in then} == then

@@ -216,6 +216,7 @@ class Pass(TypedDict):
     logits: bool
     past: Past | None
     resumed: Resumed | None
+    is_baseline: NotRequired[bool]  # of variants that the model itself runs
 
 
 # Yields the passes that it needs, and is sent the activations of each.

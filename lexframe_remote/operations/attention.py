@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..backends.base import task
+from ..context import warn
 from ..edits import Edit
 from ..engine.programs.attention import UNKNOWN, attention
 from ..errors import InputError
@@ -25,6 +26,7 @@ from .studied import NO_EDITS, Studied, needs_of_edits, steps_of_batch, studied_
 
 if TYPE_CHECKING:
     from ..engine.programs.attention import Weights
+    from ..engine.types import LayerShape
 
 # The reply, the result, and a copy on the way between them.
 BYTES_PER_WEIGHT = 3 * 4
@@ -93,6 +95,9 @@ class ReadAttention(Operation[AttentionOptions, PromptLike, Studied, "Weights", 
             "batches": batches,
             "prompts": [entry.facts() | {"prompt": entry.resolved.prompt} for entry in entries],
             "layers": self.layers,
+            "attending": [
+                k for k in self.layers if _attends(self.backend.architecture["layers"][k - 1])
+            ],
             "heads": max(1, self.backend.architecture["heads"]),
             "shown": tuple(dict.fromkeys(head.name for head in self.shown)),
         }
@@ -103,9 +108,18 @@ class ReadAttention(Operation[AttentionOptions, PromptLike, Studied, "Weights", 
         return [_attention(outcome, *each) for each in outcome.by_prompt()]
 
 
+def _attends(shape: LayerShape) -> bool:
+    return shape["mixer"] is not None and shape["mixer_chunk"] == 1
+
+
 def _attention(outcome: Outcome[Weights], prompt: Facts, answer: Weights, row: int) -> Attention:
     facts, length, found = outcome.facts, len(prompt["prompt"]), answer["weights"].pop(row)
     weights = np.full((len(facts["layers"]), facts["heads"], length, length), np.nan, np.float32)
+    if any(k not in found or (found[k] == UNKNOWN).any() for k in facts.get("attending", ())):
+        warn(
+            "Some layer's attention gives out no weights, and masks cannot tell them all, so those "
+            'cells are NaN. Load the model with attn_implementation="eager".'
+        )
     for own, layer in zip(weights, facts["layers"], strict=True):
         if layer in found:
             made = numbers(found[layer])

@@ -1,4 +1,4 @@
-"""How well each attribution predicts the true effect of removing a write."""
+"""How well each attribution predicts the effect of removing a write after its layer."""
 
 from __future__ import annotations
 

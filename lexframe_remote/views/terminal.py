@@ -9,6 +9,7 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
+from ..errors import InputError
 from ..results.base import Result
 from .registry import sheets_of
 from .tables.sheet import Cell, Sheet
@@ -50,5 +51,8 @@ def _text(cell: Cell) -> Text:
 
 def plain_text(result: Result) -> str:
     console = Console(file=(text := io.StringIO()), color_system=None, force_jupyter=False)
-    console.print(Tables(result))
+    try:
+        console.print(Tables(result))
+    except InputError:  # it has no table
+        return repr(result)
     return text.getvalue().rstrip("\n")

@@ -20,6 +20,7 @@ OPERATIONS = [
     lambda f: list(map(whole_distribution, f.compare(IDS, edits=EDITS, **EVERYTHING).values())),
     lambda f: [each.probs for each in f.read_many([IDS, SOURCE[:5]])],
     lambda f: f.attribute(IDS, heads=True).head_effects,
+    lambda f: f.attribute(IDS, order="inf", heads=True, propagate=True).head_effects,
     lambda f: f.attribute(IDS, method="direct").effects,
     lambda f: f.patch(IDS, source=SOURCE, part="attention", heads=True).head_effects,
     lambda f: f.generate(IDS, edits=EDITS, max_new_tokens=3).ids,

@@ -6,8 +6,10 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from reference import whole_distribution
-from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences
+from test_precision import CALLS, effects_of, loud_model, rms
+from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences, tiny_tokenizer
 
 import lexframe_remote as lfr
 from lexframe_remote.studies.statistics import cosine
@@ -29,6 +31,18 @@ def test_bfloat16_agrees_within_its_rounding(folder):
     assert cosine(*(frame.readout(IDS, [5, 6]).vectors for frame in frames)).min() > 0.97
     with pytest.raises(lfr.InputError, match="in bfloat16, not float32"):
         lfr.LexFrame(folder, remote=True, timeout=180, dtype="float32").read(IDS, method="logit")
+
+
+@pytest.mark.filterwarnings("ignore:Most of these")
+def test_effects_outlast_a_head_that_rounds_and_know_their_noise(tmp_path):
+    loud_model(torch.bfloat16).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    hosted = lfr.LexFrame(tmp_path, remote=True, timeout=180)
+    whole = lfr.LexFrame(tmp_path, dtype="float32")
+    for name, call in CALLS.items():
+        found = call(hosted)
+        error = rms(effects_of(found) - effects_of(call(whole)))
+        assert error < 0.04 and error / 4 < found.noise < 4 * error, name
 
 
 def test_a_frozen_server_has_a_deadline_and_keeps_the_job(folder):

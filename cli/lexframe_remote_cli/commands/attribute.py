@@ -33,10 +33,12 @@ def attribute(
     source_position: Annotated[int | None, Option(help="The default is --position.")] = None,
     neurons: Annotated[int, Option(min=0, help="Also this many of the strongest neurons.")] = 0,
     own_block: Annotated[
-        bool, Option("--own-block", help="The write's own block responds too, as to a hook.")
+        bool, Option("--own-block", help="--propagate for the writes measured, not for --ablate.")
     ] = False,
 ) -> None:
     """Show how much each layer's attention and MLP add to a token."""
+    # Beside --ablate, --propagate is about that alone.
+    is_of_ablations, has_hook_form = bool(ablating.ablate), not linear and how.name != "direct"
     options = aim.keywords(given.token) | {
         **how.keywords(),
         "position": given.positions(position, -1),
@@ -44,7 +46,7 @@ def attribute(
         "source": None if source is None else chatting.prompt(source),
         "source_position": source_position,
         "neurons": neurons,
-        "propagate": own_block,
+        "propagate": own_block or (ablating.propagate and not is_of_ablations and has_hook_form),
         "edits": ablating.edits(-1),
     }
     prompts = given.prompts(prompt, chatting, [])

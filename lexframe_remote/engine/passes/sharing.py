@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..network import Network
+from ..nnsight_internals import module_of
 from .activations import Activations
 from .edits import edited_positions
 
@@ -29,6 +30,8 @@ def shared_pass(network: Network, wanted: Pass) -> Work[Activations]:
     common = min(alike, min(map(len, sequences)) - 1)
     # A recurrent mixer need not go on from its cache with several tokens at once.
     can_share = can_use_cache(network, wanted["edits"]) and network.is_all_attention()
+    if can_share and wanted.get("is_baseline"):  # its variants run without a cache, and round so
+        can_share = module_of(network.model).dtype.itemsize >= 4
     if can_share and common * (len(sequences) - 1) >= LEAST_TOKENS_SAVED:
         past: Past = {"cache": None, "length": 0}
         own = [edit for edit in wanted["edits"] if edit["sequence"] == 0]

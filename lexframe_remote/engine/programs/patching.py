@@ -59,6 +59,8 @@ def patch(
     states = range(max(patched[0] - 1, 0), network.depth + 1)
     written = [layer for layer in patched if layer > 0 and (heads or part != "state")]
     wanted = wanted_pass(sequences, states, written, written if heads else [])
+    is_windowed = any(len(window) > 1 for window in windows)
+    wanted["is_baseline"] = by_variants = bool(edits or source_edits or is_windowed)
     other = yield from studied_pass(network, {**wanted, "sequences": sources}, source_edits)
     activations = yield from studied_pass(network, wanted, edits)
     last = activations.last_rows()
@@ -66,7 +68,7 @@ def patch(
     baseline = Baseline(targets, last.take(activations.states[network.depth]), targets.each)
 
     passes, places = (activations, other), (Rows(positions), Rows(source_positions))
-    if edits or source_edits or any(len(window) > 1 for window in windows):
+    if by_variants:
         work = _by_variants(network, passes, places, windows, part, heads, baseline)
     else:
         work = _by_rows(network, passes, places, layers, part, heads, baseline)
@@ -213,7 +215,9 @@ class CarriedBaselines:
         network, activations = self.network, self.activations
         if network.is_half():
             rows = activations.last_rows()
-            finals = yield from final_states(native(network), activations, self.layers, rows)
+            device = network.devices[network.depth]
+            true = torch.stack([rows.take(activations.states[k]).to(device) for k in self.layers])
+            finals = yield from final_states(native(network), activations, self.layers, rows, true)
             self.finals = dict(zip(self.layers, finals, strict=True))
 
     def measure(self, starts: list[int], rows: Rows, new: torch.Tensor) -> Work[torch.Tensor]:

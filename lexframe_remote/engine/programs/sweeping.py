@@ -42,7 +42,8 @@ def sweep(
     steps = [[next(valued) for _ in variant["edits"]] for variant in variants]
     starts = [start_of(network, each) for each in steps]
     anywhere = [] if all(steps) else [0]  # for the null variants of a function
-    activations = yield from shared_pass(network, wanted_pass(sequences, [*starts, *anywhere]))
+    wanted = wanted_pass(sequences, [*starts, *anywhere])
+    activations = yield from shared_pass(network, {**wanted, "is_baseline": True})
     rows = activations.last_rows()
     targets = Targets(network, activations, sets, rows)
     log_base = network.output(activations, rows, near=targets.near)

@@ -54,7 +54,7 @@ class Method:
         """For a method that needs no prefix."""
         yield from ()
         device, pairs = self.network.devices[self.network.depth], zip(starts, x, strict=True)
-        return torch.stack([self.mapped(layer, each).to(device).float() for layer, each in pairs])
+        return torch.stack([self.mapped(layer, each).to(device) for layer, each in pairs])
 
     def mapped(self, layer: int, x: torch.Tensor) -> torch.Tensor:
         """For a method that runs no layer."""
