@@ -144,5 +144,5 @@ class Steering(Result):
     def to_json(self) -> JsonObject:
         whole = super().to_json() | {"met": self.met, "verdict": self.verdict}
         if self.edit.label is None:  # of format version 3 or earlier, whose JSON stays as it was
-            whole["edit"] = re.sub(r", hash \w+>", ">", whole["edit"])
+            whole["edit"] = re.sub(r", hash \w+>", ">", repr(self.edit))
         return whole

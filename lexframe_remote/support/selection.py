@@ -7,9 +7,8 @@ import math
 import numbers
 import re
 import reprlib
-import sys
 from collections.abc import Iterable, Iterator
-from fractions import Fraction
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from ..errors import InputError
@@ -64,12 +63,14 @@ def whole_number(value: Any, name: str, least: int = 1, most: int | None = None)
 
 def finite_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
     value = plain(value)
-    is_finite = isinstance(value, int | float | Fraction) and abs(value) <= sys.float_info.max
-    if not is_finite or not least <= float(value) <= most:
+    number = math.nan
+    with suppress(OverflowError):  # a whole number may be too large for a float
+        number = float(value) if isinstance(value, numbers.Real) else number
+    if not (math.isfinite(number) and least <= number <= most):
         allowed = "" if least == -math.inf else f" of {least:g} or more"
         allowed += f", up to {most:g}" if most < math.inf else ""
         raise InputError(f"{name} is {reprlib.repr(value)}. Give a finite number{allowed}.")
-    return float(value)
+    return number
 
 
 def one_of(value: str, choices: Iterable[Choice], name: str) -> Choice:
