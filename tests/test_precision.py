@@ -182,9 +182,9 @@ def test_a_table_and_a_map_mark_just_the_small_effects():
     )
     assert "~" in none and "~" not in whole
     paths = CALLS["to an MLP"](half)
-    dots = paths.plot().axes[0].lines[0].get_xydata()
+    crosses = paths.plot().axes[0].lines[0].get_xydata()
     effects = np.c_[paths.head_effects, paths.mlp_effects]
-    assert {(row, column) for column, row in dots} == set(
+    assert {(row, column) for column, row in crosses} == set(
         map(tuple, np.argwhere(np.abs(effects) < 2 * paths.noise))
     )
 

@@ -28,7 +28,7 @@ from ..text import (
     visible,
 )
 from .canvas import COLOURS, DASHES, MOST_LABELS, Picture, caption, legend, new_figure, noise_band
-from .effects import BAND, DOTS, label_layers, signed_image
+from .effects import BAND, CROSSES, label_layers, signed_image
 
 MOST_BARS = 200
 UNNAMED_PATTERNS, PATTERNS_IN_A_ROW, MOST_PATTERNS = 3, 3, 24
@@ -101,7 +101,7 @@ def paths(result: Paths) -> Picture:
     caption(
         figure,
         result.caption + grey,
-        *noise_notes(result.noise, result.info, DOTS),
+        *noise_notes(result.noise, result.info, CROSSES),
         *appended_note(result.prompt),
         *edit_lines(result.info),
     )

@@ -41,7 +41,11 @@ SIGNED_SHADES = "RdBu"
 MOST_LAYER_LABELS = 16
 MOST_HEAD_MAPS = 3
 # How a picture shows the effects that lie under the noise.
-BAND, DOTS, BAND_AND_DOTS = "The grey band marks", "Dots mark", "Grey bands and dots mark"
+BAND, CROSSES, BAND_AND_CROSSES = (
+    "The grey band marks",
+    "Crosses mark",
+    "Grey bands and crosses mark",
+)
 
 
 @picture.register
@@ -67,7 +71,7 @@ def attribution(result: Attribution) -> Picture:
         axes[3].xaxis.get_major_locator().set_params(integer=True)
     label_layers(axes[0], result.layers, result.layers)
     noise = noise_notes(
-        result.noise, result.info, BAND if result.head_effects is None else BAND_AND_DOTS
+        result.noise, result.info, BAND if result.head_effects is None else BAND_AND_CROSSES
     )
     caption(figure, result.caption, *noise, *appended_note(result.prompt), *edit_lines(result.info))
     figure.suptitle(f"Effect on {target_title(result.target)}, {method_title(result.info.method)}")
@@ -92,7 +96,7 @@ def patching(result: Patching) -> Picture:
         panel.set_xlabel(f"head, at position {result.positions[j]}")
         panel.xaxis.get_major_locator().set_params(integer=True)
     notes = [
-        *noise_notes(result.noise, result.info, DOTS),
+        *noise_notes(result.noise, result.info, CROSSES),
         *appended_note(result.prompt),
         *edit_lines(result.info),
     ]
@@ -188,5 +192,12 @@ def signed_image(
     if len(rows):
         bottom = image.get_extent()[2] + 0.5
         axes.plot(
-            columns, bottom + rows, ".", color="#444444", markersize=2, scalex=False, scaley=False
+            columns,
+            bottom + rows,
+            "x",
+            color="#666666",
+            markersize=2.5,
+            mew=0.5,
+            scalex=False,
+            scaley=False,
         )

@@ -39,8 +39,8 @@ from .canvas import (
 from .circuits import attention_summary, sweep_summary
 from .effects import (
     BAND,
-    BAND_AND_DOTS,
-    DOTS,
+    BAND_AND_CROSSES,
+    CROSSES,
     label_layers,
     left_out_note,
     signed_image,
@@ -90,7 +90,7 @@ def summary(result: Summary) -> Picture:
         over = "all prompts" if leaves[0][0] is None else inert(leaves[0][0])
         means += f"Maps are means over {over}.{note} "
     edits = dict.fromkeys(line for _, part in parts for line in edit_lines(part.info))
-    marks = BAND_AND_DOTS if panels and maps else BAND if panels else DOTS
+    marks = BAND_AND_CROSSES if panels and maps else BAND if panels else CROSSES
     noise = noise_notes(leaves[0][1].noise, result.info, f"{marks} mean")
     if noise and panels and len(parts) > 1:
         noise.append("A band is that of the noisiest group.")
