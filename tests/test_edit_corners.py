@@ -50,6 +50,15 @@ def test_pooled_and_unpooled_means_are_two_experiments(frame):
         lfr.summarise([frame.read(IDS, method="logit", edits=[edit]) for edit in edits])
 
 
+def test_a_range_of_positions_is_as_their_list(frame):
+    ranged, listed = (lfr.Add(2, VECTOR, position=at) for at in (range(6, 9), [6, 7, 8]))
+    assert effect(frame, ranged) == effect(frame, listed)
+    assert (
+        len({frame.generate(IDS, edits=[edit], max_new_tokens=3).text for edit in (ranged, listed)})
+        == 1
+    )
+
+
 @pytest.mark.parametrize("position", ["1:", "0:", slice(9, None), slice(1, None, 2)])
 def test_an_open_end_covers_the_new_tokens(frame, model, position):
     reply = frame.generate(IDS, edits=[lfr.Add(2, VECTOR, position=position)], max_new_tokens=6)

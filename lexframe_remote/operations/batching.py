@@ -15,7 +15,7 @@ from ..models import budget
 from ..resolving.edits import CompiledEdits, beyond_carried, compile_edits
 from ..resolving.means import Means
 from ..resolving.prompts import Resolved
-from ..resolving.steps import Extent
+from ..resolving.spans import Extent
 from ..text.positions import common_start
 from ..text.prompts import Tokenized
 

@@ -20,7 +20,7 @@ from ..models import budget
 from ..models.routes import route_of
 from ..resolving.edits import CompiledEdits, compile_edits
 from ..resolving.prompts import resolve
-from ..resolving.steps import Extent
+from ..resolving.spans import Extent
 from ..results.interventions import Generation
 from ..support.selection import finite_number, is_integer, listed, whole_number
 from ..text.prompts import PromptLike

@@ -17,7 +17,8 @@ from ..engine.passes.steps import EditStep, Source
 from ..engine.types import EditFunction, Feature
 from ..support.storage import digest
 from .conflicts import refuse_conflicts
-from .steps import Extent, steps_of
+from .spans import Extent
+from .steps import steps_of
 
 # What may differ between the prompts of one experiment.
 PLACES = ("positions", "onward", "source", "read_at", "last")

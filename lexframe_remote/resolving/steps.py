@@ -2,69 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import torch
 
 from ..backends.base import Backend
-from ..context import warn
 from ..edits import Ablate, Add, Declared, Keep, Mask, Noise, Patch, Remove, Swap
-from ..engine.passes.steps import EditStep, MaskStep, Place, PlacePart, Source, StepAt, WritePart
+from ..engine.passes.steps import EditStep, MaskStep, Source, StepAt, WritePart
 from ..errors import InputError
-from ..support.selection import resolve_index, resolve_indices, whole_number
-from ..text import positions as places
+from ..support.selection import resolve_indices
 from ..text.positions import Positions
-from ..text.prompts import PromptLike, Tokenized
 from .components import components_of, count_of, units_of
-from .means import Means
-from .prompts import resolve_source
+from .sources import mean_source, patch_source, warn_if_unedited
+from .spans import Extent, Span, runs_past_prompt, span_of, within_prompt
 
 # Of the largest singular value: a direction below this is rounding, not part of a span.
 SMALLEST_DIRECTION = 1e-5
-FEW_FOR_A_MEAN = 5
 PARTS: dict[str, list[Literal["state"] | WritePart]] = {
     "state": ["state"],
     "layer": ["attention", "mlp"],
     "attention": ["attention"],
     "mlp": ["mlp"],
 }
-
-
-@dataclass(frozen=True)
-class Extent:
-    """Names and negative positions count within ``prompt``; others may go up to ``reach``.
-
-    The model runs on the first ``length`` positions at most. Where a generation is read, it had
-    run on the first ``generated_on``, so its edits need have no value for a later one.
-    """
-
-    prompt: Tokenized
-    reach: int
-    length: int
-    means: Means
-    generated_on: int | None = None
-
-    @property
-    def needed(self) -> int:
-        """The positions for which an edit of them all must have a value."""
-        return min(self.length, self.generated_on or self.length)
-
-
-@dataclass(frozen=True)
-class Span:
-    """Some positions, and all from ``onward`` on."""
-
-    positions: list[int]
-    onward: int | None = None
-
-    def at(self, layer: int, part: PlacePart = "state", head: int | None = None) -> StepAt:
-        place = Place(layer=layer, part=part, head=head)
-        return {"place": place, "sequence": 0, "positions": self.positions, "onward": self.onward}
-
-    def listed(self, stop: int) -> list[int]:
-        return sorted([*self.positions, *(() if self.onward is None else range(self.onward, stop))])
 
 
 def steps_of(edit: Declared, extent: Extent, backend: Backend) -> list[EditStep]:
@@ -90,9 +50,9 @@ def steps_of(edit: Declared, extent: Extent, backend: Backend) -> list[EditStep]
         return [_unreading(edit, edit.sources, span, layer, extent, backend) for layer in layers]
     source = None
     if isinstance(edit, Patch):
-        span, source = _patch_source(edit, span, extent, backend)
+        span, source = patch_source(edit, span, extent, backend)
     elif edit.mean is not None:
-        span, source = _mean_source(edit, span, extent, backend)
+        span, source = mean_source(edit, span, extent, backend)
     if edit.neuron is not None:
         steps = []
         for layer in layers:
@@ -109,49 +69,6 @@ def steps_of(edit: Declared, extent: Extent, backend: Backend) -> list[EditStep]
     ]
 
 
-def span_of(position: Positions, extent: Extent, backend: Backend) -> Span:
-    """Where tokens follow the prompt, a range with an open end covers them too."""
-    if isinstance(position, str) and position in ("all", "generated"):
-        return Span([], 0 if position == "all" else len(extent.prompt) - 1)
-    located = places.parsed(places.locate(position, extent.prompt, backend.vocabulary))
-    found: list[int] = []
-    onward: list[int] = []
-    if not located:
-        raise InputError("No position is selected. Choose some.")
-    for item in located:
-        if not (isinstance(item, slice) and item.stop is None and _goes_on(extent)):
-            found += resolve_indices([item], len(extent.prompt), "position", extent.reach)
-            continue
-        start = resolve_index(item.start or 0, len(extent.prompt), "position", extent.reach)
-        if item.step in (None, 1):
-            onward.append(start)
-        else:
-            found += range(start, extent.length, whole_number(item.step, "A range's step"))
-    is_covered = any(t >= start for start in onward for t in found) or len(onward) > 1
-    if is_covered or len(set(found)) < len(found):
-        raise InputError(f"An edit names a position twice in {position!r}. Name each once.")
-    return Span(found, onward[0] if onward else None)
-
-
-def _goes_on(extent: Extent) -> bool:
-    return extent.reach > len(extent.prompt)
-
-
-def _within_prompt(edit: Add | Ablate | Patch, extent: Extent, backend: Backend) -> Span:
-    """For an edit with an open end, which has values for the prompt's positions alone."""
-    backend.reporter.say_once(
-        f"This {type(edit).__name__} has no values for positions past the prompt, so it ends there."
-    )
-    return span_of(edit.position, replace(extent, reach=len(extent.prompt)), backend)
-
-
-def _is_open_range(position: Positions) -> bool:
-    is_word = isinstance(position, str) and position in ("all", "generated")
-    return not is_word and any(
-        isinstance(item, slice) and item.stop is None for item in places.parsed(position)
-    )
-
-
 def _setting_of_units(at: StepAt, source: Source | None, units: torch.Tensor) -> EditStep:
     return {**at, "kind": "set", "source": source, "propagate": True, "units": units}
 
@@ -161,9 +78,9 @@ def _keeping(edit: Keep, extent: Extent, backend: Backend) -> list[EditStep]:
     everywhere = Span([], 0)
     if edit.mean is not None:
         like = Ablate(1, position="all", mean=edit.mean, pool=False)
-        span, source = _mean_source(like, everywhere, extent, backend, can_pool=False)
+        span, source = mean_source(like, everywhere, extent, backend, can_pool=False)
     else:
-        span, source = _patch_source(
+        span, source = patch_source(
             Patch(1, edit.source, position="all"), everywhere, extent, backend
         )
         if len(span.positions) < extent.needed:
@@ -171,7 +88,7 @@ def _keeping(edit: Keep, extent: Extent, backend: Backend) -> list[EditStep]:
                 f"The source has no position {len(span.positions)} to take the other heads from. "
                 f"Give mean= prompts of {extent.length} tokens, or work within the prompt."
             )
-        _warn_if_unedited(len(span.positions), extent)
+        warn_if_unedited(len(span.positions), extent)
     counts = {layer: count_of(backend, layer, "head") for layer in range(1, backend.depth + 1)}
     is_set = {
         k: torch.ones(len(span.positions), count, dtype=torch.bool) for k, count in counts.items()
@@ -211,10 +128,10 @@ def _additions(
 def _with_vectors(edit: Add, span: Span, extent: Extent, backend: Backend) -> Span:
     """The positions of ``by_position``, in its order."""
     count = edit.by_position.shape[-2] if edit.by_position.ndim > 1 else 0
-    if _goes_on(extent) and _is_open_range(edit.position):
+    if runs_past_prompt(edit.position, extent):
         in_prompt = [t for t in span.listed(len(extent.prompt)) if t < len(extent.prompt)]
         if count == len(in_prompt) < len(span.listed(extent.generated_on or extent.length)):
-            return _within_prompt(edit, extent, backend)
+            return within_prompt(edit, extent, backend)
     if span.onward is None:
         return span
     stop = extent.length
@@ -319,110 +236,3 @@ def _projections(edit: Remove | Swap, span: Span, layers: list[int], width: int)
             }
         )
     return steps
-
-
-def _patch_source(edit: Patch, span: Span, extent: Extent, backend: Backend) -> tuple[Span, Source]:
-    appended = extent.prompt.appended_ids()
-    source, chosen = resolve_source(edit.source, backend, edit.source_position, appended)
-    if chosen is not None:
-        chosen = places.locate(chosen, source.prompt, backend.vocabulary)
-    length, source_length = len(extent.prompt), len(source.prompt)
-
-    def taken_at(positions: list[int]) -> Source:
-        return {"ids": [source.ids], "positions": [positions], "pooled": False, "key": None}
-
-    selection, is_open = edit.position, _goes_on(extent) and _is_open_range(edit.position)
-    if span.onward is not None or is_open:
-        selection = -1 if isinstance(selection, str) and selection == "generated" else selection
-        if chosen is not None or (not is_open and selection == -1):
-            wanted = selection if chosen is None else chosen
-            single = resolve_indices(wanted, source_length, "source position")
-            if len(single) == 1:  # one value serves every position, the new ones too
-                return span, taken_at(single)
-        goes_on = extent.length > length
-        span = (
-            _within_prompt(edit, extent, backend)
-            if is_open and goes_on
-            else Span([t for t in span.listed(length) if t < length])
-        )
-    if chosen is None and places.has_names(selection):
-        chosen = places.pair(extent.prompt, selection, source.prompt, None, backend.vocabulary)[0]
-        if places.UNPAIRED in chosen:
-            raise places.unpaired(length, source_length)
-    if chosen is None and length != source_length and places.depends_on_length(selection):
-        raise places.unpaired(length, source_length)
-    wanted = selection if chosen is None else chosen
-    return span, taken_at(places.in_source(wanted, len(span.positions), source_length))
-
-
-def _mean_source(
-    edit: Ablate, span: Span, extent: Extent, backend: Backend, can_pool: bool = True
-) -> tuple[Span, Source]:
-    given, appended = tuple(edit.mean or ()), extent.prompt.appended_ids()
-    word = edit.position if isinstance(edit.position, str) else None
-    selection: Positions
-    if edit.pool:
-        selection, is_pooled = "all", True
-    elif word == "all" and edit.pool is None:
-        warn(
-            'A mean at position="all" pools all tokens, so it also removes what marks each '
-            "position. Say pool=False for each position's own mean, or pool=True."
-        )
-        selection, is_pooled = "all", True
-    elif word == "all":
-        given, count = _lined_up(given, extent, can_pool)
-        selection, is_pooled, span = slice(0, count), False, Span(list(range(count)))
-    elif word == "generated":
-        selection, is_pooled = -1, True
-    else:
-        if _goes_on(extent) and _is_open_range(edit.position):
-            span = _within_prompt(edit, extent, backend)
-        selection, is_pooled = edit.position, False
-    found = extent.means.at(given, selection, appended)
-    if not is_pooled and any(len(each) != len(span.positions) for each in found.positions):
-        cause = "The mean's prompts do not each have the edit's number of positions"
-        if edit.pool is not None:
-            raise InputError(f"{cause}. Give prompts of one length, or pool=True.")
-        warn(f"{cause}, so one mean is pooled over them. Give prompts of one length, or pool=True.")
-        is_pooled = True
-    key = f"{found.key} {is_pooled}"
-    return span, {"ids": found.ids, "positions": found.positions, "pooled": is_pooled, "key": key}
-
-
-def _lined_up(
-    given: tuple[PromptLike, ...], extent: Extent, can_pool: bool
-) -> tuple[tuple[PromptLike, ...], int]:
-    """The prompts that give each position its own mean, and how many positions they serve."""
-    lengths = list(map(len, extent.means.at(given, "all", extent.prompt.appended_ids()).ids))
-    own = len(extent.prompt)
-    fewest = FEW_FOR_A_MEAN if can_pool else 1  # a pooled mean would serve better than a poor one
-    if len(set(lengths)) > 1 and lengths.count(own) >= fewest and extent.needed <= own:
-        given = tuple(each for each, length in zip(given, lengths, strict=True) if length == own)
-        lengths = [own]
-        extent.means.backend.reporter.say_once(
-            "The mean's prompts differ in length, so a prompt's means are over those of its own."
-        )
-        if len(given) < FEW_FOR_A_MEAN:
-            warn(
-                f"Fewer than {FEW_FOR_A_MEAN} of the mean's prompts are as long as an edited one, "
-                "so its means say little. Give more of each length."
-            )
-    if min(lengths) < extent.needed:
-        raise InputError(
-            f"Position {min(lengths)} has no mean of its own, since a prompt of the mean ends "
-            f"before it. Give prompts of {extent.needed} "
-            f"tokens{', or pool=True' if can_pool else ''}."
-        )
-    count = min(*lengths, extent.length)
-    _warn_if_unedited(count, extent)
-    if extent.generated_on is None and set(lengths) not in ({extent.length}, {own}):
-        warn("A mean's prompts are longer than the edited one, and are lined up from their start.")
-    return given, count
-
-
-def _warn_if_unedited(count: int, extent: Extent) -> None:
-    if count < extent.length:
-        warn(
-            f"An edit of this generation has no values from position {count} on, which it never "
-            'ran on, so that stays unedited. Read positions="generated".'
-        )

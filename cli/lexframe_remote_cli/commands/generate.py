@@ -100,13 +100,9 @@ def generate(
                 return Group([reply])
             if not output.as_json:
                 print_tables(reply)
+            numbered = {"sample": reply.sample} if samples > 1 else {}
+            own = lfr.Prompt(reply, columns={**reply.prompt.columns, **numbered})
             # A reply that a stop text has left empty was still predicted from the prompt's end.
-            own = lfr.Prompt(
-                reply,
-                columns={**reply.prompt.columns, "sample": reply.sample}
-                if samples > 1
-                else reply.prompt.columns,
-            )
             reading = reader(own, positions="generated" if len(reply.ids) else -1)
             return Group([reading], {key: reply.to_json()[key] for key in OF_THE_REPLY})
 
