@@ -175,8 +175,6 @@ def test_a_script_of_many_calls_is_written_in_linear_time():
 def test_a_server_that_keeps_graphs_keeps_no_more_than_the_budget(route):
     model = make_opaque(tiny_model("llama", num_hidden_layers=12)).requires_grad_(False)
     frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer(), route=route, memory_budget=300_000)
-    with sandboxed("carries"):
-        frame.readout("ab", [5], layers=-1, order="inf")  # the check at first use
     with sandboxed("carries") as traffic:
         steered = frame.steer(random_ids(7), layer=2, order="inf")
     assert steered.info.derivatives == "autograd"

@@ -102,13 +102,15 @@ def _are_layers_true(
         moved = _either_side(rows.take(states))[:, None].expand(-1, 3, -1, -1)
         at_ends[layer.number] = _paths(network, layer, states, rows, moved)
     are_true = True
-    for layer in (yield from backward.layers(activations, numbers, length)):
-        states = states_before(layer)
-        x = rows.take(states).expand(3, -1, -1)
-        with torch.enable_grad():
-            leaf = backward.leaf(x)
-            value = _paths(network, layer, states.to(leaf.dtype), rows, leaf[None])[0]
-            are_true &= _agrees(network, value, leaf, _either_side(x), at_ends[layer.number])
+    # A sandbox keeps every graph until its pass ends, so there each layer gets a pass.
+    for some in [[number] for number in numbers] if network.is_sandboxed() else [numbers]:
+        for layer in (yield from backward.layers(activations, some, length)):
+            states = states_before(layer)
+            x = rows.take(states).expand(3, -1, -1)
+            with torch.enable_grad():
+                leaf = backward.leaf(x)
+                value = _paths(network, layer, states.to(leaf.dtype), rows, leaf[None])[0]
+                are_true &= _agrees(network, value, leaf, _either_side(x), at_ends[layer.number])
     return are_true
 
 
