@@ -130,6 +130,44 @@ def test_an_operation_gives_the_cpus_numbers(name, route, layout, tmp_path, monk
     assert_allclose(found, expected, atol=2e-3)
 
 
+@pytest.mark.filterwarnings("ignore::lexframe_remote.LexFrameWarning")
+@pytest.mark.parametrize("where", [nullcontext, sandboxed])
+@pytest.mark.parametrize("route, layout", [("auto", "spread"), ("general", "cuda")])
+def test_half_precision_gives_the_cpus_effects_and_noise(route, layout, where):
+    def measured(frame):
+        native, paired = {"order": "inf", "heads": True}, {"source": SOURCE, "target": CONTRAST}
+        results = [
+            frame.sweep(IDS, {0: EDITS[:2], 1: EDITS[2], 2: lambda _: None}, target=CONTRAST),
+            frame.attribute(IDS, propagate=True, **native, **paired),
+            frame.attribute(IDS, method="direct", heads=True, edits=EDITS[:1]),
+            frame.patch(IDS, part="attention", positions=[3, -1], **paired),
+            frame.patch(IDS, positions=-1, window=2, **paired),
+            *(frame.paths(IDS, to=to, **paired) for to in ("output", "3.mlp")),
+        ]
+        numbers = [[*each.pooled(each.measures())[:3], each.noise] for each in results]
+        numbers.append(frame.read(IDS, order="inf", positions="all").kl[1, -4:])
+        if route == "auto":
+            steered = frame.steer(IDS, layer=3, order="inf", direction="readout")
+            numbers.append([*steered.margins[:3], steered.noise])
+        return numbers
+
+    model, options = tiny_model("olmo3").bfloat16(), {"tokenizer": tiny_tokenizer(), "route": route}
+    with where():
+        expected = measured(lfr.LexFrame(model, **options))
+    model = place(tiny_model("olmo3").bfloat16(), layout)
+    with PretendGpus(), where():
+        assert_allclose(measured(lfr.LexFrame(model, **options)), expected, atol=0.05)
+
+
+def test_a_mask_too_large_to_hold_over_several_gpus():
+    ids, edits = random_ids(60), [lfr.Mask([2, 4], [0, 57], position="all", head=1)]
+    model = place(tiny_model("olmo3"), "spread")
+    with PretendGpus():
+        frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer(), memory_budget="40kB")
+        found = frame.states([ids], edits=edits)
+    assert_allclose(found, calibrated("olmo3")[0].states([ids], edits=edits), atol=1e-4)
+
+
 @pytest.mark.parametrize("gradients", ["cuts", "refuses", "carries"])
 @pytest.mark.parametrize("route", ["auto", "general"])
 def test_a_sandboxs_derivatives_over_several_gpus(route, gradients):
