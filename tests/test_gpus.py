@@ -269,6 +269,8 @@ def test_free_memory_is_by_torchs_own_figures(monkeypatch):
 
 
 def test_the_callers_precision_is_as_it_was_after_a_call(frame):
+    for library in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        library.fp32_precision = "none"  # as in a new process, whatever an earlier test has set
     try:
         torch.backends.fp32_precision = "tf32"
         frame.read(IDS, method="logit")
