@@ -16,7 +16,7 @@ import transformers
 from shared import MODEL, print_header, print_row, seconds
 
 import lexframe_remote as lfr
-from lexframe_remote.models import budget
+from lexframe_remote.models import limits
 
 SIZES = {
     "true": {
@@ -51,7 +51,7 @@ def main(size: str, folder: str) -> None:
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     os.environ["LEXFRAME_HOME"] = f"{folder}/cache"
     # The share of the upload that these layers would have among 32.
-    upload = budget.DEFAULT_UPLOAD * config.num_hidden_layers // 32
+    upload = limits.DEFAULT_UPLOAD * config.num_hidden_layers // 32
     frame = lfr.LexFrame(folder, remote=True, upload_budget=upload)
     server = frame._backend.server
     steps = {

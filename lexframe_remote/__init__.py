@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from . import studies
     from .datasets.prompt_files import read_prompts
     from .dictionaries.files import Vectors, load_vectors
-    from .edits import Ablate, Add, Contrast, Keep, Mask, Noise, Patch, Remove, Swap
+    from .edits import Ablate, Add, Keep, Mask, Noise, Patch, Remove, Swap
     from .fitting.calibration import Calibration
     from .fitting.lens import Lens
     from .frame import LexFrame
@@ -42,15 +42,15 @@ if TYPE_CHECKING:
     from .text.answers import Answer
     from .text.positions import At
     from .text.prompts import Prompt
-    from .text.targets import AnyOf, Word
+    from .text.targets import AnyOf, Contrast, Word
 
 _MODULES = {
     "text.answers": ["Answer"],
     "fitting.calibration": ["Calibration"],
-    "edits": ["Ablate", "Add", "Contrast", "Keep", "Mask", "Noise", "Patch", "Remove", "Swap"],
+    "edits": ["Ablate", "Add", "Keep", "Mask", "Noise", "Patch", "Remove", "Swap"],
     "results.circuits": ["Attention", "Paths", "Sweep"],
     "text.positions": ["At"],
-    "text.targets": ["AnyOf", "Word"],
+    "text.targets": ["AnyOf", "Contrast", "Word"],
     "results.ledger": ["Ledger"],
     "dictionaries.files": ["Vectors", "load_vectors"],
     "results.score": ["Score"],

@@ -20,7 +20,7 @@ from .fitting.lens import Lens
 from .fitting.lens_fit import fit_lens
 from .fitting.supply import Supplier
 from .methods import LENS_METHODS
-from .models import budget
+from .models import limits
 from .models.aliases import DEFAULT_MODEL
 from .models.loading import dtype_name
 from .models.structure import Structure
@@ -94,7 +94,7 @@ class LexFrame:
         rank: int | str = "auto",
         lenses: Iterable[Lens | PathLike] = (),
         memory_budget: int | str | None = None,
-        upload_budget: int | str = budget.DEFAULT_UPLOAD,
+        upload_budget: int | str = limits.DEFAULT_UPLOAD,
         timeout: float | None = None,
         force: bool = False,
         progress: bool = True,

@@ -28,11 +28,11 @@ BROADCAST = CarrierText("oak oak\nthe the\nthing thing\nof of\nRelated words: it
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodRow:
     """What a method is called, and what it needs. No row imports torch, so help is quick."""
 
     title: str
-    carried_by: str = "methods:Method"  # its module and class in ``engine/transport``
+    carried_by: str = "methods:LogitLens"  # its module and class in ``engine/transport``
     responds: bool = False  # whether the later layers run, in the state's own text
     order: int | None = None
     fitted: Literal["calibration", "lens"] | None = None
@@ -43,26 +43,28 @@ class Method:
 
 
 METHODS = {
-    "logit": Method("logit lens", meaning="The state goes straight to the output: no layer runs."),
-    "jacobian": Method(
+    "logit": MethodRow(
+        "logit lens", meaning="The state goes straight to the output: no layer runs."
+    ),
+    "jacobian": MethodRow(
         "Jacobian lens",
-        "methods:Lens",
+        "methods:FittedLens",
         fitted="lens",
         meaning="One fitted linear map stands for the later layers: their mean Jacobian.",
     ),
-    "tuned": Method(
+    "tuned": MethodRow(
         "tuned lens",
-        "methods:Lens",
+        "methods:FittedLens",
         fitted="lens",
         meaning="One map stands for the later layers, trained to predict the model's output.",
     ),
-    "native": Method(
+    "native": MethodRow(
         "native",
         "methods:Orders",
         responds=True,
         meaning="The later layers run in full, over the true prefix: the model's own output.",
     ),
-    "quick": Method(
+    "quick": MethodRow(
         "quick",
         "quick:Quick",
         responds=True,
@@ -70,35 +72,35 @@ METHODS = {
         takes_anchors=True,
         meaning="Near order 1, in less time: between anchors, it sees a little of a later prefix.",
     ),
-    "carrier": Method(
+    "carrier": MethodRow(
         "carrier",
         "carriers:Carrier",
         carrier=CARRIER,
         meaning="What the state is about: it is put in a text that repeats words. Ranks only.",
     ),
-    "broadcast": Method(
+    "broadcast": MethodRow(
         "broadcast",
         "carriers:Broadcast",
         carrier=BROADCAST,
         meaning="What the state is about: it is added all over a neutral text. Ranks only.",
     ),
-    "direct": Method("direct", only_attributes=True),
+    "direct": MethodRow("direct", only_attributes=True),
 }
 ORDER_MEANINGS = {
-    0: "What the state holds by itself: the later layers run, but no position hears another.",
+    0: "What the state holds by itself: the later layers run, but attend to no other position.",
     1: "What the state can draw from its prefix: it attends, and earlier positions do not.",
 }
 LENS_METHODS = tuple(name for name, method in METHODS.items() if method.fitted == "lens")
 DEFAULT_METHODS = ("logit", "order0", "order1")
 
 
-def method_named(name: object, attributes: bool = True) -> Method:
+def method_named(name: object, attributes: bool = True) -> MethodRow:
     """A row of the table, or one of the orders."""
     if isinstance(name, str) and (found := re.fullmatch(r"order(0|[1-9][0-9]{0,5})", name)):
         order = int(found[1])
         nested = f"The later layers run, with up to {order} nested exchanges between positions."
         meaning = ORDER_MEANINGS.get(order, nested)
-        return Method(
+        return MethodRow(
             f"order {order}", "methods:Orders", True, order, "calibration", meaning=meaning
         )
     usable = {key: row for key, row in METHODS.items() if attributes or not row.only_attributes}

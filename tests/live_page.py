@@ -18,7 +18,7 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from lexframe_remote_cli.server.app import make_app
 from lexframe_remote_cli.server.guard import Guard
-from lexframe_remote_cli.server.listening import Server, address_of, listen
+from lexframe_remote_cli.server.listening import PageServer, address_of, listen
 from lexframe_remote_cli.server.session import Session
 from lexframe_remote_cli.server.worker import Worker
 
@@ -34,7 +34,7 @@ PATIENCE = 60
 def serving(frame, opening=None, port=0, token="secret"):
     session, worker, started = Session(frame), Worker(), threading.Event()
     app = make_app(session, worker, Guard(token, "127.0.0.1"), opening or {})
-    server = Server(app, worker, started.set)
+    server = PageServer(app, worker, started.set)
     with listen("127.0.0.1", port) as listener:
         root, port = address_of(listener), listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=[[listener]])

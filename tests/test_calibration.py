@@ -15,7 +15,7 @@ import lexframe_remote as lfr
 from lexframe_remote.engine.programs import calibration as program
 from lexframe_remote.engine.regression import Moments
 from lexframe_remote.fitting import calibration_fit as calibrating
-from lexframe_remote.models import budget
+from lexframe_remote.models import limits
 
 
 def fresh_frame(family="llama", adds_bos=False, **changes):
@@ -184,7 +184,7 @@ def test_text_is_cut_into_sequences(tmp_path):
     "width, depth, rank", [(576, 30, 72), (4096, 32, 150), (8192, 80, 128), (16384, 126, 116)]
 )
 def test_the_remote_rank(width, depth, rank):
-    assert budget.remote_rank(width, depth, budget.DEFAULT_UPLOAD) == rank
+    assert limits.remote_rank(width, depth, limits.DEFAULT_UPLOAD) == rank
 
 
 def test_a_very_low_rank_warns():

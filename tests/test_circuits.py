@@ -286,12 +286,11 @@ def test_orders_gradients_and_ledgers_follow_the_edits(family, edits):
         close(book.sources[1:3, [1, 6]], 0)
 
 
-def test_the_general_route_names_what_it_cannot_carry():
-    frame, opened = calibrated("olmo3", "general")[0], calibrated("olmo3")[0]
-    for call in (frame.attribute, frame.ledger):
-        with pytest.raises(lfr.InputError, match="general route"):
-            call(IDS, edits=STUDIED[0])
-    close(*(f.ledger(IDS, edits=[NEW_EDITS["noise"]]).steps for f in (frame, opened)))
+def test_the_general_route_carries_edits_as_the_opened_one_does():
+    frames = calibrated("olmo3", "general")[0], calibrated("olmo3")[0]
+    close(*(f.attribute(IDS, edits=STUDIED[0]).effects for f in frames))
+    close(*(f.ledger(IDS, edits=STUDIED[0]).sources for f in frames))
+    close(*(f.ledger(IDS, edits=[NEW_EDITS["noise"]]).steps for f in frames))
 
 
 @pytest.mark.parametrize(
@@ -385,7 +384,7 @@ def test_states_pool_a_span(frame):
         (lambda f: f.read(IDS, edits=[lfr.Add(1, by_position=VECTORS)]), "at 1 positions"),
         (lambda f: f.sweep(IDS, [lfr.Ablate(1)]), "map names"),
         (lambda f: f.sweep(IDS, {"deep": lfr.Ablate(9)}), "variant 'deep'"),
-        (lambda f: f.patch(IDS, source=SOURCE, edits=[print]), "function"),
+        (lambda f: f.paths(IDS, source=SOURCE, to="output", edits=[print]), "function"),
         (lambda f: f.patch(IDS, source=SOURCE, heads=True, window=2), "no window"),
         (lambda f: lfr.Noise(0, np.nan), "finite"),
     ],

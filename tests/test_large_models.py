@@ -23,7 +23,7 @@ from tiny_models import (
 
 import lexframe_remote as lfr
 from lexframe_remote.backends import hosted, trace
-from lexframe_remote.fitting import sweeps
+from lexframe_remote.fitting import calibration_runs
 
 IDS, SOURCE = random_ids(12), random_ids(12, seed=1)
 EDITS = [
@@ -90,7 +90,7 @@ def pretend_server(monkeypatch):
 
         monkeypatch.setattr(hosted.RemoteBackend, "execute", execute)
         monkeypatch.setattr(hosted.RemoteBackend, "time_limit", lambda _: limit)
-        monkeypatch.setattr(sweeps, "FIRST_JOB_SECONDS", limit / 4)
+        monkeypatch.setattr(calibration_runs, "FIRST_JOB_SECONDS", limit / 4)
         return jobs
 
     return serve

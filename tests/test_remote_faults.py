@@ -17,7 +17,7 @@ from tiny_models import random_sequences, save_tiny, tiny_tokenizer
 import lexframe_remote as lfr
 from lexframe_remote.backends.hosted import RemoteBackend
 from lexframe_remote.backends.local import LocalBackend
-from lexframe_remote.models import budget
+from lexframe_remote.models import limits
 
 KEY = "not-a-real-key-0123"
 JOB = "/response/job1"
@@ -239,7 +239,7 @@ def test_what_cannot_work_never_leaves_the_client(server, folder, monkeypatch):
     )
     with pytest.raises(lfr.InputError, match="160 at most"):
         frame.read("x" * 161)
-    monkeypatch.setattr(budget, "LARGEST_REQUEST", 1000)
+    monkeypatch.setattr(limits, "LARGEST_REQUEST", 1000)
     with pytest.raises(lfr.RemoteError, match="512 MB"):
         frame.read("abc")
     assert not server.posts()

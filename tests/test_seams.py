@@ -22,6 +22,7 @@ from lexframe_remote.engine.transport import methods as carried
 from lexframe_remote.operations.calls import many, one
 from lexframe_remote.operations.operation import Checked, Operation
 from lexframe_remote.operations.plan import Plan, numbers
+from lexframe_remote.resolving.edits import sent_edits
 from lexframe_remote.resolving.prompts import resolve
 from lexframe_remote.results.base import Measure, Measured
 from lexframe_remote.support.records import storable
@@ -31,15 +32,16 @@ TYPED = """
 import lexframe_remote as lfr
 from lexframe_remote.backends.base import Backend, task
 from lexframe_remote.engine.programs.ledger import ledger
-from lexframe_remote.engine.passes.steps import EditStep, StepAt
+from lexframe_remote.engine.edits.steps import SetValue, step_at
+from lexframe_remote.resolving.edits import sent_edits
 
-def use(backend: Backend, at: StepAt, frame: lfr.LexFrame) -> None:
-    reply = backend.run([task(ledger, sequences=[[1]], sets=[[]], heads=False, edits=[])])
+def use(backend: Backend, frame: lfr.LexFrame) -> None:
+    reply = backend.run([task(ledger, sequences=[[1]], sets=[[]], heads=False, edits=sent_edits())])
     reply["results"][0]["sinks"]
-    step: EditStep = {**at, "kind": "set", "source": None, "propagate": True}
+    SetValue(step_at(1, "mlp", [0]), propagate=True)
     frame.read_many(["a"], top_k=3)[0].probs
 """
-WORDS = ["sequences", "results", "sinks", '"set"', "propagate", "top_k", "probs"]
+WORDS = ["sequences", "results", "sinks", '"mlp"', "propagate", "top_k", "probs"]
 
 
 def test_mypy_catches_each_misspelling(tmp_path):
@@ -87,7 +89,7 @@ class MeasureSizes(Operation):
     def plan(self, entries):
         prompts, layers = [each.resolved for each in entries], list(range(self.backend.depth + 1))
         where = {"sequences": [p.ids for p in prompts], "positions": [p.positions for p in prompts]}
-        work = task(read_states, **where, layers=layers, edits=[], functions=[])
+        work = task(read_states, **where, layers=layers, edits=sent_edits())
         return Plan([work], {"prompts": [each.prompt for each in prompts], "layers": layers})
 
     @staticmethod
@@ -123,7 +125,9 @@ def test_a_new_method_is_a_class_and_a_row(frame, monkeypatch):
             return -x
 
     monkeypatch.setattr(carried, "Opposite", Opposite, raising=False)
-    monkeypatch.setitem(methods.METHODS, "opposite", methods.Method("opposite", "methods:Opposite"))
+    monkeypatch.setitem(
+        methods.METHODS, "opposite", methods.MethodRow("opposite", "methods:Opposite")
+    )
     found = frame.compare("abc", methods=["logit", "opposite"], track=["a"])
     assert_allclose(found["opposite"].coefficient("a"), -found["logit"].coefficient("a"), atol=1e-5)
 

@@ -13,6 +13,7 @@ from test_edits import shifted
 from tiny_models import DEPTH, random_sequences, save_tiny
 
 import lexframe_remote as lfr
+from lexframe_remote.results.bootstrap import bootstrap
 from lexframe_remote.studies import statistics
 from lexframe_remote.studies.substitution_study import neighbour_graph
 
@@ -52,7 +53,7 @@ def test_settled_and_skipped_by_a_worked_example():
 
 def test_the_interval_is_scipys():
     values = RANDOM(0).normal(size=50)
-    found = statistics.bootstrap(lambda drawn: values[drawn].mean(), 50, 4000, 0)
+    found = bootstrap(lambda drawn: values[drawn].mean(), 50, 4000, 0)
     expected = stats.bootstrap(
         (values,), np.mean, method="percentile", rng=RANDOM(1)
     ).confidence_interval

@@ -13,12 +13,12 @@ import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
 
 from .input_options import InputOptions
-from .journal import Journal, spelt_out
+from .journal import Journal
 from .options import ChatOptions, ModelOptions
 from .output import Group, Output
 
 if TYPE_CHECKING:
-    from lexframe_remote.edits import Edit
+    from lexframe_remote.edits.base import Edit
     from lexframe_remote.results.base import Result
     from lexframe_remote.results.summarising import Summariser
 
@@ -101,6 +101,8 @@ class Experiment:
         return [self.operation, *sorted(str(path.expanduser().resolve()) for path in known)]
 
     def _settings(self, frame: lfr.LexFrame, prompts: list[Any]) -> list[Any]:
+        from lexframe_remote.support.records import spelt_out
+
         where = replace(self.where, quiet=False, timeout=None, force=False)
         fitted = [where.calibration and frame.calibration.fingerprint, frame.fingerprint]
         fitted += [frame.lens(kind).fingerprint for kind in sorted(frame._supplier.lenses)]

@@ -3,36 +3,22 @@
 from __future__ import annotations
 
 import contextvars
-import dataclasses
-import hashlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
 
 from .interrupts import uninterrupted
 from .output import Group
 
+if TYPE_CHECKING:
+    from lexframe_remote.support.cache import Resumable
+
 # Results come in bursts, with long work between them. Those of a burst share a file.
 SECONDS_BEFORE_A_SAVE = 0.2
-
-
-def spelt_out(value: Any) -> Any:
-    """Every field of a setting, as JSON can hold it. A ``repr`` leaves some out."""
-    if dataclasses.is_dataclass(value):
-        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-        return [type(value).__name__, spelt_out(fields)]
-    if isinstance(value, dict):
-        return [[repr(key), spelt_out(item)] for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return list(map(spelt_out, value))
-    if hasattr(value, "tobytes") and value.dtype != object:
-        return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
-    return repr(value)
 
 
 class Journal:
@@ -66,8 +52,6 @@ class Journal:
         self.lock.__exit__(None, None, None)
 
     def continued(self, groups_from: Callable[[int], Iterator[Group]]) -> Iterator[Group]:
-        from lexframe_remote.support.cache import recall
-
         if self.resumes and not self._path().exists():
             self._take_over()
         if self.resumes and any(self.folder.glob("*.result")) and not self._path().exists():
@@ -77,7 +61,7 @@ class Journal:
             )
         if not self.resumes:
             self._discard()
-        while self.resumes and (groups := recall(self._path(), lfr.load)):
+        while self.resumes and (groups := self._resumable().recall()):
             self.count += len(groups)
             yield from (Group(*group) for group in groups)
         if self.resumes:
@@ -129,13 +113,15 @@ class Journal:
     def _path(self) -> Path:
         return self.folder / f"{self.prefix}-{self.count}.result"
 
-    def _save(self) -> None:
-        from lexframe_remote.results import save_result
-        from lexframe_remote.support.cache import if_writable
+    def _resumable(self) -> Resumable[Any]:
+        """The file of the results from ``count`` on."""
+        from lexframe_remote.results import load, save_result
+        from lexframe_remote.support.cache import Resumable
 
+        return Resumable(self._path(), load, save_result)
+
+    def _save(self) -> None:
         with self._saving:
             if self.unsaved:
-                with if_writable():
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    save_result(self.unsaved, self._path())
+                self._resumable().save(self.unsaved)
             self.count, self.unsaved = self.count + len(self.unsaved), []

@@ -20,8 +20,8 @@ from lexframe_remote.support import selection
 from lexframe_remote.support.hub_files import is_on_hub
 
 if TYPE_CHECKING:
-    from lexframe_remote.edits import TargetLike
     from lexframe_remote.text.prompts import PromptLike
+    from lexframe_remote.text.targets import TargetLike
 
 CHAT_NAME = re.compile(r"instruct|chat|-it\b", re.I)
 

@@ -17,10 +17,13 @@ from .input_options import InputOptions
 from .options import Anchors, CarrierText, Layers, check_indices, parse_layer, parse_order
 
 if TYPE_CHECKING:
-    from lexframe_remote.edits import Edit
+    from lexframe_remote.edits.base import Edit
     from lexframe_remote.text.positions import Positions
 
 DEFAULT_TOP_K = 5
+ThroughEdits = Annotated[
+    bool, Option("--through-edits", help="The layers that carry a state have the edits too.")
+]
 
 
 @dataclass
@@ -94,6 +97,7 @@ class ShownOptions(WordOptions):
     )
     track: Annotated[list[str] | None, Option(help="Follow this token. Repeatable.")] = None
     anchors: Anchors = None
+    through_edits: ThroughEdits = False
 
     def __post_init__(self) -> None:
         if self.order is None:
@@ -107,6 +111,7 @@ class ShownOptions(WordOptions):
             "anchors": self.anchors,
             "top_k": self.top_k or DEFAULT_TOP_K,
             "track": self.track or [],
+            "through_edits": self.through_edits,
         }
 
 

@@ -9,16 +9,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from ..engine.budget import Budget
 from ..engine.network import Network
 from ..engine.programs.calibration import UnderWay
-from ..engine.types import Architecture, Feature, Limits, Reply, Request, Supplies, Work
+from ..engine.protocols import Reply, Request, Supplies, Work
+from ..engine.types import Allowance, Architecture, Feature
 from ..errors import InputError
-from ..models import budget, hub
+from ..models import hub, limits
 from ..models.identity import Identity
-from ..models.routes import route_of
+from ..models.routes import CHECKS, route_of
 from ..models.structure import HOW_TO_DESCRIBE, Structure, unreadable
 from ..results.base import Info
 from ..support.progress import Reporter
@@ -104,7 +107,7 @@ class Backend:
         self.depth, self.width = architecture["depth"], architecture["width"]
         self.name: str = source.name if source else config.name_or_path
         self.revision = source.commit if source else getattr(config, "_commit_hash", None)
-        self.memory_budget = options.memory_budget or budget.DEFAULT_MEMORY
+        self.memory_budget = options.memory_budget or limits.DEFAULT_MEMORY
         self.call_budget = self.memory_budget  # for what the model's own modules make
         self.gram_inverse: dict[str, torch.Tensor] = {}  # by the key of the weights
         self.stopped_sweep: dict[str, UnderWay] = {}  # of a calibration, by what it is for
@@ -172,8 +175,10 @@ class Backend:
             **(supplies or no_supplies()),
             "route": route_of(self.architecture),
             "architecture": self.checked or copy.deepcopy(self.architecture),
-            "limits": self.limits(max((each.tokens for each in tasks), default=0)),
-            "checks": self.checked is None,
+            "memory": self._memory(
+                max((each.tokens for each in tasks), default=0), self.is_on_own_cpu()
+            ),
+            "check": None if self.checked else CHECKS[self.architecture["route"]],
             "programs": [(each.program, dict(each.arguments)) for each in tasks],
             "on_layer": None,
             "cache_name": self.cache_name(),
@@ -210,11 +215,21 @@ class Backend:
     def is_on_own_cpu(self) -> bool:
         return False
 
-    def limits(self, tokens: int) -> Limits:
-        """The engine's chunk sizes, beside the states of this many tokens."""
-        return budget.plan_limits(
-            self.architecture, self.memory_budget, self.call_budget, tokens, self.is_on_own_cpu()
-        )
+    def budget(self, on_own_cpu: bool = False) -> Budget:
+        """The engine's, for planning batches. It needs no weights."""
+        runs_whole_layers = route_of(self.architecture).runs_whole_layers
+        return Budget(self._memory(0, on_own_cpu), self.architecture, runs_whole_layers)
+
+    def _memory(self, kept_tokens: int, on_own_cpu: bool) -> Allowance:
+        return {
+            "own": self.memory_budget,
+            "calls": self.call_budget,
+            "kept_tokens": kept_tokens,
+            "on_own_cpu": on_own_cpu,
+        }
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array)
 
     def _survey(self) -> None:
         """A sandbox cannot catch a module's error, so a check that crashes is tried with less."""

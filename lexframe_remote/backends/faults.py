@@ -8,7 +8,7 @@ import re
 from importlib import metadata
 from typing import Any
 
-from ..engine.checks.compare import CANNOT, MISMATCH, NO_DERIVATIVE, NO_WEIGHTS, REFUSED
+from ..engine.compare import CANNOT, MISMATCH, NO_DERIVATIVE, NO_WEIGHTS, REFUSED
 from ..engine.finite import NOT_FINITE
 from ..errors import MEMORY_SIGNS, InputError, LexFrameError, RemoteError
 from ..models.structure import unreadable

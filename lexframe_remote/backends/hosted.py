@@ -13,9 +13,9 @@ from transformers import GenerationConfig
 
 from ..context import current
 from ..engine.nnsight_internals import module_of
-from ..engine.types import Reply, Request
+from ..engine.protocols import Reply, Request
 from ..errors import InputError, LexFrameError
-from ..models import budget, hub, loading
+from ..models import hub, limits, loading
 from ..models.architecture import describe
 from ..support.progress import Reporter
 from ..support.selection import size_text
@@ -125,7 +125,7 @@ class RemoteBackend(Backend):
         hosted = self.deployment
         self._require_dtype(hosted.dtype if hosted else None)
         size = sum(tensor.nbytes for tensor in _tensors(request))
-        if size > budget.LARGEST_REQUEST:
+        if size > limits.LARGEST_REQUEST:
             raise self.server.too_large(size)
         payload = trace.pack(
             self.model, request, bool(function_files(each for _, each in request["programs"]))
@@ -150,9 +150,9 @@ class RemoteBackend(Backend):
         """Our own tensors count against the model's cap, unless they are in a sandbox."""
         chosen = self.options.memory_budget
         self.call_budget = chosen or min(
-            budget.DEFAULT_MEMORY, budget.server_spare(self.architecture)
+            limits.DEFAULT_MEMORY, limits.server_spare(self.architecture)
         )
-        self.memory_budget = chosen or (budget.SANDBOX_MEMORY if is_sandboxed else self.call_budget)
+        self.memory_budget = chosen or (limits.SANDBOX_MEMORY if is_sandboxed else self.call_budget)
 
     def _require_dtype(self, found: str | None) -> None:
         if found and self.options.dtype not in (None, found):
@@ -192,7 +192,8 @@ def collect(
 def function_files(all_arguments: Iterable[Mapping[str, Any]]) -> list[str]:
     """The source files of the user's edit functions. In a sweep, each variant has its own."""
     holders = (each for task in all_arguments for each in (task, *task.get("variants", ())))
-    functions = [function for holder in holders for function in holder.get("functions", ())]
+    edits = (holder[name] for holder in holders for name in holder if name.endswith("edits"))
+    functions = [each for sent in edits if isinstance(sent, dict) for each in sent["functions"]]
     codes = [
         getattr(getattr(function, "func", function), "__code__", None) for function in functions
     ]

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from ..context import current, warn
-from ..engine.checks.compare import SHARDED, check_ids
+from ..engine.compare import SHARDED, check_ids
 from ..engine.finite import NOT_FINITE
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
+from ..engine.protocols import Reply, Request
 from ..engine.torch_internals import is_sharded
-from ..engine.types import Architecture, Feature, Reply, Request
+from ..engine.types import Architecture, Feature
 from ..errors import InputError, LexFrameError, first_line, is_out_of_memory
 from ..models import hub, loading
 from ..models.architecture import describe

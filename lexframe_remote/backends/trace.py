@@ -17,7 +17,7 @@ from ..context import wait_for
 from ..engine.cpu import Paused, QuickProducts, gains_from_our_product
 from ..engine.driver import Driver
 from ..engine.nnsight_internals import is_wrapped, module_of, stored_edits
-from ..engine.types import Reply, Request
+from ..engine.protocols import Reply, Request
 from ..errors import WITHIN_A_CALL, InputError, LexFrameError, first_line
 from ..models.loading import eager_attention
 from ..models.watch import evaluating
@@ -126,7 +126,7 @@ def _trace(model: Any, request: Request, backend: Any) -> Any:
             with model.trace(**driver.options()) as tracer:
                 with tracer.invoke(**driver.inputs()):
                     pass
-                for function in driver.wanted["functions"]:
+                for function in driver.wanted["edits"].functions:
                     with tracer.invoke():
                         function(model)
                 with tracer.invoke():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..edits import as_vectors
+from ..edits.states import as_vectors
 from ..errors import InputError
 from ..support.files import PathLike
 from ..support.hub_files import fetched

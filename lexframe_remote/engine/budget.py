@@ -1,16 +1,13 @@
-"""The memory budget: what each kind of work costs, and so how much of it is done at once.
-
-The client splits a call's memory into ``Limits``. Every further division is here.
-"""
+"""The one memory budget: what each kind of work costs, and so how much of it is done at once."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .checks.compare import cannot
+from .compare import cannot
 
 if TYPE_CHECKING:
-    from .types import Architecture, LayerShape, Limits
+    from .types import Allowance, Architecture, LayerShape
 
 FLOAT32 = 4
 # Float32 tensors of a stream's size that are alive at once inside a layer.
@@ -19,18 +16,60 @@ WORKING_COPIES = 12
 STREAM_OVER_PREFIX = 4
 # The free part of the budget, over what streams may take of it.
 STREAMS_IN_A_BUDGET = 3
+# Products gain nothing from more, and larger arrays leave the cache and cost page faults. A GPU or
+# a sandbox pays for each call instead, so there only memory limits a batch.
+ROWS_ON_A_CPU = 2560
+LARGEST_BATCH_TOKENS = 2048
 
 
 class Budget:
-    def __init__(self, limits: Limits, architecture: Architecture, runs_whole_layers: bool) -> None:
-        self._limits, self._bytes = limits, limits["stream_bytes"]
-        self._width, self._depth = architecture["width"], architecture["depth"]
-        self._mlp_width, self._runs_whole_layers = architecture["mlp_width"], runs_whole_layers
-        self._widest = max(self._width, architecture["heads_width"])
+    """The client plans its batches by it, and the engine the work on each."""
+
+    def __init__(
+        self, memory: Allowance, architecture: Architecture, runs_whole_layers: bool
+    ) -> None:
+        """Each divisor is the bytes that one unit keeps alive, times the inverse of its share."""
+        self._architecture = architecture
+        self._width = architecture["width"]
+        self._depth = architecture["depth"]
         self._heads = architecture["heads"]
-        self.head_rows = limits["head_rows"]
-        self.mlp_rows = limits["mlp_rows"]
-        self.scores = limits["scores"]
+        self._mlp_width = architecture["mlp_width"]
+        self._widest = max(self._width, architecture["heads_width"])
+        self._runs_whole_layers = runs_whole_layers
+        self._memory = memory
+        free = max(memory["own"] - self.state_bytes(memory["kept_tokens"]), memory["own"] // 4)
+        calls = min(free, memory["calls"])
+        self._bytes = max(1, (calls if runs_whole_layers else free) // STREAMS_IN_A_BUDGET)
+        self._most_rows = ROWS_ON_A_CPU if memory["on_own_cpu"] else free
+        self._weight_numbers = max(1, calls // (16 * 8))
+        self.scores = max(1, free // (16 * 8))
+        self.mlp_rows = max(1, calls // (3 * FLOAT32 * self._mlp_width * 12))
+        self.head_rows = max(1, calls // (5 * FLOAT32 * architecture["vocabulary"] * 3))
+
+    def state_bytes(self, tokens: int) -> int:
+        """The true states of every layer, which a pass keeps."""
+        return FLOAT32 * tokens * self._width * (self._depth + 1)
+
+    def batch_tokens(self, arrays: int) -> int:
+        """The arrays of a state's size that a batch keeps for each layer, ``arrays`` a token."""
+        fitting = self._memory["own"] // 8 // self.state_bytes(1)
+        return max(1, min(arrays * LARGEST_BATCH_TOKENS, fitting))
+
+    def replies(self) -> int:
+        """Each has its logits, and a few copies of them while a token is drawn."""
+        return max(1, self._memory["own"] // 8 // (6 * FLOAT32 * self._architecture["vocabulary"]))
+
+    def calibration_rows(self) -> int:
+        """The tokens of one batch of the model's own pass."""
+        mixer = max(shape["mixer_bytes"] for shape in self._architecture["layers"])
+        row = max(mixer, FLOAT32 * (8 * self._width + 3 * self._mlp_width))
+        return max(1, min(self._most_rows, self._memory["calls"] // 4 // row))
+
+    def calibration_layers(self, share: float = 1) -> int:
+        """How many a sweep serves. Each holds four float32 moments, and perhaps a projection."""
+        fit = 8 * 8 * self._width**2
+        each = (4 * FLOAT32 + 2) * self._width**2
+        return max(1, (int(share * self._memory["own"]) - fit) // each)
 
     def has_room(self, size: int) -> bool:
         """For one array of this many bytes, beside the work of a layer."""
@@ -51,7 +90,7 @@ class Budget:
 
     def stream_rows(self, streams: int = 1) -> int:
         """The rows of each stream that go through a layer together."""
-        return min(self._bytes // self.row_bytes(streams), self._limits["stream_rows"])
+        return min(self._bytes // self.row_bytes(streams), self._most_rows)
 
     def rows(self, each: int = 1, streams: int = 0) -> int:
         """How many things of ``each`` rows fit, where a larger batch is always the quicker."""
@@ -61,18 +100,22 @@ class Budget:
         """The sequences of one pass of the model's own, of which some layers' states are kept."""
         row = self.row_bytes() + FLOAT32 * (3 * self._mlp_width + kept_states * self._width)
         scores = 3 * FLOAT32 * self._heads * length
-        return max(1, min(self._bytes // (row + scores), self._limits["stream_rows"]) // length)
+        return max(1, min(self._bytes // (row + scores), self._most_rows) // length)
 
     def weight_rows(self, width: int) -> int:
         """The rows of a weight that are recovered, or widened to float32, at once."""
-        return self._limits["probe_numbers"] // width
+        return self._weight_numbers // width
+
+    def mixer_sequence_bytes(self, shape: LayerShape, length: int) -> int:
+        """What the model's own mixer keeps alive for one sequence."""
+        chunk = shape["mixer_chunk"]
+        scores = 3 * FLOAT32 * shape["heads"] * length if chunk == 1 else 0
+        return -(-length // chunk) * chunk * (shape["mixer_bytes"] + scores)
 
     def mixer_sequences(self, shape: LayerShape, length: int) -> int:
         """The sequences that one call of the model's own mixer takes."""
-        chunk = shape["mixer_chunk"]
-        scores = 3 * FLOAT32 * shape["heads"] * length if chunk == 1 else 0
-        each = -(-length // chunk) * chunk * (shape["mixer_bytes"] + scores)
-        return max(1, min(self._bytes // each, self._limits["stream_rows"] // length))
+        fitting = self._bytes // self.mixer_sequence_bytes(shape, length)
+        return max(1, min(fitting, self._most_rows // length))
 
     def taped_starts(self, cotangents: int, length: int) -> int:
         """The starting layers of one reverse pass, which keeps every layer's keys and values."""
@@ -86,7 +129,7 @@ class Budget:
         return self._bytes // (rows * kept_by_autograd)
 
     def batched_cotangents(self, starts: int, length: int, rows: int) -> int:
-        """The same where they share the rows, and each has its own copy of the prefix."""
+        """The cotangents of one backward pass, where they share the rows but not the prefix."""
         each = 4 * FLOAT32 * starts * (self._width * length + 4 * rows * self._mlp_width)
         return max(1, self._bytes // each)
 

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .checks.compare import SHARDED, require
+from .activations import Activations
+from .compare import SHARDED, require
 from .finite import not_finite, require_finite
 from .network import Network
 from .nnsight_internals import module_of
-from .passes.activations import Activations
 from .rows import pad_ids
 from .torch_internals import is_sharded
 
 if TYPE_CHECKING:
-    from .types import Envoy, Pass, Reply, Request, Work
+    from .protocols import Pass, Reply, Request, Work
+    from .types import Envoy
 
 
 class Driver:
@@ -37,7 +38,7 @@ class Driver:
         """The model's inputs. Over a cache, nnsight's own mask would cover the new tokens alone."""
         ids, past = pad_ids(self.wanted["sequences"]), self.wanted["past"]
         if resumed := self.wanted["resumed"]:
-            return {"input_ids": ids[: resumed["vehicles"]]}
+            return {"input_ids": ids[: resumed["given"]]}
         if past is None:
             return {"input_ids": ids}
         new = slice(past["length"], None)
@@ -64,7 +65,7 @@ class Driver:
 
     def advance(self) -> None:
         wanted, after_pass = self.wanted, None
-        if wanted["observed"]:
+        if wanted["record"] is not None:
             activations, after_pass = self.network.route.observe(wanted), self._after_pass
         else:
             activations = Activations(wanted["sequences"])
@@ -85,9 +86,9 @@ class Driver:
     def _run(self, request: Request) -> Work[None]:
         network, report, count = self.network, request["on_progress"], len(request["programs"])
         known_derivatives = len(network.architecture["derivatives"])
-        if request["checks"]:
+        if (check := request["check"]) is not None:
             require(not is_sharded(module_of(network.layer(1))), SHARDED)
-            yield from network.route.check()
+            yield from check(network)
         for index, (program, arguments) in enumerate(request["programs"]):
 
             def on_share(share: float, done: int = index) -> None:
@@ -97,7 +98,7 @@ class Driver:
             network.on_share = on_share
             result = yield from program(network, **arguments)
             self.reply["results"].append(_delivered(result, network.dtype))
-        if request["checks"] or len(network.architecture["derivatives"]) > known_derivatives:
+        if check or len(network.architecture["derivatives"]) > known_derivatives:
             self.reply["architecture"] = network.architecture
         if request["means"] is not None:
             self.reply["means"] = _delivered(network.means, network.dtype)

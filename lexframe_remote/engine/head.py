@@ -18,7 +18,7 @@ import torch
 from . import cpu
 from .budget import Budget
 from .calls import call, is_readable
-from .checks.compare import is_close, relative_error
+from .compare import is_close, relative_error
 from .nnsight_internals import module_of
 from .rows import spans
 

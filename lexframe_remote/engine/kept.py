@@ -5,20 +5,20 @@ It lives in the caller's process, beside the model, and never travels to a serve
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 import torch
 
+from .activations import Activations, Record
+from .edits.layer import Edits
 from .network import Network
-from .passes.activations import Activations
-from .passes.edited import edited_pass
-from .passes.observing import wanted_pass
-from .passes.sharing import can_use_cache
+from .passes.running import can_use_cache, layers_needed_unedited, run_pass
 
 if TYPE_CHECKING:
-    from .passes.steps import EditStep
     from .programs.reading import Readings
-    from .types import Past, Prefix, Work
+    from .protocols import Past, Work
+    from .types import Prefix
 
 
 class KeptPass:
@@ -34,19 +34,20 @@ class KeptPass:
             self.activations = self.past = None
 
     def run(
-        self, network: Network, ids: list[int], layers: set[int], edits: list[EditStep]
+        self, network: Network, ids: list[int], layers: set[int], edits: Edits
     ) -> Work[Activations]:
         earlier, past = self.activations, self.past
         if earlier is not None and earlier.sequences == [ids]:
-            yield wanted_pass([ids[:1]], layers)  # one token shows the devices and the dtype
+            yield from run_pass(
+                network, [ids[:1]], Record(layers)
+            )  # one token shows the devices and the dtype
             return earlier
         self.activations = self.past = None  # a pass that is stopped leaves its cache half made
         if not _can_go_on(network, edits):
             past = None
         elif earlier is None or past is None or past["length"] >= len(ids):
             past = {"cache": None, "length": 0}
-        pasts = None if past is None else (past, past)
-        activations = yield from edited_pass(network, [ids], layers, edits, [], pasts)
+        activations = yield from run_pass(network, [ids], Record(layers), edits, past)
         if earlier is not None and activations.offset:
             activations.prepend(earlier)
         activations.logits = None  # they are of the new tokens alone
@@ -54,12 +55,10 @@ class KeptPass:
         return activations
 
 
-def _can_go_on(network: Network, edits: list[EditStep]) -> bool:
-    """A swap and an unreading take their values from passes over the whole text."""
-    needs_all = any(
-        edit["kind"] == "unread" or (edit["kind"] == "project" and edit["swaps"]) for edit in edits
-    )
-    return can_use_cache(network, edits) and network.is_all_attention() and not needs_all
+def _can_go_on(network: Network, edits: Edits) -> bool:
+    """We keep no cache of the unedited pass for the edits that need one."""
+    has_cache = can_use_cache(network, edits) and network.is_all_attention()
+    return has_cache and not layers_needed_unedited(edits.steps)
 
 
 class KeptPrefixes:
@@ -94,13 +93,13 @@ class Kept:
     """``marks`` say, for each position, its token and the edits that act there."""
 
     def __init__(self) -> None:
-        self.marks: list[tuple[int | str, ...]] = []
+        self.marks: list[tuple[Hashable, ...]] = []
         self.edited, self.unedited, self.prefixes = KeptPass(), KeptPass(), KeptPrefixes()
         # By position: each method's final states [S, d], and its numbers with what they watched.
         self.finals: dict[int, dict[str, torch.Tensor]] = {}
         self.numbers: dict[int, tuple[object, Readings]] = {}
 
-    def turn_to(self, marks: list[tuple[int | str, ...]]) -> None:
+    def turn_to(self, marks: list[tuple[Hashable, ...]]) -> None:
         """Forget all from the first position at which the new text differs."""
         pairs = enumerate(zip(self.marks, marks, strict=False))
         common = next(

@@ -7,19 +7,21 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .activations import Activations
 from .budget import Budget
 from .calls import shaped
 from .finite import require_finite
 from .head import Head
 from .nnsight_internals import module_of
-from .passes.activations import Activations
 from .rows import Rows
 from .torch_internals import is_hooked
+from .writer import Writer
 
 if TYPE_CHECKING:
     from .calls import Output
     from .head import Buffers
-    from .types import Envoy, LayerShape, Request
+    from .protocols import Request
+    from .types import Envoy, LayerShape
 
 
 class Network:
@@ -29,7 +31,7 @@ class Network:
         self.model, self.architecture = model, request["architecture"]
         self.depth, self.width = self.architecture["depth"], self.architecture["width"]
         self.route = request["route"](self)
-        self.budget = Budget(request["limits"], self.architecture, self.route.runs_whole_layers)
+        self.budget = Budget(request["memory"], self.architecture, self.route.runs_whole_layers)
         self.methods, self.typical = request["methods"], request["typical"]
         self.cache_name = request["cache_name"]
         # Learnt from activations: in the sandbox the model's own attributes are wrong.
@@ -63,6 +65,24 @@ class Network:
 
     def shape(self, number: int) -> LayerShape:
         return self.architecture["layers"][number - 1]
+
+    def has_heads(self, number: int) -> bool:
+        """Whether a layer's mixer ends in a projection of its heads' outputs."""
+        return bool(self.shape(number)["heads"]) and "heads" not in self.architecture["lacks"]
+
+    def attention_writer(self, number: int) -> Writer:
+        shape = self.shape(number)
+        projection = self.layer(number, shape["projection"]) if self.has_heads(number) else None
+        norm = self.layer(number, shape["post_norm"]) if shape["post_norm"] else None
+        return Writer(projection, norm, shape["post_norm_centres"], shape["heads"], shape["gain"])
+
+    def neuron_writer(self, number: int) -> Writer:
+        neurons = self.shape(number)["neurons"]
+        assert neurons is not None
+        norm = self.layer(number, neurons["post_norm"]) if neurons["post_norm"] else None
+        centres = self.architecture["norm_centres"]
+        projection = self.layer(number, neurons["projection"])
+        return Writer(projection, norm, centres, neurons["count"], self.shape(number)["gain"])
 
     def head(self) -> Envoy:
         return self.model.get(self.architecture["head"])
@@ -142,7 +162,7 @@ class Network:
     def own_output(
         self, activations: Activations, rows: Rows, at: slice = slice(None)
     ) -> torch.Tensor:
-        """The same, rounded as in transformers: what a generation draws from."""
+        """Log-probabilities rounded as in transformers: what a generation draws from."""
         if activations.logits is not None:
             return self._finite_log_softmax(self._given_logits(activations.logits, rows, at))
         logits = self.own_logits(rows.take(activations.states[self.depth])[at])
@@ -179,7 +199,7 @@ class Near:
             self._anchors = network.last_parts().anchors(true, network.dtype)
 
     def of(self, owners: torch.Tensor | list[int]) -> Near:
-        """The same for some of the true states, in this order."""
+        """For some of the true states, in this order."""
         some = Near(self.network, None)
         if self._anchors is not None:
             some._anchors = (self._anchors[0][owners], self._anchors[1][owners])

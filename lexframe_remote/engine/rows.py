@@ -50,6 +50,16 @@ class Rows:
         found = [(row, t) for t in positions for row in self._by_place.get((source, t), ())]
         return [row for row, _ in found], [t for _, t in found]
 
+    def subset(self, rows: list[int]) -> Rows:
+        """Some of these rows, which ascend."""
+        sequences = self._indices["sequence"][rows].tolist()
+        by_sequence: dict[int, list[int]] = {}
+        for sequence, position in zip(
+            sequences, self._indices["position"][rows].tolist(), strict=True
+        ):
+            by_sequence.setdefault(sequence, []).append(position)
+        return Rows(list(by_sequence.values()), [self.sources[each] for each in by_sequence])
+
     def take(self, batch: torch.Tensor) -> torch.Tensor:
         """[B, T, ...] -> [N, ...]"""
         return batch[self.index("source", batch), self.index("position", batch)]

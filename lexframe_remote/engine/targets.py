@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .activations import Activations, Record
+from .compare import cannot, is_unchanged
 from .finite import require_finite
 from .network import Near, Network
-from .passes.activations import Activations
-from .passes.observing import wanted_pass
-from .passes.sharing import shared_pass
+from .passes.running import run_pass
 from .rows import Rows, spans
 
 if TYPE_CHECKING:
     from typing import NotRequired, TypedDict
 
-    from .types import TargetSets, Work
+    from .protocols import Work
+    from .types import TargetSets
 
     class OfTargets(TypedDict):
         """What every answer about targets has, for each sequence."""
@@ -54,6 +55,8 @@ class Targets:
         self.each = torch.arange(len(targets), device=device)
         finals = rows.take(activations.states[network.depth])
         self.near = Near(network, finals)
+        if activations.edits.functions:
+            _require_own_head(network, activations, rows)
         self.top = self._in_chunks(finals, self.each, self._top_of).tolist()
         self.sets = [target or [[top]] for target, top in zip(targets, self.top, strict=True)]
         self.ids = padded_sets([[target[0], target[-1]] for target in self.sets], device)
@@ -63,11 +66,11 @@ class Targets:
         return {"targets": self.sets, "top": self.top}
 
     def judged(self, activations: Activations) -> Work[OfTargets]:
-        """The same, and under edits whether the model gets each prompt right without them."""
-        if not activations.is_edited:
+        """The ``answer``, and under edits whether the model gets each prompt right without them."""
+        if not activations.edits:
             return self.answer()
         network, rows = self.network, activations.last_rows()
-        plain = yield from shared_pass(network, wanted_pass(activations.sequences, []))
+        plain = yield from run_pass(network, activations.sequences, Record())
         finals = rows.take(plain.states[network.depth])
         tops = self._in_chunks(finals, self.each, self._top_of).tolist()
         values = self.from_states(finals, self.each).tolist()
@@ -122,6 +125,17 @@ class Targets:
             for at in spans(len(flat), self.network.budget.head_rows)
         ]
         return torch.cat(pieces).view(x.shape[:-1])
+
+
+def _require_own_head(network: Network, activations: Activations, rows: Rows) -> None:
+    """Targets are read from final states, so a function must not act on the way from those."""
+    assert activations.logits is not None
+    ours = network.capped(network.own_logits(rows.take(activations.states[network.depth])))
+    if not is_unchanged(rows.take(activations.logits), ours, network.dtype):
+        raise cannot(
+            "a function changes the final norm or the logits, and this call reads its own states "
+            "through those. Use read, score or sweep."
+        )
 
 
 def divergence(log_true: torch.Tensor, log_other: torch.Tensor) -> torch.Tensor:

@@ -1,20 +1,14 @@
-"""What crosses between the client and the engine, and the protocols within the engine.
+"""The plain values that cross between the client and the engine.
 
 The engine imports these for type checking alone, so they need not travel to a server.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, Generic, Literal, NotRequired, Protocol, TypeAlias, TypedDict, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar
 
 import torch
-
-from .passes.activations import Activations
-from .passes.edits import LayerEdits
-from .passes.steps import EditStep
-from .rows import Rows
 
 Value = TypeVar("Value")
 
@@ -22,9 +16,12 @@ RouteName: TypeAlias = Literal["opened", "general"]
 Feature: TypeAlias = Literal["writes", "heads", "neurons", "direct", "derivatives"]
 DerivativeSource: TypeAlias = Literal["modules", "copies", "differences"]
 Solver: TypeAlias = Literal["exact", "lsmr"]
-Direction: TypeAlias = Literal["basis", "readout", "fisher"]
 PatchPart: TypeAlias = Literal["state", "layer", "attention", "mlp"]
 HeadInput: TypeAlias = Literal["query", "key", "value"]
+# Where an edit can act, in the order in which a layer gets there. See ``edits/layer``.
+Part: TypeAlias = Literal[
+    "scores", "weights", "heads", "dropped", "attention", "neurons", "mlp", "state"
+]
 
 Function: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 Affine: TypeAlias = dict[str, torch.Tensor]
@@ -113,9 +110,7 @@ class LayerShape(TypedDict):
     mlp_writer: str | None
     heads: int
     neurons: Neurons | None
-    head_inputs: dict[
-        HeadInput, str
-    ]  # on the general route, the three projections if they are apart
+    head_inputs: dict[HeadInput, str]  # on the general route, the projections if they are apart
     mixer_bytes: int  # what the mixer keeps alive for a token
     mixer_chunk: int  # to a multiple of which it pads its tokens
     # The rest is learnt by the check.
@@ -157,40 +152,17 @@ class Architecture(TypedDict):
     derivatives: dict[str, DerivativeSource]  # what has proved true, by where the engine ran
 
 
-class Limits(TypedDict):
-    stream_rows: int
-    stream_bytes: int
-    scores: int
-    mlp_rows: int
-    head_rows: int
-    probe_numbers: int
+class Allowance(TypedDict):
+    """The bytes that a request may use: for ``own`` tensors, and for what module ``calls`` make."""
+
+    own: int
+    calls: int
+    kept_tokens: int  # whose states in every layer count against ``own``
+    on_own_cpu: bool
 
 
 # A user's own nnsight code, which is given the model.
 EditFunction: TypeAlias = Callable[[Any], object]
-
-
-class Past(TypedDict):
-    """The model's own KV cache of the first ``length`` positions. A pass over it extends it.
-
-    ``padding`` has the number of tokens before each sequence that only line it up with the others.
-    """
-
-    cache: Any
-    length: int
-    padding: NotRequired[list[int]]
-
-
-class Resumed(TypedDict):
-    """A pass that starts from given states, and ends after layer ``until``.
-
-    The sequences join in their order, from the states [n, T, d] after each layer of ``joining``.
-    The model itself is given the first ``vehicles`` of them.
-    """
-
-    joining: dict[int, torch.Tensor]
-    until: int
-    vehicles: int
 
 
 class Receiver(TypedDict):
@@ -201,156 +173,44 @@ class Receiver(TypedDict):
     input: HeadInput | None
 
 
-class Pass(TypedDict):
-    """A forward pass that a program asks for. Unless ``observed``, the program steers it itself."""
+class Place(TypedDict):
+    """A place in the model: the state after a layer, or something that the layer makes."""
 
-    sequences: list[list[int]]
-    observed: bool
-    states: set[int]
-    writes: set[int]
-    heads: set[int]
-    mixers: set[int]
-    neurons: set[int]
-    edits: list[EditStep]
+    layer: int
+    part: Part
+    head: int | None  # for one head's share of the attention's write
+
+
+class StepAt(Place):
+    """Where a step acts: at the ``positions`` of one sequence, and at all from ``onward`` on."""
+
+    sequence: int
+    positions: list[int]
+    onward: int | None
+
+
+class ValueSource(TypedDict):
+    """Prompts whose mean is a step's value: one for each position or, if ``pooled``, one over all.
+
+    ``prompts`` is a digest of the ids, ``names`` has one of each value, and ``key`` one of it all.
+    """
+
+    ids: list[list[int]]
+    positions: list[list[int]]
+    pooled: bool
+    is_mean: bool  # and so worth making only once
+    prompts: str
+    names: list[str]
+    key: str
+
+
+# A class of ``edits/steps``, and the arguments that make the step again.
+SentStep: TypeAlias = tuple[Callable[..., Any], dict[str, Any]]
+
+
+class SentEdits(TypedDict):
+    """The edits of a batch. Functions come with one sequence alone, and see all of ``text``."""
+
+    steps: list[SentStep]
     functions: list[EditFunction]
-    logits: bool
-    past: Past | None
-    resumed: Resumed | None
-    is_baseline: NotRequired[bool]  # of variants that the model itself runs
-
-
-# Yields the passes that it needs, and is sent the activations of each.
-Work: TypeAlias = Generator[Pass, Activations, Value]
-
-
-class MethodSettings(TypedDict):
-    """``carried_by`` is a class of ``transport.methods``, and the rest is what it may need."""
-
-    carried_by: Callable[..., Any]
-    order: NotRequired[int]
-    anchors: NotRequired[list[int]]
-    carrier_ids: NotRequired[list[int]]
-    carrier_scale: NotRequired[float]
-    maps: NotRequired[dict[int, Affine]]
-    mapped_states: NotRequired[dict[int, list[torch.Tensor]]]
-
-
-class Supplies(TypedDict):
-    """What a request's methods and edits need beside the model."""
-
-    methods: dict[str, MethodSettings]
-    typical: dict[int, Affine]
-    means: dict[str, torch.Tensor] | None  # from earlier requests; None if no later one wants any
-
-
-class Request(Supplies):
-    architecture: Architecture
-    route: Callable[..., Route]
-    limits: Limits
-    checks: bool
-    programs: list[tuple[Callable[..., Work[object]], dict[str, Any]]]
-    wants_eager: bool  # attention, which alone gives out its weights
-    cache_name: str | None  # where the model's own cache can be relied on
-    # Only a request that runs in the caller's process has these.
-    on_progress: Callable[[float], None] | None
-    on_layer: Callable[[], None] | None
-    after_pass: AbstractContextManager[None] | None  # around the work that follows an observed pass
-
-
-class Reply(TypedDict, Generic[Value]):
-    """``architecture`` comes after a check, with what that has learnt."""
-
-    results: list[Value]
-    dtype: str
-    is_sandboxed: bool
-    architecture: NotRequired[Architecture]
-    lenses: NotRequired[dict[str, dict[int, dict[int, torch.Tensor]]]]  # the states noted for them
-    means: NotRequired[dict[str, torch.Tensor]]
-
-
-class Layer(Protocol):
-    """One layer, cut at its mixer. All streams enter together, and finish together."""
-
-    number: int
-
-    def enter(self, streams: list[tuple[torch.Tensor, Rows]]) -> list[torch.Tensor]:
-        """Each x [S, N, d] -> the mixer's input y."""
-
-    def project(self, y: torch.Tensor, rows: Rows) -> Prefix:
-        """What a later row reads of these: their keys and values, or y itself."""
-
-    def mix(
-        self, y: torch.Tensor, own: Prefix, prefix: Prefix, rows: Rows, in_place: bool = False
-    ) -> torch.Tensor:
-        """The mixer's output at each row, after the prefix. ``in_place``: the prefix holds it."""
-
-    def alone(self, y: torch.Tensor, shares: torch.Tensor | None = None) -> torch.Tensor:
-        """The mixer's output for a row that sees only itself, or gives itself shares [N, H]."""
-
-    def finish(self, streams: list[tuple[torch.Tensor, torch.Tensor | None]]) -> list[torch.Tensor]:
-        """Each (x, a) -> the next state. Where a is None, none is needed."""
-
-    def finish_from_write(self, x: torch.Tensor, write: torch.Tensor, rows: Rows) -> torch.Tensor:
-        """The whole layer, with the mixer's write given."""
-
-
-class Route(Protocol):
-    """A way through the model's layers. Nothing else asks which one it has."""
-
-    # Whether the model runs each layer whole, or we call its parts on as many rows as we like.
-    runs_whole_layers: bool
-    # Whether the model's own layers take a batch of another size than the pass began with.
-    grows_batches: bool
-    # Whether its ``layers`` apply the edits that last.
-    carries_edits: bool
-
-    def check(self) -> Work[None]:
-        """Hold the route to the model's own pass, and note in the architecture what that shows."""
-
-    def observe(self, wanted: Pass) -> Activations: ...
-
-    def hide(self, number: int, edits: LayerEdits) -> None:
-        """Apply a layer's masks in the model's own pass, which has not yet come to its mixer."""
-
-    def layers(
-        self, activations: Activations, numbers: Iterable[int], length: int, bare: bool = False
-    ) -> Work[Iterator[Layer]]:
-        """These layers, ascending, for mixers that see ``length`` positions. Go through all.
-
-        ``bare`` ones call the model's modules and nothing else, as a backward pass needs.
-        """
-
-    def attended(
-        self, activations: Activations, layers: list[int], links: list[Link]
-    ) -> Work[dict[int, Attended]]:
-        """What is read along each link, for those layers that have weights. The links ascend."""
-
-    def read_from(
-        self,
-        activations: Activations,
-        number: int,
-        sequence: int,
-        readers: torch.Tensor,
-        chosen: torch.Tensor,
-    ) -> Work[Attended | None]:
-        """The same, summed over the sources that are ``chosen`` [reader, T]."""
-
-    def weights(
-        self, activations: Activations, layers: list[int], sequence: int
-    ) -> Work[dict[int, torch.Tensor]]:
-        """[H, query, key] on the CPU, for those layers that have weights. NaN cannot be told."""
-
-    def received(
-        self,
-        activations: Activations,
-        number: int,
-        states: tuple[torch.Tensor, torch.Tensor],
-        choices: list[set[HeadInput]],
-    ) -> Work[list[torch.Tensor]]:
-        """The heads' outputs [n, T, H * D] for n variants of the one sequence, for each choice.
-
-        The chosen inputs are made from the second ``states`` [n, T, d], the others from the first.
-        """
-
-    def backward_checks(self) -> list[tuple[DerivativeSource, list[int]]]:
-        """What a backward pass may go through, the best first, and at which layers to check it."""
+    text: list[int]

@@ -12,14 +12,14 @@ from ..backends.local import LocalBackend
 from ..context import warn
 from ..engine.programs import calibration as program
 from ..errors import InputError
-from ..models import budget
+from ..models import limits
 from ..models.routes import route_of
-from ..support.cache import discard, if_writable, locked, place
+from ..support.cache import discard, if_writable, locked, place, recall
 from ..support.selection import parse_rank, whole_number
 from ..support.storage import digest
 from .calibration import WITH_HEADS, Calibration, passages_of
+from .calibration_runs import Unfinished, load_calibration, sweep
 from .halves import halves_of
-from .sweeps import Progress, recall_calibration, sweep
 
 USUAL_DISTINCT_SHARE = 0.8
 
@@ -32,7 +32,7 @@ class Form(NamedTuple):
 def resolve_form(rank: int | str, backend: Backend, upload_budget: int) -> Form:
     """Where the budget lowers a remote rank, a number for each head makes up for it."""
     if rank == "auto" and backend.is_remote:
-        chosen = budget.remote_rank(backend.width, backend.depth, upload_budget)
+        chosen = limits.remote_rank(backend.width, backend.depth, upload_budget)
         if chosen < backend.width // 8 and route_of(backend.architecture).takes_head_shares:
             return Form(chosen, WITH_HEADS)
         return Form(chosen)
@@ -64,7 +64,7 @@ def calibrate(backend: Backend, sequences: list[list[int]], form: Form, cache: b
     rank = form.rank
     tokens, halves = sum(map(len, sequences)), halves_of(sequences)
     each_layer = 4 * backend.width**2 if rank == backend.width else 2 * backend.width * rank
-    if isinstance(backend, RemoteBackend) and each_layer * backend.depth > budget.LARGEST_REQUEST:
+    if isinstance(backend, RemoteBackend) and each_layer * backend.depth > limits.LARGEST_REQUEST:
         raise backend.server.too_large(each_layer * backend.depth)
     backend.require()
     _judge_text(tokens, halves.distinct, backend.width)
@@ -79,17 +79,15 @@ def calibrate(backend: Backend, sequences: list[list[int]], form: Form, cache: b
         "halves": halves.sides,
         "rank": None if rank == backend.width else rank,
         "with_heads": form.variant == WITH_HEADS,
-        "batch_rows": budget.calibration_rows(
-            backend.architecture, backend.call_budget, backend.is_on_own_cpu()
-        ),
+        "batch_rows": backend.budget(backend.is_on_own_cpu()).calibration_rows(),
     }
     if not cache:
-        return sweep(backend, arguments, Progress(empty, None))
+        return sweep(backend, arguments, Unfinished(empty, None))
     path = cache_path(empty)
     with locked(path, backend.reporter):
-        found = recall_calibration(path, empty)
+        found = recall(path, lambda at: load_calibration(at, empty))
         if found is None:
-            found = sweep(backend, arguments, Progress(empty, path))
+            found = sweep(backend, arguments, Unfinished(empty, path))
             with if_writable():
                 found.save(path)
                 discard(path.with_suffix(".partial"), path.with_suffix(".states"))

@@ -15,10 +15,10 @@ from ..engine.programs.lenses import SKIPPED_POSITIONS, mean_jacobians, require_
 from ..errors import InputError, LexFrameError
 from ..methods import method_named
 from ..resolving.corpus import SEQUENCE_LENGTH, Texts, require_sequences, sequences_of
-from ..support.cache import discard, if_writable, locked, place, recall
+from ..support.cache import discard, if_writable, locked, place, recall, resumable_arrays
 from ..support.records import JsonObject
 from ..support.selection import Indices, one_of, resolve_layers, whole_number
-from ..support.storage import digest, read_file, write_file
+from ..support.storage import digest
 from .calibration import Maps
 from .lens import Lens
 from .tuning import fit_tuned
@@ -101,11 +101,9 @@ def _fit_jacobian(
     backend: Backend, ids: list[list[int]], settings: JsonObject, partial: Path
 ) -> Maps:
     width, layers = backend.width, settings["layers"]
-    header, sums = {"done": 0}, {str(k): np.zeros((width, width), np.float32) for k in layers}
-    header, sums = recall(partial, lambda path: read_file(path, "unfinished lens")) or (
-        header,
-        sums,
-    )
+    so_far = resumable_arrays(partial, "unfinished lens")
+    zeros = {str(layer): np.zeros((width, width), np.float32) for layer in layers}
+    header, sums = so_far.recall() or ({"done": 0}, zeros)
     total, done = len(ids) * width, header["done"]
     with backend.reporter.bar("Fitting the Jacobian lens", total, done * width) as reach:
 
@@ -121,8 +119,7 @@ def _fit_jacobian(
             )
             (jacobians,) = backend.run([work.sized(len(ids[index]))])["results"]
             sums = {name: each + jacobians[int(name)].numpy() for name, each in sums.items()}
-            with if_writable():
-                write_file(partial, "unfinished lens", {"done": index + 1}, sums)
+            so_far.save(({"done": index + 1}, sums))
     bias = np.zeros(width, np.float32)
     return {int(name): {"matrix": each / len(ids), "bias": bias} for name, each in sums.items()}
 

@@ -9,8 +9,8 @@ from typing import TypedDict
 
 from ..backends.base import Backend
 from ..engine import transport
+from ..engine.protocols import MethodSettings
 from ..engine.transport.carriers import UNTOUCHED_TOKENS
-from ..engine.types import MethodSettings
 from ..errors import InputError
 from ..methods import Anchors, method_named
 from ..resolving.prompts import naming_origin, resolve

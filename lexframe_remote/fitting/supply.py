@@ -10,10 +10,11 @@ import torch
 
 from ..backends.base import Backend, no_supplies
 from ..context import warn
-from ..engine.types import Affine, Supplies
+from ..engine.protocols import Supplies
+from ..engine.types import Affine
 from ..errors import WITHIN_A_CALL, InputError
 from ..methods import LENS_METHODS, needs_calibration
-from ..models import budget
+from ..models import limits
 from ..models.identity import Identity, warn_of_other_model
 from ..resolving.corpus import (
     CALIBRATION_SEQUENCES,
@@ -128,7 +129,7 @@ class Supplier:
                     "calibration_rank": calibration.rank,
                     "calibration_fingerprint": calibration.fingerprint,
                 }
-            if 0 < calibration.rank < budget.lowest_measured_rank(self.backend.width):
+            if 0 < calibration.rank < limits.lowest_measured_rank(self.backend.width):
                 warn(
                     f"Rank {calibration.rank} is below d/64 ({self.backend.width // 64}), where "
                     "faithfulness is unmeasured. Check it with `lexframe eval readings`."

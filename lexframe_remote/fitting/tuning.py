@@ -7,7 +7,6 @@ gradients, so Adam learns a correction that acts on standardised states.
 
 from __future__ import annotations
 
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +16,9 @@ from ..backends.base import Backend, task
 from ..engine.programs.lenses import tuned_gradients
 from ..engine.programs.vectors import read_states
 from ..engine.regression import ridge_regression
-from ..support.cache import if_writable, recall
+from ..resolving.edits import sent_edits
+from ..support.cache import resumable_arrays
 from ..support.records import JsonObject
-from ..support.storage import read_file, write_file
 from .calibration import Maps
 from .halves import halves_of
 
@@ -35,7 +34,8 @@ ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 def fit_tuned(backend: Backend, ids: list[list[int]], settings: JsonObject, partial: Path) -> Maps:
     """Adds the "losses" [step, layer] to ``settings``."""
     layers, steps = settings["layers"], settings["steps"]
-    if unfinished := recall(partial, lambda path: read_file(path, "unfinished lens")):
+    so_far = resumable_arrays(partial, "unfinished lens", SECONDS_BETWEEN_SAVES)
+    if unfinished := so_far.recall():
         losses, stored = unfinished
         state = {name: torch.tensor(array) for name, array in stored.items()}
     else:
@@ -49,7 +49,6 @@ def fit_tuned(backend: Backend, ids: list[list[int]], settings: JsonObject, part
         ]
         optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(enumerate(kept))})
 
-    saved = time.monotonic()
     with backend.reporter.bar("Fitting the tuned lens", steps, len(losses)) as reach:
         for step in range(len(losses), steps):
             batch = [ids[index] for index in _batch_of(step, len(ids), settings["seed"])]
@@ -64,13 +63,10 @@ def fit_tuned(backend: Backend, ids: list[list[int]], settings: JsonObject, part
             optimiser.param_groups[0]["lr"] = LEARNING_RATE / backend.width * (1 - step / steps)
             optimiser.step()
             losses.append([result["losses"][layer] for layer in layers])
-            if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
+            if so_far.is_due():
                 for index, adam in optimiser.state_dict()["state"].items():
                     state |= {f"{names[index]}.{kind}": adam[kind] for kind in ADAM_MOMENTS}
-                arrays = {name: tensor.numpy() for name, tensor in state.items()}
-                with if_writable():
-                    write_file(partial, "unfinished lens", losses, arrays)
-                saved = time.monotonic()
+                so_far.save((losses, {name: tensor.numpy() for name, tensor in state.items()}))
             reach(step + 1)
     settings["losses"] = losses
     return {k: {name: value.numpy() for name, value in _map_of(state, k).items()} for k in layers}
@@ -91,8 +87,7 @@ def _start(backend: Backend, ids: list[list[int]], layers: list[int]) -> dict[st
             sequences=[each],
             positions=[list(range(1, len(each)))],
             layers=[*layers, backend.depth],
-            edits=[],
-            functions=[],
+            edits=sent_edits(),
         ).sized(len(each))
         for each in ids
     ]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..engine.checks.compare import check_ids, is_close
+from ..engine.compare import check_ids, is_close
 from ..engine.types import Architecture
 from ..errors import is_out_of_memory
 from .routes import route_of

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..engine.checks.compare import relative_error
+from ..engine.compare import relative_error
 from ..engine.torch_internals import global_hook_tables, hook_tables
 from ..errors import first_line, is_out_of_memory
 from ..support.storage import digest

@@ -10,11 +10,12 @@ import numpy as np
 
 from ..backends.base import task
 from ..context import warn
-from ..edits import Edit
+from ..edits.base import Edit
+from ..edits.model import components_of
 from ..engine.programs.attention import UNKNOWN, attention
 from ..errors import InputError
 from ..models.routes import route_of
-from ..resolving.components import components_of
+from ..resolving.edits import sent_edits
 from ..resolving.prompts import resolve
 from ..results.circuits import Attention
 from ..support.selection import Indices, resolve_indices, size_text
@@ -22,7 +23,7 @@ from ..text.prompts import PromptLike
 from .batching import by_length
 from .operation import Operation
 from .plan import Facts, Outcome, Plan, numbers
-from .studied import NO_EDITS, Studied, needs_of_edits, steps_of_batch, studied_edits
+from .studied import NO_EDITS, Studied, batch_kinds, needs_of_edits, studied_edits
 
 if TYPE_CHECKING:
     from ..engine.programs.attention import Weights
@@ -75,21 +76,26 @@ class ReadAttention(Operation[AttentionOptions, PromptLike, Studied, "Weights", 
                 f"{size_text(count * BYTES_PER_WEIGHT)}, and the memory budget is "
                 f"{size_text(backend.memory_budget)}. Choose fewer layers or heads, or raise it."
             )
-        return Studied(resolved, [], count, studied_edits(resolved, backend, self.means), NO_EDITS)
+        return Studied(
+            resolved, [], count, studied_edits(resolved, backend, self.sources), NO_EDITS
+        )
 
     def plan(self, entries: list[Studied]) -> Plan[Weights]:
         sequences = [entry.resolved.ids for entry in entries]
-        batches = by_length(sequences, list(map(len, sequences)), self.backend, arrays=1)
+        batches = by_length(
+            sequences, list(map(len, sequences)), self.backend, batch_kinds(entries), arrays=1
+        )
         tasks = [
             task(
                 attention,
                 sequences=[sequences[index] for index in batch],
                 layers=sorted(set(self.layers)),
-                edits=steps_of_batch(entries[index].edits for index in batch),
+                edits=sent_edits(entries[index].edits for index in batch),
             ).sized(len(batch) * len(sequences[batch[-1]]))
             for batch in batches
         ]
-        if not route_of(self.backend.architecture).is_known:
+        has_functions = any(entry.edits.functions for entry in entries)
+        if has_functions or not route_of(self.backend.architecture).is_known:
             tasks = [replace(each, wants_eager=True) for each in tasks]
         facts = {
             "batches": batches,

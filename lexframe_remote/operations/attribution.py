@@ -9,23 +9,24 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..backends.base import Task, task
-from ..edits import Edit, TargetLike
+from ..edits.base import Edit
 from ..engine.programs.attribution import attribute
 from ..errors import InputError
 from ..fitting.settings import resolve_settings
 from ..methods import Anchors, Order, method_named, require_transport, resolve_method
 from ..resolving.contrasts import at_first_difference
-from ..resolving.edits import needs_for
+from ..resolving.edits import needs_for, sent_edits
 from ..resolving.prompts import resolve
 from ..results.interventions import Attribution
 from ..support.components import neuron_name
 from ..support.selection import WRITE_PARTS, whole_number
 from ..text.positions import At
 from ..text.prompts import PromptLike
+from ..text.targets import TargetLike
 from .batching import by_length
 from .operation import Operation
 from .plan import Facts, Outcome, Plan, numbers
-from .studied import Studied, needs_of_edits, require_carried, steps_of_batch, studied_edits
+from .studied import Studied, batch_kinds, needs_of_edits, require_no_function, studied_edits
 from .targets import (
     Pairing,
     absent_heads,
@@ -38,7 +39,7 @@ from .targets import (
 )
 
 if TYPE_CHECKING:
-    from ..engine.programs.attribution import Effects, Form
+    from ..engine.programs.attribution import Attributed, Form
 
 # Each costs as much as a head does.
 MOST_NEURONS = 10_000
@@ -81,7 +82,7 @@ class ToAttribute(Studied):
     source_ids: list[int]
 
 
-class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", Attribution]):
+class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Attributed", Attribution]):
     kind, title = "attribute", "Attributing"
 
     def check_options(self, options: AttributeOptions) -> None:
@@ -118,22 +119,24 @@ class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", 
             source_ids = pairing.source.ids[: pairing.positions[0] + 1]
         elif options.source_position is not None:
             raise InputError("A source position needs a source prompt. Give source= too.")
-        edits = studied_edits(resolved, backend, self.means)
+        edits = studied_edits(resolved, backend, self.sources)
         if method_named(self.method).responds and (self.has_gradient or self.method != "native"):
             what = "the linear form" if self.has_gradient else "a finite order"
-            require_carried(edits, backend, what, 'Use method="direct", or order="inf" alone.')
-        source_edits = studied_edits(pairing.source if pairing else None, backend, self.means)
+            require_no_function(edits, what, 'use method="direct", or order="inf" alone')
+        source_edits = studied_edits(pairing.source if pairing else None, backend, self.sources)
         count = backend.depth * self.parts
         return ToAttribute(resolved, tokens, count, edits, source_edits, ids, pairing, source_ids)
 
-    def plan(self, entries: list[ToAttribute]) -> Plan[Effects]:
+    def plan(self, entries: list[ToAttribute]) -> Plan[Attributed]:
         layers = list(range(1, self.backend.depth + 1))
         kinds = [entry.pairing is None for entry in entries]
         batches = by_length(
             [entry.ids for entry in entries],
             list(map(self._cost, entries)),
             self.backend,
-            range(len(entries)) if self.form == "linear" or self.neurons else kinds,
+            batch_kinds(
+                entries, range(len(entries)) if self.form == "linear" or self.neurons else kinds
+            ),
         )
         facts = {
             "batches": batches,
@@ -152,14 +155,14 @@ class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", 
         return Plan(tasks, facts, self.settings, layers, needs, spelling_of_targets(entries))
 
     @staticmethod
-    def assemble(outcome: Outcome[Effects]) -> list[Attribution]:
+    def assemble(outcome: Outcome[Attributed]) -> list[Attribution]:
         return with_notice_of_noise([_attribution(outcome, *each) for each in outcome.by_prompt()])
 
     def _cost(self, entry: ToAttribute) -> int:
         """It keeps the states, two writes and the heads, and three arrays of moved states."""
         return 4 * max(len(entry.ids), len(entry.source_ids)) + 3 * self.parts
 
-    def _task(self, batch: list[ToAttribute]) -> Task[Effects]:
+    def _task(self, batch: list[ToAttribute]) -> Task[Attributed]:
         return task(
             attribute,
             sequences=[entry.ids for entry in batch],
@@ -170,8 +173,8 @@ class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", 
             heads=bool(self.options.heads),
             neurons=self.neurons,
             propagate=bool(self.options.propagate),
-            edits=steps_of_batch(entry.edits for entry in batch),
-            source_edits=steps_of_batch(entry.source_edits for entry in batch),
+            edits=sent_edits(entry.edits for entry in batch),
+            source_edits=sent_edits(entry.source_edits for entry in batch),
         ).sized(len(batch) * self._cost(batch[-1]), len(batch) * (1 + self.parts))
 
     def _facts(self, entry: ToAttribute) -> Facts:
@@ -186,12 +189,13 @@ class Attribute(Operation[AttributeOptions, PromptLike, ToAttribute, "Effects", 
             "source_position": pairing and pairing.positions[0],
             "alignment": pairing and pairing.alignment,
         }
-        places = (step["place"] for step in entry.edits.steps)
+        places = (step.at for _, step in entry.edits.steps)
         adds = any(place["part"] == "state" and place["layer"] > 0 for place in places)
+        adds = adds or bool(entry.edits.functions)
         return entry.facts() | {"fields": fields, "adds": adds}
 
 
-def _neurons(answer: Effects, slots: np.ndarray) -> Facts:
+def _neurons(answer: Attributed, slots: np.ndarray) -> Facts:
     """A layer's neurons fill its slots in their order."""
     if "neurons" not in answer:
         return {}
@@ -203,7 +207,7 @@ def _neurons(answer: Effects, slots: np.ndarray) -> Facts:
 
 
 def _attribution(
-    outcome: Outcome[Effects], prompt: Facts, answer: Effects, row: int
+    outcome: Outcome[Attributed], prompt: Facts, answer: Attributed, row: int
 ) -> Attribution:
     effects, parts = numbers(answer["effects"][row]), len(WRITE_PARTS)
     effects[~np.array(outcome.facts["defined"])] = np.nan

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from ..backends.base import Backend
-from ..engine.passes.steps import EditStep
-from ..engine.types import EditFunction, Feature
-from ..models import budget
-from ..resolving.edits import CompiledEdits, beyond_carried, compile_edits
-from ..resolving.means import Means
+from ..edits.extent import Extent
+from ..engine.types import Feature, SentEdits
+from ..resolving.edits import CompiledEdits, beyond_carried, compile_edits, sent_edits
 from ..resolving.prompts import Resolved
-from ..resolving.spans import Extent
+from ..resolving.sources import SourceFinder
 from ..text.positions import common_start
 from ..text.prompts import Tokenized
 
@@ -45,10 +43,10 @@ class Piece:
     slots: list[int]
 
 
-def prepare(prompt: Resolved, backend: Backend, means: Means, following: int = 0) -> Item:
+def prepare(prompt: Resolved, backend: Backend, sources: SourceFinder, following: int = 0) -> Item:
     """``following`` tokens come after the prompt, of which the model runs on all but the last."""
     edits, reach = prompt.edits, len(prompt.prompt) + following
-    extent = Extent(prompt.prompt, reach, reach - 1 if following else reach, means)
+    extent = Extent(prompt.prompt, reach, reach - 1 if following else reach, backend, sources)
     if prompt.generation is not None:
         length = extent.length if following else max(prompt.positions) + 1
         ran = len(prompt.prompt) - prompt.prompt.appended - 1
@@ -56,12 +54,13 @@ def prepare(prompt: Resolved, backend: Backend, means: Means, following: int = 0
             prompt.generation.prompt,
             backend.max_length,
             length,
-            means,
+            backend,
+            sources,
             max(ran, len(prompt.generation.prompt)),
         )
         carried = prompt.generation.edits
-        edits = [*carried, *beyond_carried(edits, carried, extent, backend)]
-    compiled = compile_edits(edits, extent, backend)
+        edits = [*carried, *beyond_carried(edits, carried, extent)]
+    compiled = compile_edits(edits, extent)
     return Item(prompt.prompt, prompt.positions, compiled, len(extent.prompt))
 
 
@@ -86,7 +85,7 @@ def by_length(
     A cost counts the states kept for each layer, of which a token takes ``arrays``. Sequences with
     a long common start go together, and in larger batches, since their streams hold it once.
     """
-    most = budget.batch_tokens(backend.architecture, backend.memory_budget, arrays)
+    most = backend.budget().batch_tokens(arrays)
     keys = list(zip(kinds or [0] * len(costs), _families(sequences), strict=True))
     batches: list[list[int]] = []
     total = 0
@@ -118,17 +117,14 @@ class Batch(TypedDict):
 
     sequences: list[list[int]]
     positions: list[list[int]]
-    edits: list[EditStep]
-    functions: list[EditFunction]
+    edits: SentEdits
 
 
 def arguments_of(batch: list[Piece], items: list[Item]) -> Batch:
-    edits = [items[piece.item].edits for piece in batch]
     return {
         "sequences": [piece.ids for piece in batch],
         "positions": [[items[p.item].positions[slot] for slot in p.slots] for p in batch],
-        "edits": [step for index, each in enumerate(edits) for step in each.for_sequence(index)],
-        "functions": edits[0].functions,
+        "edits": sent_edits(items[piece.item].edits for piece in batch),
     }
 
 

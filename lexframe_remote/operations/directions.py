@@ -9,24 +9,29 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import numpy as np
 
 from ..backends.base import Backend, task
+from ..directions import DIRECTIONS, DirectionName
+from ..edits.base import Edit
 from ..engine.programs.directions import directions
-from ..engine.types import Direction, Solver
+from ..engine.steering import directions as engine_directions
+from ..engine.types import Solver
 from ..errors import InputError
 from ..fitting.settings import resolve_settings
 from ..fitting.supply import Supplier
-from ..methods import Anchors, Order, require_transport, resolve_method
+from ..methods import Anchors, Order, method_named, require_transport, resolve_method
 from ..resolving.prompts import listed_tokens, resolve
 from ..results.vectors import Directions
 from ..support.selection import SOLVERS, Indices, one_of, resolve_index, resolve_layers
 from ..text.positions import At
 from ..text.prompts import PromptLike
 from ..text.tokens import Token
-from .operation import Checked, Operation
+from .operation import Operation
 from .plan import Outcome, Plan, as_asked, numbers
 from .spelling import spelling_checks
+from .studied import NO_EDITS, Studied, needs_of_edits, require_no_function, studied_edits
 
 if TYPE_CHECKING:
-    from ..engine.programs.directions import Derived, Gram, Vectors
+    from ..engine.programs.directions import FoundVectors
+    from ..engine.steering.directions import Derived, DirectionSettings
 
 # Past this width, sending the Gram matrix's inverse costs more than the server's making it.
 WIDEST_TRAVELLING_GRAM = 1024
@@ -43,7 +48,8 @@ class ReadoutOptions:
     method: str | None = None
     position: int | At = -1
     anchors: Anchors = None
-    DIRECTION: ClassVar[Direction] = "readout"
+    edits: Sequence[Edit] = ()
+    DIRECTION: ClassVar[DirectionName] = "readout"
 
     def chosen_solver(self) -> Solver | None:
         return None
@@ -54,7 +60,7 @@ class BasisOptions(ReadoutOptions):
     """The move that raises a token's coefficient by one, and the others' least."""
 
     solver: Solver = "exact"
-    DIRECTION: ClassVar[Direction] = "basis"
+    DIRECTION: ClassVar[DirectionName] = "basis"
 
     def chosen_solver(self) -> Solver | None:
         return one_of(self.solver, SOLVERS, "solver")
@@ -64,13 +70,13 @@ class BasisOptions(ReadoutOptions):
 class FisherOptions(ReadoutOptions):
     """The first direction of ``steer(direction="fisher")``, for many tokens at once."""
 
-    DIRECTION: ClassVar[Direction] = "fisher"
+    DIRECTION: ClassVar[DirectionName] = "fisher"
 
 
 Chosen = TypeVar("Chosen", bound=ReadoutOptions)
 
 
-class FindDirections(Operation[Chosen, PromptLike, Checked, "Vectors", Directions]):
+class FindDirections(Operation[Chosen, PromptLike, Studied, "FoundVectors", Directions]):
     kind = "directions"
 
     def check_options(self, options: Chosen) -> None:
@@ -79,17 +85,23 @@ class FindDirections(Operation[Chosen, PromptLike, Checked, "Vectors", Direction
         self.layers = resolve_layers(options.layers, self.backend.depth)
         self.solver, self.tokens = options.chosen_solver(), listed_tokens(options.tokens)
 
-    def check(self, given: PromptLike) -> Checked:
-        resolved = resolve(given, self.backend, positions=self.options.position)
+    def check(self, given: PromptLike) -> Studied:
+        resolved = resolve(
+            given, self.backend, positions=self.options.position, edits=self.options.edits
+        )
         tokens = list(map(resolved.spell, self.tokens))
         if any(len(token.ids) > 1 for token in tokens):
             raise InputError("A direction is of one token, not of a set. List the set's tokens.")
         if not tokens:
             raise InputError("No token is given. Give at least one.")
-        return Checked(resolved, tokens, 0)
+        edits = studied_edits(resolved, self.backend, self.sources)
+        if method_named(self.method).responds:
+            require_no_function(edits, "a derivative", "choose a lens as the method")
+        return Studied(resolved, tokens, 0, edits, NO_EDITS)
 
-    def plan(self, entries: list[Checked]) -> Plan[Vectors]:
-        resolved, gram = entries[0].resolved, GramKeeper(self.backend, self.solver)
+    def plan(self, entries: list[Studied]) -> Plan[FoundVectors]:
+        resolved = entries[0].resolved
+        direction = ChosenDirection(self.backend, self.options.DIRECTION, self.solver)
         ids, here = [token.ids[0] for token in entries[0].tokens], resolved.position
         work = task(
             directions,
@@ -97,9 +109,8 @@ class FindDirections(Operation[Chosen, PromptLike, Checked, "Vectors", Direction
             tokens=ids,
             layers=sorted(set(self.layers)),
             method=self.method,
-            direction=self.options.DIRECTION,
-            solver=self.solver,
-            gram=gram.known(),
+            settings=direction.settings(),
+            edits=entries[0].edits.sent(),
         )
         fields = {
             "prompt": resolved.prompt,
@@ -112,20 +123,25 @@ class FindDirections(Operation[Chosen, PromptLike, Checked, "Vectors", Direction
         defined = self.supplier.defined_layers(self.method, self.layers)
         return Plan(
             [work.sized(here + 1)],
-            {"fields": fields, "method": self.method, "defined": defined},
+            {
+                "fields": fields,
+                "method": self.method,
+                "defined": defined,
+                "prompt": entries[0].facts(),
+            },
             self.settings,
             self.layers,
-            ["derivatives"],
+            ["derivatives", *needs_of_edits(entries)],
             spelling_checks([(resolved, here, self.tokens)]),
-            gram.keep,
+            direction.keep,
         )
 
     @staticmethod
-    def assemble(outcome: Outcome[Vectors]) -> list[Directions]:
+    def assemble(outcome: Outcome[FoundVectors]) -> list[Directions]:
         (answer,), fields = outcome.answers, outcome.facts["fields"]
         vectors = numbers(answer["vectors"])[as_asked(fields["layers"])]
         vectors[~np.array(outcome.facts["defined"])] = np.nan
-        info = outcome.info(derivatives=answer["derivatives"])
+        info = outcome.info(outcome.facts.get("prompt"), derivatives=answer["derivatives"])
         tokens = outcome.vocabulary.texts(fields["ids"])
         return [Directions(info=info, tokens=tokens, vectors=vectors, **fields)]
 
@@ -142,15 +158,23 @@ class Fisher(FindDirections[FisherOptions]):
     pass
 
 
-class GramKeeper:
-    """A basis needs the inverse of the unembedding's Gram matrix, which is made once."""
+class ChosenDirection:
+    """A basis needs the inverse of the unembedding's Gram matrix, which is made once and kept."""
 
-    def __init__(self, backend: Backend, solver: Solver | None) -> None:
-        self.backend, self.key = backend, backend.identity().key() if solver else ""
+    def __init__(self, backend: Backend, name: DirectionName, solver: Solver | None) -> None:
+        self.backend = backend
+        self.row = DIRECTIONS[name]
+        self.solver = solver
+        self.key = backend.identity().key() if self.row.has_solver else ""
 
-    def known(self) -> Gram:
-        is_wanted = not self.backend.is_remote or self.backend.width <= WIDEST_TRAVELLING_GRAM
-        return {"inverse": self.backend.gram_inverse.get(self.key), "is_wanted": is_wanted}
+    def settings(self) -> DirectionSettings:
+        return {
+            "found_by": getattr(engine_directions, self.row.found_by),
+            "solver": self.solver,
+            "gram_inverse": self.backend.gram_inverse.get(self.key),
+            "wants_gram": not self.backend.is_remote
+            or self.backend.width <= WIDEST_TRAVELLING_GRAM,
+        }
 
     def keep(self, answers: Sequence[Derived]) -> None:
         if "gram_inverse" in answers[0]:

@@ -13,21 +13,19 @@ import numpy as np
 
 from ..backends.base import Task, task
 from ..context import warn
-from ..edits import Edit, describe_edit
+from ..edits.base import Edit, describe_edit
+from ..edits.extent import Extent
 from ..engine.programs.generation import generate
 from ..errors import InputError
-from ..models import budget
 from ..models.routes import route_of
-from ..resolving.edits import CompiledEdits, compile_edits
+from ..resolving.edits import CompiledEdits, compile_edits, sent_edits
 from ..resolving.prompts import resolve
-from ..resolving.spans import Extent
 from ..results.interventions import Generation
 from ..support.selection import finite_number, is_integer, listed, whole_number
 from ..text.prompts import PromptLike
 from .batching import by_length
 from .operation import Checked, Operation
 from .plan import Facts, Outcome, Plan
-from .studied import steps_of_batch
 
 if TYPE_CHECKING:
     from ..engine.programs.generation import Continued, Sampling
@@ -139,8 +137,8 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
                 f"The prompt's {len(resolved.prompt)} tokens and {self.count} new ones pass the "
                 f"model's length of {backend.max_length}. Ask for fewer."
             )
-        extent = Extent(resolved.prompt, reach, reach - 1, self.means)
-        edits = compile_edits(resolved.edits, extent, backend)
+        extent = Extent(resolved.prompt, reach, reach - 1, backend, self.sources)
+        edits = compile_edits(resolved.edits, extent)
         if self.count > 1 and any(map(_is_at_last_token, resolved.edits)):
             backend.reporter.say_once(
                 "An edit at position -1 acts at the prompt's last token alone. To act at every new "
@@ -167,7 +165,7 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
             for index, (entry, _) in enumerate(replies)
         ]
         costs = [length + self.count for length in lengths]
-        most = budget.replies_at_once(self.backend.architecture, self.backend.memory_budget)
+        most = self.backend.budget().replies()
         batches = [
             batch[first : first + most]
             for batch in by_length([[]] * len(replies), costs, self.backend, kinds)
@@ -218,8 +216,7 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
         return task(
             generate,
             sequences=[entry.resolved.ids for entry, _ in batch],
-            edits=steps_of_batch(entry.edits for entry, _ in batch),
-            functions=batch[0][0].edits.functions,
+            edits=sent_edits(entry.edits for entry, _ in batch),
             max_new_tokens=self.count,
             sampling=self.sampling,
             seeds=[self._seed_of(entry.index, sample) or 0 for entry, sample in batch],

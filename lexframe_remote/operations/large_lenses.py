@@ -6,8 +6,9 @@ import torch
 
 from ..backends.base import Returned, Task, no_supplies
 from ..engine.maps import apply_map
-from ..engine.transport.methods import MappedLens, Method, NotingLens
-from ..engine.types import Feature, Supplies
+from ..engine.protocols import Supplies
+from ..engine.transport.methods import LogitLens, MappedLens, NotingLens
+from ..engine.types import Feature
 from ..errors import RemoteError
 from ..fitting.supply import Supplier
 
@@ -26,7 +27,7 @@ def without_large_lenses(
         return supplies
     noting = no_supplies()
     for name in methods:  # no layer need run for the other methods
-        noting["methods"][name] = {"carried_by": NotingLens if name in lenses else Method}
+        noting["methods"][name] = {"carried_by": NotingLens if name in lenses else LogitLens}
     try:
         reply = backend.run(tasks, noting)
     except RemoteError as error:

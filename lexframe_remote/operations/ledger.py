@@ -10,25 +10,20 @@ import numpy as np
 
 from ..backends.base import task
 from ..context import warn
-from ..edits import Edit, TargetLike
+from ..edits.base import Edit
 from ..engine.programs.ledger import MIDPOINTS, ledger
 from ..fitting.settings import resolve_settings
 from ..resolving.contrasts import at_first_difference
+from ..resolving.edits import sent_edits
 from ..resolving.prompts import resolve
 from ..results.ledger import Ledger
 from ..text.positions import At
 from ..text.prompts import PromptLike
+from ..text.targets import TargetLike
 from .batching import by_length
 from .operation import Operation
 from .plan import Facts, Outcome, Plan, numbers
-from .studied import (
-    NO_EDITS,
-    Studied,
-    needs_of_edits,
-    require_carried,
-    steps_of_batch,
-    studied_edits,
-)
+from .studied import NO_EDITS, Studied, needs_of_edits, require_no_function, studied_edits
 from .targets import absent_heads, spelling_of_targets, target_of, verdict_of
 
 if TYPE_CHECKING:
@@ -62,8 +57,8 @@ class MakeLedger(Operation[LedgerOptions, PromptLike, Studied, "Book", Ledger]):
         resolved = at_first_difference(resolved, backend)
         parts = 1 + (backend.architecture["heads"] if options.heads else 0)
         count = backend.depth * parts * (resolved.position + 1)
-        edits = studied_edits(resolved, backend, self.means)
-        require_carried(edits, backend, "a ledger", "Read the edited model, or use sweep.")
+        edits = studied_edits(resolved, backend, self.sources)
+        require_no_function(edits, "a ledger", "use read or sweep")
         return Studied(resolved, resolved.targets(), count, edits, NO_EDITS)
 
     def plan(self, entries: list[Studied]) -> Plan[Book]:
@@ -78,7 +73,7 @@ class MakeLedger(Operation[LedgerOptions, PromptLike, Studied, "Book", Ledger]):
                 sequences=[sequences[index] for index in batch],
                 sets=[entries[index].sets() for index in batch],
                 heads=heads,
-                edits=steps_of_batch(entries[index].edits for index in batch),
+                edits=sent_edits(entries[index].edits for index in batch),
             ).sized(len(batch) * costs[batch[-1]])
             for batch in batches
         ]

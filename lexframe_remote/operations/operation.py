@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 from ..backends.base import Returned
 from ..fitting.supply import Supplier
 from ..resolving.edits import CompiledEdits
-from ..resolving.means import Means
 from ..resolving.prompts import Resolved, TokenSet
+from ..resolving.sources import SourceFinder
 from ..support.selection import listed
 from .plan import Facts, Outcome, Plan
 
@@ -66,7 +66,7 @@ class Operation(Generic[Options, Given, Entry, Returned, Result]):
 
     def __init__(self, supplier: Supplier, options: Options) -> None:
         self.supplier, self.backend = supplier, supplier.backend
-        self.means = Means(self.backend)
+        self.sources = SourceFinder(self.backend)
         given = {each.name: getattr(options, each.name) for each in fields(options)}
         # An iterator would serve only the first prompt.
         lists = {

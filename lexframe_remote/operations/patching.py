@@ -11,7 +11,7 @@ from ..backends.base import Task, task
 from ..engine.programs.patching import patch
 from ..engine.types import PatchPart
 from ..errors import InputError
-from ..resolving.edits import needs_for
+from ..resolving.edits import needs_for, sent_edits
 from ..results.interventions import Patching
 from ..support.selection import (
     PATCH_PARTS,
@@ -29,8 +29,8 @@ from .plan import Facts, Outcome, Plan, as_asked, numbers
 from .studied import (
     FromSource,
     Studied,
+    batch_kinds,
     needs_of_edits,
-    steps_of_batch,
     studied_edits,
     with_its_source,
 )
@@ -91,13 +91,15 @@ class PatchEach(Operation[PatchOptions, PromptLike, ToPatch, "Patched", Patching
         paired = [(here, there) for here, there in pairs if there != UNPAIRED]
         count = 2 * len(self.layers) * self.variants * len(pairing.positions)
         edits, of_source = (
-            studied_edits(each, backend, self.means) for each in (resolved, pairing.source)
+            studied_edits(each, backend, self.sources) for each in (resolved, pairing.source)
         )
         return ToPatch(resolved, resolved.targets(), count, edits, of_source, pairing, paired)
 
     def plan(self, entries: list[ToPatch]) -> Plan[Patched]:
         sequences = [entry.resolved.ids for entry in entries]
-        batches = by_length(sequences, list(map(self._cost, entries)), self.backend)
+        batches = by_length(
+            sequences, list(map(self._cost, entries)), self.backend, batch_kinds(entries)
+        )
         facts = {
             "batches": batches,
             "prompts": list(map(self._facts, entries)),
@@ -141,8 +143,8 @@ class PatchEach(Operation[PatchOptions, PromptLike, ToPatch, "Patched", Patching
             heads=bool(self.options.heads),
             sets=[entry.sets() for entry in batch],
             windows=list(map(self._window, sorted(set(self.layers)))),
-            edits=steps_of_batch(entry.edits for entry in batch),
-            source_edits=steps_of_batch(entry.source_edits for entry in batch),
+            edits=sent_edits(entry.edits for entry in batch),
+            source_edits=sent_edits(entry.source_edits for entry in batch),
         ).sized(len(batch) * self._cost(batch[-1]))
 
     def _window(self, layer: int) -> list[int]:

@@ -19,7 +19,14 @@ from ..text.positions import UNPAIRED
 from ..text.prompts import PromptLike
 from .operation import Operation
 from .plan import Facts, Outcome, Plan, numbers
-from .studied import FromSource, Studied, needs_of_edits, studied_edits, with_its_source
+from .studied import (
+    FromSource,
+    Studied,
+    needs_of_edits,
+    require_no_function,
+    studied_edits,
+    with_its_source,
+)
 from .targets import (
     Pairing,
     noise_of,
@@ -77,8 +84,9 @@ class PatchPaths(Operation[PathOptions, PromptLike, ToFollow, "Edges", Paths]):
         options, backend = self.options, self.backend
         resolved, pairing = with_its_source(given, options, backend)
         edits, of_source = (
-            studied_edits(each, backend, self.means) for each in (resolved, pairing.source)
+            studied_edits(each, backend, self.sources) for each in (resolved, pairing.source)
         )
+        require_no_function(edits, "path patching", "use patch or sweep")
         count = backend.depth * (1 + backend.architecture["heads"])
         return ToFollow(resolved, resolved.targets(), count, edits, of_source, pairing)
 
@@ -107,8 +115,8 @@ class PatchPaths(Operation[PathOptions, PromptLike, ToFollow, "Edges", Paths]):
             sets=entry.sets(),
             receivers=self.receivers,
             through_mlps=bool(self.options.through_mlps),
-            edits=entry.edits.for_sequence(0),
-            source_edits=entry.source_edits.for_sequence(0),
+            edits=entry.edits.sent(),
+            source_edits=entry.source_edits.sent(),
         ).sized(
             10 * len(entry.resolved.prompt), work=len(entry.resolved.prompt) * entry.numbers // 2
         )

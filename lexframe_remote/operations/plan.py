@@ -59,6 +59,7 @@ class Outcome(Generic[Returned]):
             derivatives=" and ".join(derivatives) or None,
             edits=tuple(prompt.get("edits", ())),
             experiment=prompt.get("experiment"),
+            through_edits=prompt.get("through_edits"),
             **self.notes.get(method or "", MethodNotes()),
         )
 

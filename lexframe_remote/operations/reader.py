@@ -9,7 +9,6 @@ from ..backends.base import Task, task
 from ..engine.kept import Kept
 from ..engine.programs.reading_on import read_on
 from ..fitting.supply import Supplier
-from ..models.budget import state_bytes
 from ..resolving.prompts import naming_origin
 from ..results.readings import Comparison, Reading
 from ..text.prompts import PromptLike
@@ -96,15 +95,26 @@ class ReadsOn(ReadsPrompts[Chosen, Result]):
     ) -> Task[Readings]:
         backend, memory, layers = self.backend, self.memory, sorted(set(self.layers))
         (tokens, rows), room = size, int(KEPT_SHARE * backend.memory_budget)
-        a_token = state_bytes(backend.architecture, 1)
+        a_token = backend.budget().state_bytes(1)
         # A position has a final state, and a few numbers, for each method and layer.
         a_position = 4 * len(self.methods) * len(layers) * (backend.width + 2 * self.top_k)
         other_bytes = tokens * (PASSES_OVER_STATES * a_token + a_position)
-        if (changes := backend.changes()) is None or batch["functions"] or other_bytes > room:
+        if (
+            (changes := backend.changes()) is None
+            or batch["edits"]["functions"]
+            or other_bytes > room
+        ):
             memory.forget()
             return super().task_of(batch, following, tracked, judges, size)
         notes = self.supplier.supply(self.settings, layers)[1]
-        setting = (changes, notes, self.settings.methods, layers, bool(batch["edits"]))
+        setting = (
+            changes,
+            notes,
+            self.settings.methods,
+            layers,
+            bool(batch["edits"]["steps"]),
+            self.through_edits,
+        )
         prefixes = memory.kept.prefixes
         if setting != memory.setting or prefixes.is_full or prefixes.bytes + other_bytes > room:
             memory.forget()
@@ -123,6 +133,7 @@ class ReadsOn(ReadsPrompts[Chosen, Result]):
             edits=batch["edits"],
             is_listed=self.is_listed,
             judges=judges,
+            through_edits=self.through_edits,
         ).sized(room // a_token, rows)
 
 

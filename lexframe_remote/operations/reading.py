@@ -10,18 +10,19 @@ import numpy as np
 import torch
 
 from ..backends.base import Task, task
-from ..edits import Edit, TargetLike
+from ..edits.base import Edit
 from ..engine.programs.reading import read
 from ..engine.transport.quick import needed
 from ..fitting.settings import anchor_layers, resolve_settings
 from ..methods import DEFAULT_METHODS, Anchors, Order, method_named, resolve_method, resolve_methods
-from ..models.budget import require_few_tokens
+from ..models.limits import require_few_tokens
 from ..resolving.contrasts import at_first_difference
-from ..resolving.prompts import resolve
+from ..resolving.prompts import Resolved, resolve
 from ..results.readings import Comparison, Reading
 from ..support.selection import Indices, resolve_layers, whole_number
 from ..text.positions import Positions
 from ..text.prompts import PromptLike
+from ..text.targets import TargetLike
 from ..text.tokens import Vocabulary
 from .batching import (
     Batch,
@@ -37,6 +38,7 @@ from .batching import (
 from .operation import Checked, Given, Operation, Options, Result, facts_of_edits
 from .plan import Facts, Outcome, Plan, as_asked, numbers
 from .spelling import SpellingCheck, spelling_checks
+from .studied import require_no_function
 
 if TYPE_CHECKING:
     from ..engine.programs.reading import Readings
@@ -55,6 +57,7 @@ class WhatToRead:
     words_only: bool = False
     carrier: PromptLike | None = None
     anchors: Anchors = None
+    through_edits: bool = False
 
     def method_names(self) -> list[str]:
         raise NotImplementedError
@@ -115,9 +118,22 @@ class ReadsLayers(Operation[Options, Given, ToRead, "Readings", Result]):
         self.methods = what.method_names()
         self.layers = resolve_layers(what.layers, self.backend.depth)
         self.settings = resolve_settings(self.backend, self.methods, what.carrier, what.anchors)
+        self.through_edits = bool(what.through_edits)
         self.is_listed, self.top_k = top_tokens(
             self.backend.vocabulary, what.words_only, what.top_k
         )
+
+    def prepared(self, prompt: Resolved, following: int = 0) -> Item:
+        item = prepare(prompt, self.backend, self.sources, following)
+        if self.through_edits and any(method_named(name).responds for name in self.methods):
+            require_no_function(item.edits, "through_edits", "leave through_edits out")
+        return item
+
+    def facts_of_item(self, item: Item) -> Facts:
+        does_arise = self.through_edits or item.edits.descriptions
+        return facts_of_edits(item.edits) | {
+            "through_edits": self.through_edits if does_arise else None
+        }
 
     def facts_of(self, entry: ToRead) -> Facts:
         raise NotImplementedError
@@ -173,6 +189,7 @@ class ReadsLayers(Operation[Options, Given, ToRead, "Readings", Result]):
             following=following,
             tracked=tracked,
             judges=judges,
+            through_edits=self.through_edits,
         ).sized(*size)
 
     def _tell_of_long_work(self, items: list[Item]) -> None:
@@ -233,7 +250,7 @@ class ReadsPrompts(ReadsLayers[Chosen, PromptLike, Result]):
         )
         tokens, ids = list(map(resolved.spell, resolved.target + resolved.track)), resolved.ids
         following = [ids[position + 1 : position + 2] or [0] for position in resolved.positions]
-        item, sets = prepare(resolved, backend, self.means), [list(t.ids) for t in tokens]
+        item, sets = self.prepared(resolved), [list(t.ids) for t in tokens]
         return ToRead(
             resolved, tokens, states * (self.top_k + len(tokens)), [item], [following], sets
         )
@@ -242,7 +259,7 @@ class ReadsPrompts(ReadsLayers[Chosen, PromptLike, Result]):
         resolved, (item,) = entry.resolved, entry.items
         return {
             **entry.facts(),
-            **facts_of_edits(item.edits),
+            **self.facts_of_item(item),
             "prompt": item.prompt,
             "positions": item.positions,
             "position_names": resolved.position_names(),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..edits import Edit, TargetLike
+from ..edits.base import Edit
 from ..errors import InputError
 from ..methods import Anchors, Order
 from ..resolving.contrasts import answers_in
@@ -17,9 +17,8 @@ from ..results.score import Score
 from ..support.selection import Indices, plain
 from ..text.answers import Answer
 from ..text.prompts import Prompt, PromptLike, content_of
-from ..text.targets import Tracked
-from .batching import Item, prepare, rows_by_item
-from .operation import facts_of_edits
+from ..text.targets import TargetLike, Tracked
+from .batching import Item, rows_by_item
 from .plan import Facts, Outcome
 from .reading import ReadOptions, ReadsLayers, ToRead, joined_outputs, joined_readings
 from .spelling import SpellingCheck, spelling_checks
@@ -43,6 +42,7 @@ class ScoreOptions:
     edits: Sequence[Edit] = ()
     carrier: PromptLike | None = None
     anchors: Anchors = None
+    through_edits: bool = False
 
 
 class ScoreAnswer(ReadsLayers[ScoreOptions, PromptLike | None, Score]):
@@ -72,7 +72,7 @@ class ScoreAnswer(ReadsLayers[ScoreOptions, PromptLike | None, Score]):
         if following[1:] == following[:1]:
             raise InputError("Both answers of the contrast are the same. Give two that differ.")
         # The same edits act on both, so they may reach as far as the longer.
-        edited = prepare(resolved, self.backend, self.means, max(map(len, answers)))
+        edited = self.prepared(resolved, max(map(len, answers)))
         items = []
         for tokens in answers:
             whole = self.backend.tokenize(resolved.ids + [token.ids[0] for token in tokens])
@@ -84,7 +84,7 @@ class ScoreAnswer(ReadsLayers[ScoreOptions, PromptLike | None, Score]):
 
     def facts_of(self, entry: ToRead) -> Facts:
         return {
-            **facts_of_edits(entry.items[0].edits),
+            **self.facts_of_item(entry.items[0]),
             "prompt": entry.resolved.prompt,
             "sets": entry.following[0],
             "against": entry.following[1] if entry.following[1:] else None,

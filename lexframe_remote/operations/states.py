@@ -11,7 +11,7 @@ import torch
 
 from ..backends.base import task
 from ..context import warn
-from ..edits import Edit
+from ..edits.base import Edit
 from ..engine.programs import vectors as program
 from ..errors import InputError
 from ..resolving.prompts import listed_prompts, resolve
@@ -63,7 +63,7 @@ class ToGather(Checked):
     items: list[Item]
 
 
-class GathersStates(Operation[Chosen, Given, ToGather, "program.States", States]):
+class GathersStates(Operation[Chosen, Given, ToGather, "program.GatheredStates", States]):
     kind, title = "states", "Reading states"
     pools = False
 
@@ -73,10 +73,10 @@ class GathersStates(Operation[Chosen, Given, ToGather, "program.States", States]
         if not resolved:
             raise InputError("states takes one position in each of one or more prompts.")
         return ToGather(
-            resolved[0], [], 0, [prepare(each, backend, self.means) for each in resolved]
+            resolved[0], [], 0, [prepare(each, backend, self.sources) for each in resolved]
         )
 
-    def plan(self, entries: list[ToGather]) -> Plan[program.States]:
+    def plan(self, entries: list[ToGather]) -> Plan[program.GatheredStates]:
         items, layers = entries[0].items, resolve_layers(self.options.layers, self.backend.depth)
         batches = batches_of(items, self.backend)
         tasks = [
@@ -91,7 +91,7 @@ class GathersStates(Operation[Chosen, Given, ToGather, "program.States", States]
         return Plan(tasks, facts, needs=needs_of(items))
 
     @staticmethod
-    def assemble(outcome: Outcome[program.States]) -> list[States]:
+    def assemble(outcome: Outcome[program.GatheredStates]) -> list[States]:
         states = torch.cat([answer["states"] for answer in outcome.answers], dim=1).transpose(0, 1)
         by_prompt = [numbers(states[rows]) for rows in rows_by_item(outcome.facts["owners"])]
         if outcome.facts.get("pools"):

@@ -10,7 +10,9 @@ import numpy as np
 
 from ..backends.base import Task, task
 from ..context import warn
-from ..edits import Add, Edit
+from ..directions import DIRECTIONS, DirectionName
+from ..edits.base import Edit
+from ..edits.states import Add
 from ..engine.programs.steering import change, steer
 from ..engine.types import Solver
 from ..errors import InputError
@@ -19,15 +21,15 @@ from ..methods import Anchors, Order, require_transport, resolve_method
 from ..resolving.prompts import resolve
 from ..results.noise import CLEARANCE
 from ..results.steering import Steering, allowed_misses, holds
-from ..support.selection import DIRECTIONS, SOLVERS, Direction, finite_number, one_of, whole_number
+from ..support.selection import SOLVERS, finite_number, one_of, whole_number
 from ..text.positions import At
 from ..text.prompts import PromptLike
 from ..text.targets import Tracked
-from .directions import GramKeeper, defined_layer
+from .directions import ChosenDirection, defined_layer
 from .operation import Operation
 from .plan import Outcome, Plan, numbers
 from .spelling import spelling_checks
-from .studied import NO_EDITS, Studied, needs_of_edits, require_carried, studied_edits
+from .studied import NO_EDITS, Studied, needs_of_edits, require_no_function, studied_edits
 from .targets import target_of
 
 if TYPE_CHECKING:
@@ -36,7 +38,6 @@ if TYPE_CHECKING:
 StatedChanges: TypeAlias = Mapping[Tracked, float] | Iterable[tuple[Tracked, float]]
 # From 0.01 to 1 times |x|, twelve to a decade.
 STEERING_STEPS = np.geomspace(0.01, 1, 25).tolist()
-FISHER_MARGIN = 0.1
 MOST_CHANGES = 32
 # Far past any model's logits, and far below what float32 can square.
 LARGEST_CHANGE = 10**6
@@ -56,7 +57,7 @@ class SteerOptions:
 
     layer: int
     toward: Tracked | None = None
-    direction: Direction = "basis"
+    direction: DirectionName = "basis"
     order: Order = None
     method: str | None = None
     position: int | At = -1
@@ -76,10 +77,10 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
         self.settings = resolve_settings(self.backend, [self.method], anchors=options.anchors)
         solver = one_of(options.solver, SOLVERS, "solver")
         self.direction = one_of(options.direction, DIRECTIONS, "direction")
-        self.solver = solver if self.direction == "basis" else None
+        self.solver = solver if DIRECTIONS[self.direction].has_solver else None
         self.layer = defined_layer(self.supplier, options.layer, self.method)
         self.top_k = whole_number(options.top_k, "top_k", 1, self.backend.vocabulary.size)
-        self.margin = FISHER_MARGIN if self.direction == "fisher" else 0.0
+        self.margin = DIRECTIONS[self.direction].margin
         if options.margin is not None:
             self.margin = finite_number(options.margin, "The margin", 0)
         self.named: list[Tracked] = [] if options.toward is None else [options.toward]
@@ -92,8 +93,8 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
     def check(self, given: PromptLike) -> Studied:
         options, backend = self.options, self.backend
         resolved = resolve(given, backend, positions=options.position, edits=options.edits)
-        edits = studied_edits(resolved, backend, self.means)
-        require_carried(edits, backend, "steering", "Steer the unedited model.")
+        edits = studied_edits(resolved, backend, self.sources)
+        require_no_function(edits, "steering", "steer the unedited model")
         tokens = list(map(resolved.spell, self.named))
         ids = [token.ids for token in tokens if self.changes]
         if any(len(members) > 1 for members in ids):
@@ -106,7 +107,8 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
         return Studied(resolved, tokens, 0, edits, NO_EDITS)
 
     def plan(self, entries: list[Studied]) -> Plan[Steered]:
-        (entry,), gram = entries, GramKeeper(self.backend, self.solver)
+        (entry,) = entries
+        direction = ChosenDirection(self.backend, self.direction, self.solver)
         here = entry.resolved.position
         fields = {
             "prompt": entry.resolved.prompt,
@@ -119,13 +121,13 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
         changed = [members[0] for members in entry.sets() if self.changes]
         facts = {"fields": fields, "method": self.method, "prompt": entry.facts()}
         return Plan(
-            [self._task(entry, gram).sized(here + 1)],
+            [self._task(entry, direction).sized(here + 1)],
             facts | {"changed": changed, "asked": self.changes, "margin": self.margin},
             self.settings,
             [self.layer],
             ["derivatives", *needs_of_edits(entries)],
             spelling_checks([(entry.resolved, here, self.named)]),
-            gram.keep,
+            direction.keep,
         )
 
     @staticmethod
@@ -182,18 +184,14 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
             warn(steering.verdict)
         return [steering]
 
-    def _task(self, entry: Studied, gram: GramKeeper) -> Task[Steered]:
+    def _task(self, entry: Studied, direction: ChosenDirection) -> Task[Steered]:
         ids = entry.resolved.ids[: entry.resolved.position + 1]
-        edits, tokens = (
-            entry.edits.for_sequence(0),
-            [t for members in entry.sets() for t in members],
-        )
+        edits = entry.edits.sent()
+        tokens = [token for members in entry.sets() for token in members]
         how: How = {
             "layer": self.layer,
             "method": self.method,
-            "direction": self.direction,
-            "solver": self.solver,
-            "gram": gram.known(),
+            "direction": direction.settings(),
             "steps": STEERING_STEPS,
             "top_k": self.top_k,
             "clearance": CLEARANCE,

@@ -1,4 +1,4 @@
-"""The edited model that attribution, patching, paths, the ledger and attention study."""
+"""The edited model that a call studies: its edits also act on whatever is carried through it."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ..backends.base import Backend
-from ..edits import Edit, TargetLike
-from ..engine.passes.steps import EditStep
+from ..edits.base import Edit
 from ..engine.types import Feature
 from ..errors import InputError
-from ..models.routes import route_of
 from ..resolving.contrasts import at_first_difference
 from ..resolving.edits import CompiledEdits
-from ..resolving.means import Means
 from ..resolving.prompts import Resolved, resolve
+from ..resolving.sources import SourceFinder
 from ..text.positions import Positions
 from ..text.prompts import PromptLike
+from ..text.targets import TargetLike
 from .batching import prepare
 from .operation import Checked, facts_of_edits
 from .plan import Facts
 from .targets import Pairing, pairing_of
 
-NO_EDITS = CompiledEdits([], [], ())
+NO_EDITS = CompiledEdits()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,22 +43,23 @@ class Studied(Checked):
     source_edits: CompiledEdits
 
     def facts(self) -> Facts:
-        of_source = tuple(f"{each}, in the source" for each in self.source_edits.descriptions)
-        both = replace(self.edits, steps=self.edits.steps + self.source_edits.steps)
-        edits = {"edits": self.edits.descriptions + of_source}
-        return super().facts() | facts_of_edits(both) | edits
+        edits, of_source = self.edits, self.source_edits
+        in_source = (each.followed_by(", in the source") for each in of_source.descriptions)
+        both = CompiledEdits(
+            edits.steps + of_source.steps,
+            edits.functions + of_source.functions,
+            (*edits.descriptions, *in_source),
+        )
+        through = {"through_edits": True} if edits.descriptions else {}
+        return super().facts() | facts_of_edits(both) | through
 
 
-def studied_edits(prompt: Resolved | None, backend: Backend, means: Means) -> CompiledEdits:
+def studied_edits(
+    prompt: Resolved | None, backend: Backend, sources: SourceFinder
+) -> CompiledEdits:
     if prompt is None or not (prompt.edits or prompt.generation):
         return NO_EDITS
-    edits = prepare(replace(prompt, positions=[len(prompt.prompt) - 1]), backend, means).edits
-    if edits.functions or any(step["kind"] == "unread" for step in edits.steps):
-        raise InputError(
-            "This call applies its edits to many changed passes, which a function or an ablation "
-            "of sources cannot follow. Use the other edits, such as Mask, or use sweep."
-        )
-    return edits
+    return prepare(replace(prompt, positions=[len(prompt.prompt) - 1]), backend, sources).edits
 
 
 def with_its_source(
@@ -82,21 +82,25 @@ def with_its_source(
     return resolved, pairing_of(resolved, backend, options.source_positions)
 
 
-def steps_of_batch(edits: Iterable[CompiledEdits]) -> list[EditStep]:
-    return [step for index, each in enumerate(edits) for step in each.for_sequence(index)]
-
-
 def needs_of_edits(entries: Iterable[Studied]) -> list[Feature]:
     return sorted(
         {need for each in entries for need in each.edits.needs() + each.source_edits.needs()}
     )
 
 
-def require_carried(edits: CompiledEdits, backend: Backend, what: str, fix: str) -> None:
-    """For work that carries streams through the edited layers."""
-    is_above_embedding = any(step["place"]["layer"] > 0 for step in edits.steps)
-    if is_above_embedding and not route_of(backend.architecture).carries_edits:
+def require_no_function(edits: CompiledEdits, what: str, fix: str) -> None:
+    """For work on streams, which are rows of our own that a user's function cannot see."""
+    if edits.functions:
         raise InputError(
-            f"On the general route, {what} can follow only edits of the embedding, since a "
-            f"stream there cannot reach into the model's layers. {fix}"
+            f"A function acts on the model's own pass, and {what} runs the layers on streams that "
+            f"it cannot see. Write it with edits such as Ablate, Patch or Add, or {fix}."
         )
+
+
+def batch_kinds(entries: Sequence[Studied], kinds: Iterable[int] | None = None) -> list[int]:
+    """For ``by_length``. A prompt under a function is of a kind of its own, and so goes alone."""
+    usual = [0] * len(entries) if kinds is None else list(kinds)
+    return [
+        -1 - index if entry.edits.functions or entry.source_edits.functions else usual[index]
+        for index, entry in enumerate(entries)
+    ]

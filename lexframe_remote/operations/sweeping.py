@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends.base import Task, task
 from ..context import current, warn
-from ..edits import Edit, TargetLike, listed_edits, with_source
+from ..edits.base import Edit, listed_edits, with_source
 from ..engine.programs.sweeping import sweep
 from ..errors import InputError
 from ..resolving.contrasts import at_first_difference
@@ -22,6 +22,7 @@ from ..results.circuits import Sweep
 from ..support.selection import plain
 from ..support.storage import digest
 from ..text.prompts import PromptLike
+from ..text.targets import TargetLike
 from .batching import by_length, prepare
 from .operation import Checked, Operation
 from .plan import Facts, Outcome, Plan, numbers
@@ -74,7 +75,7 @@ class SweepEdits(Operation[SweepOptions, PromptLike, ToSweep, "Swept", Sweep]):
             current().check()
             with naming_origin(None, f"The variant {name!r}"):
                 edited = replace(resolved, edits=with_source(edits, resolved.source))
-                variants[name] = prepare(edited, backend, self.means).edits
+                variants[name] = prepare(edited, backend, self.sources).edits
         return ToSweep(resolved, resolved.targets(), len(variants), variants)
 
     def plan(self, entries: list[ToSweep]) -> Plan[Swept]:
@@ -120,7 +121,7 @@ class SweepEdits(Operation[SweepOptions, PromptLike, ToSweep, "Swept", Sweep]):
             sequences=[entries[index].resolved.ids for index in rows],
             sets=[entries[index].sets() for index in rows],
             variants=[
-                {"sequence": rows[index], "edits": edits.steps, "functions": edits.functions}
+                {"sequence": rows[index], "edits": edits.sent(rows[index])}
                 for index, edits in variants
             ],
         ).sized(len(rows) * length, work=len(variants) * length)
@@ -129,7 +130,9 @@ class SweepEdits(Operation[SweepOptions, PromptLike, ToSweep, "Swept", Sweep]):
         fields = {
             "prompt": entry.resolved.prompt,
             "names": tuple(entry.variants),
-            "variants": tuple(each.descriptions for each in entry.variants.values()),
+            "variants": tuple(
+                tuple(map(str, each.descriptions)) for each in entry.variants.values()
+            ),
             "design": digest([each.experiment() for each in entry.variants.values()]),
         }
         return entry.facts() | {"fields": fields}

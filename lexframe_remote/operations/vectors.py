@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -12,14 +12,15 @@ import torch
 from ..backends.base import Backend, task
 from ..context import warn
 from ..dictionaries.files import Vectors
-from ..edits import VectorsLike, as_vectors
+from ..edits.base import Edit
+from ..edits.model import components_of
+from ..edits.states import VectorsLike, as_vectors
 from ..engine.programs.vectors import read_vectors
 from ..errors import InputError
 from ..fitting.settings import resolve_settings
-from ..methods import Anchors, Order, resolve_method
-from ..models.budget import require_few_tokens
+from ..methods import Anchors, Order, method_named, resolve_method
 from ..models.identity import warn_of_other_model
-from ..resolving.components import components_of
+from ..models.limits import require_few_tokens
 from ..resolving.edits import needs_for
 from ..resolving.prompts import Resolved, resolve
 from ..results.vectors import TokenChanges, VectorReading
@@ -27,12 +28,13 @@ from ..support.selection import finite_number, one_of, resolve_index
 from ..text.positions import At
 from ..text.prompts import PromptLike
 from .directions import defined_layer
-from .operation import Checked, Operation
+from .operation import Operation
 from .plan import Outcome, Plan
 from .reading import top_tokens
+from .studied import NO_EDITS, Studied, needs_of_edits, require_no_function, studied_edits
 
 if TYPE_CHECKING:
-    from ..engine.programs.vectors import Changes
+    from ..engine.programs.vectors import PromotedTokens
 
     Measured = Literal[
         "promoted_ids", "promoted_change", "suppressed_ids", "suppressed_change", "kl"
@@ -61,10 +63,11 @@ class VectorOptions:
     words_only: bool = False
     carrier: PromptLike | None = None
     anchors: Anchors = None
+    edits: Sequence[Edit] = ()
 
 
 @dataclass(frozen=True)
-class ToPlace(Checked):
+class ToPlace(Studied):
     """By layer, vectors or the numbers of neurons. ``order`` has each name's row among
     all those.
     """
@@ -77,7 +80,11 @@ class ToPlace(Checked):
 
 class ReadVectors(
     Operation[
-        VectorOptions, Vectors | VectorsLike | Sequence[str], ToPlace, "Changes", VectorReading
+        VectorOptions,
+        Vectors | VectorsLike | Sequence[str],
+        ToPlace,
+        "PromotedTokens",
+        VectorReading,
     ]
 ):
     kind, title = "read_vectors", "Reading vectors"
@@ -93,9 +100,16 @@ class ReadVectors(
 
     def check(self, given: Vectors | VectorsLike | Sequence[str]) -> ToPlace:
         prompt = NEUTRAL_PROMPT if self.options.prompt is None else self.options.prompt
-        resolved = resolve(prompt, self.backend, positions=self.options.position)
+        resolved = resolve(
+            prompt, self.backend, positions=self.options.position, edits=self.options.edits
+        )
         are_names = isinstance(given, Sequence) and any(isinstance(each, str) for each in given)
         entry = self._neurons(given, resolved) if are_names else self._vectors(given, resolved)
+        entry = replace(entry, edits=studied_edits(resolved, self.backend, self.sources))
+        if entry.before_mlp or method_named(self.method).responds:
+            require_no_function(
+                entry.edits, "the reading of vectors", "choose a lens as the method"
+            )
         if resolved.position == 0:
             warn("Position 0 is exact in every stream, so the order has no effect there.")
         require_few_tokens(2 * len(entry.names), self.top_k, self.backend.memory_budget)
@@ -112,7 +126,16 @@ class ReadVectors(
             for layer in sorted({each.layer for each in neurons})
         }
         order = np.argsort([each.layer for each in neurons], kind="stable").argsort().tolist()
-        return ToPlace(resolved, [], 0, by_layer, order, tuple(each.name for each in neurons))
+        return ToPlace(
+            resolved,
+            [],
+            0,
+            NO_EDITS,
+            NO_EDITS,
+            by_layer,
+            order,
+            tuple(each.name for each in neurons),
+        )
 
     def _vectors(self, given: object, resolved: Resolved) -> ToPlace:
         backend, layer = self.backend, self.options.layer
@@ -138,10 +161,18 @@ class ReadVectors(
         layer = defined_layer(self.supplier, layer, self.method)
         order = list(range(len(array)))
         return ToPlace(
-            resolved, [], 0, {layer: torch.tensor(array)}, order, names, before_mlp and layer > 0
+            resolved,
+            [],
+            0,
+            NO_EDITS,
+            NO_EDITS,
+            {layer: torch.tensor(array)},
+            order,
+            names,
+            before_mlp and layer > 0,
         )
 
-    def plan(self, entries: list[ToPlace]) -> Plan[Changes]:
+    def plan(self, entries: list[ToPlace]) -> Plan[PromotedTokens]:
         (entry,) = entries
         here, layers = entry.resolved.position, list(entry.by_layer)
         tasks = [
@@ -155,6 +186,7 @@ class ReadVectors(
                 top_k=self.top_k,
                 is_listed=self.is_listed,
                 before_mlp=entry.before_mlp,
+                edits=entry.edits.sent(),
             ).sized(here + 1, len(vectors))
             for layer, vectors in entry.by_layer.items()
         ]
@@ -167,11 +199,22 @@ class ReadVectors(
             "names": entry.names,
             "before_mlp": entry.before_mlp,
         }
-        facts = {"fields": fields, "method": self.method, "order": entry.order}
-        return Plan(tasks, facts, self.settings, layers, needs_for(entry.before_mlp, False))
+        facts = {
+            "fields": fields,
+            "method": self.method,
+            "order": entry.order,
+            "prompt": entry.facts(),
+        }
+        return Plan(
+            tasks,
+            facts,
+            self.settings,
+            layers,
+            needs_for(entry.before_mlp, False) + needs_of_edits(entries),
+        )
 
     @staticmethod
-    def assemble(outcome: Outcome[Changes]) -> list[VectorReading]:
+    def assemble(outcome: Outcome[PromotedTokens]) -> list[VectorReading]:
         def joined(name: Measured) -> np.ndarray:
             whole = torch.cat([answer[name] for answer in outcome.answers]).numpy()
             return whole[outcome.facts.get("order", slice(None))]
@@ -180,7 +223,7 @@ class ReadVectors(
             return TokenChanges(ids, outcome.vocabulary.texts(ids), change)
 
         reading = VectorReading(
-            info=outcome.info(),
+            info=outcome.info(outcome.facts.get("prompt")),
             promoted=listed(joined("promoted_ids"), joined("promoted_change")),
             suppressed=listed(joined("suppressed_ids"), joined("suppressed_change")),
             kl=joined("kl"),

@@ -6,36 +6,26 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from ..context import current
-from ..engine.passes.steps import EditStep
+from ..engine.edits.layer import WITHIN_ATTENTION
+from ..engine.edits.steps import CutsLinks, MaskWeights, SetUnits, SetValue, Step
 from ..errors import InputError
 
-# The engine compares each with all before it.
-MOST_SOURCE_ABLATIONS = 1000
 
-
-def refuse_conflicts(steps: list[EditStep]) -> None:
+def refuse_conflicts(steps: list[Step]) -> None:
     """A patch sets a value, so another that sets the same place would make order matter."""
-    by_part: dict[tuple[int, str], list[EditStep]] = {}
-    for step in steps:
-        place = step["place"]
-        part: str = "attention" if place["part"] in ("scores", "heads") else place["part"]
-        if step["kind"] in ("set", "unread", "mask"):
-            by_part.setdefault((place["layer"], part), []).append(step)
+    by_part: dict[tuple[int, str], list[Step]] = {}
+    for step in (each for each in steps if isinstance(each, SetValue | CutsLinks)):
+        part: str = "attention" if step.at["part"] in WITHIN_ATTENTION else step.at["part"]
+        by_part.setdefault((step.at["layer"], part), []).append(step)
     for (layer, part), alike in by_part.items():
-        kinds = [step["kind"] for step in alike]
-        if kinds.count("unread") > MOST_SOURCE_ABLATIONS:
-            raise InputError(
-                f"Layer {layer} has {kinds.count('unread'):,} ablations of sources, and the limit "
-                f"is {MOST_SOURCE_ABLATIONS:,}. Give one edit several sources or heads."
-            )
         mixed = InputError(
             "An ablation of sources and another kind of edit both change the attention of "
             f"layer {layer} at one position. Keep one of them."
         )
-        if "unread" in kinds and "mask" in kinds:
+        if {"scores", "weights"} <= {step.at["part"] for step in alike}:
             raise mixed
         for one, other in _meeting(alike):
-            if _mixes_with_unread(one, other):
+            if _mixes_with_ablated_sources(one, other):
                 raise mixed
             if _overwrites(one, other):
                 raise InputError(
@@ -44,14 +34,14 @@ def refuse_conflicts(steps: list[EditStep]) -> None:
                 )
 
 
-def _meeting(steps: list[EditStep]) -> Iterator[tuple[EditStep, EditStep]]:
+def _meeting(steps: list[Step]) -> Iterator[tuple[Step, Step]]:
     """Pairs that act at one position, both ways round."""
     if len(steps) < 2:
         return
-    onward = [(start, step) for step in steps if (start := step["onward"]) is not None]
-    by_position: dict[int, list[EditStep]] = {start: [] for start, _ in onward}
+    onward = [(start, step) for step in steps if (start := step.at["onward"]) is not None]
+    by_position: dict[int, list[Step]] = {start: [] for start, _ in onward}
     for step in steps:
-        for position in step["positions"]:
+        for position in step.at["positions"]:
             by_position.setdefault(position, []).append(step)
     for position, here in by_position.items():
         current().check()
@@ -59,33 +49,35 @@ def _meeting(steps: list[EditStep]) -> Iterator[tuple[EditStep, EditStep]]:
         yield from itertools.permutations(_merged([*here, *covering]), 2)
 
 
-def _merged(steps: Iterable[EditStep]) -> list[EditStep]:
+def _merged(steps: Iterable[Step]) -> list[Step]:
     """One step for all that do the same thing, if only to different heads or neurons."""
-    found: dict[str, EditStep] = {}
+    found: dict[object, Step] = {}
     for step in steps:
-        action = [step["kind"], step["place"], step.get("propagate")]
-        if step["kind"] == "set" and (source := step["source"]):
-            action += [source["key"] or source, step["positions"], step["onward"]]
-        known = found.setdefault(repr(action), step.copy())
-        if known["kind"] == "set" and step["kind"] == "set" and "units" in step:
-            known["units"] = (known["units"].any(0) | step["units"].any(0))[None]
+        action: tuple[object, ...] = (
+            type(step),
+            step.at["part"],
+            step.at["head"],
+            step.propagate,
+        )
+        if step.source is not None:
+            action += (step.source["key"], tuple(step.at["positions"]), step.at["onward"])
+        known = found.setdefault(action, step)
+        if isinstance(known, SetUnits) and isinstance(step, SetUnits):
+            found[action] = known.replaced(units=(known.units.any(0) | step.units.any(0))[None])
     return list(found.values())
 
 
-def _mixes_with_unread(one: EditStep, other: EditStep) -> bool:
-    if one["kind"] != "unread":
-        return False
-    return other["kind"] != "unread" or other["propagate"] != one["propagate"]
+def _mixes_with_ablated_sources(one: Step, other: Step) -> bool:
+    is_alike = isinstance(other, MaskWeights) and other.propagate == one.propagate
+    return isinstance(one, MaskWeights) and not is_alike
 
 
-def _overwrites(one: EditStep, other: EditStep) -> bool:
-    if one["kind"] != "set" or other["kind"] != "set" or one["source"] is None:
+def _overwrites(one: Step, other: Step) -> bool:
+    if one.source is None or not isinstance(other, SetValue) or one.at["part"] != other.at["part"]:
         return False
-    if "units" in one or "units" in other:
-        is_alike = one["place"] == other["place"] and other["source"] not in (None, one["source"])
-        return is_alike and bool((one["units"].any(0) & other["units"].any(0)).any())
-    if one == other:
-        return False
-    head, other_head = one["place"]["head"], other["place"]["head"]
+    if isinstance(one, SetUnits) and isinstance(other, SetUnits):
+        differs = other.source is not None and other.source["key"] != one.source["key"]
+        return differs and bool((one.units.any(0) & other.units.any(0)).any())
+    head, other_head = one.at["head"], other.at["head"]
     hides_head = head is None and other_head is not None
-    return hides_head or (other["source"] is not None and head == other_head)
+    return hides_head or (other.source is not None and head == other_head)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..context import warn
-from ..edits import positions_named
+from ..edits.base import positions_named
 from ..errors import InputError
 from ..text.answers import Answer
 from ..text.positions import common_start, counts_from_the_end

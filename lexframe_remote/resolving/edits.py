@@ -4,82 +4,81 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from ..backends.base import Backend
 from ..context import current
-from ..edits import Edit, describe_edit
-from ..engine.passes.edits import for_sequence
-from ..engine.passes.steps import EditStep, Source
-from ..engine.types import EditFunction, Feature
+from ..edits.base import Declared, Edit, describe_edit
+from ..edits.description import Description
+from ..edits.extent import Extent
+from ..engine.edits.steps import Step
+from ..engine.types import EditFunction, Feature, SentEdits, ValueSource
 from ..support.storage import digest
 from .conflicts import refuse_conflicts
-from .spans import Extent
-from .steps import steps_of
-
-# What may differ between the prompts of one experiment.
-PLACES = ("positions", "onward", "source", "read_at", "last")
 
 
 @dataclass(frozen=True)
 class CompiledEdits:
-    steps: list[EditStep]
-    functions: list[EditFunction]
-    descriptions: tuple[str, ...]
+    """One prompt's edits. ``steps`` has each in its turn, with the edit that it is of."""
+
+    steps: list[tuple[Declared, Step]] = field(default_factory=list)
+    functions: list[EditFunction] = field(default_factory=list)
+    descriptions: tuple[Description, ...] = ()
+    text: list[int] = field(default_factory=list)  # all of the prompt, which a function sees
 
     def needs(self) -> list[Feature]:
-        parts = {step["place"]["part"] for step in self.steps}
-        by_head = (
-            step["place"]["head"] is not None or step["kind"] == "unread" for step in self.steps
-        )
-        needs = needs_for(bool(parts & {"attention", "mlp"}), any(by_head) or "heads" in parts)
-        return [*needs, "neurons"] if "neurons" in parts else needs
+        return sorted({feature for _, step in self.steps for feature in step.needs()})
 
     def experiment(self) -> str | None:
         """The same for edits that differ only in spelling, positions and sources."""
-        steps = []
-        for step in self.steps:
-            source = _source_of(step)
-            value = "no source" if source is None else "a mean" if source["key"] else "a patch"
-            if source and source["pooled"] and max(map(len, source["positions"])) > 1:
-                value += " over tokens"
-            varying = (*PLACES, "value", "units") if "name" in step else PLACES
-            steps.append(_comparable(step, without=varying) + value)
+        steps = [_spelt(edit.experiment(step)) + _kind_of(step.source) for edit, step in self.steps]
         functions = list(map(describe_edit, self.functions))
         return digest([sorted(steps), functions]) if steps or functions else None
 
-    def for_sequence(self, index: int) -> list[EditStep]:
-        return for_sequence(self.steps, index)
+    def sent(self, sequence: int = 0) -> SentEdits:
+        steps = [step.in_sequence(sequence).sent() for _, step in self.steps]
+        return {"steps": steps, "functions": self.functions, "text": self.text}
+
+
+def sent_edits(batch: Iterable[CompiledEdits] = ()) -> SentEdits:
+    """Those of each sequence of a batch. One that has a function is a batch by itself."""
+    sent = [edits.sent(index) for index, edits in enumerate(batch)] or [CompiledEdits().sent()]
+    steps = [step for each in sent for step in each["steps"]]
+    return {"steps": steps, "functions": sent[0]["functions"], "text": sent[0]["text"]}
 
 
 def needs_for(writes: bool, heads: bool) -> list[Feature]:
     return ["writes", "heads"] if heads else ["writes"] if writes else []
 
 
-def compile_edits(edits: list[Edit], extent: Extent, backend: Backend) -> CompiledEdits:
-    declared = [edit for edit in edits if not callable(edit)]
+def compile_edits(edits: list[Edit], extent: Extent) -> CompiledEdits:
     steps = []
-    for edit in declared:
+    for edit in (each for each in edits if isinstance(each, Declared)):
         current().check()
-        steps += steps_of(edit, extent, backend)
-    refuse_conflicts(steps)
-    functions = [edit for edit in edits if callable(edit)]
-    return CompiledEdits(sorted(steps, key=_turn), functions, tuple(map(describe_edit, edits)))
+        steps += [(edit, step) for step in edit.steps(extent)]
+    refuse_conflicts([step for _, step in steps])
+    functions = [edit for edit in edits if not isinstance(edit, Declared)]
+    return CompiledEdits(
+        sorted(steps, key=lambda pair: _turn(pair[1])),
+        functions,
+        tuple(map(describe_edit, edits)),
+        extent.prompt.ids.tolist() if functions else [],
+    )
 
 
-def beyond_carried(
-    edits: list[Edit], carried: Iterable[Edit], extent: Extent, backend: Backend
-) -> list[Edit]:
+def beyond_carried(edits: list[Edit], carried: Iterable[Edit], extent: Extent) -> list[Edit]:
     """The edits that a generation does not carry already, however they are spelt."""
 
-    def effects(edit: Edit) -> Counter[str | EditFunction]:
-        if callable(edit):
-            return Counter([edit])
-        steps = steps_of(edit, extent, backend)
-        return Counter(each for step in steps for each in _by_position(step))
+    def effects(edit: Edit) -> Counter[Hashable]:
+        found: Counter[Hashable] = Counter([] if isinstance(edit, Declared) else [edit])
+        for step in edit.steps(extent) if isinstance(edit, Declared) else ():
+            last = max([extent.length - 1, step.at["onward"] or 0, *step.at["positions"]])
+            positions = step.positions_before(last + 1)
+            found.update(zip(positions, step.effects(positions), strict=True))
+        return found
 
     unmatched = Counter(each for edit in carried for each in effects(edit).elements())
     new = []
@@ -92,33 +91,23 @@ def beyond_carried(
     return new
 
 
-def _source_of(step: EditStep) -> Source | None:
-    return step["source"] if step["kind"] == "set" else None
+def _spelt(settings: dict[str, Any]) -> str:
+    def spelt(value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor)
+        return hashlib.sha256(value.numpy().tobytes()).hexdigest() if is_tensor else value
+
+    return str([(name, spelt(value)) for name, value in sorted(settings.items())])
 
 
-def _by_position(step: EditStep) -> list[str]:
-    """What a step does at each of its positions, in whatever order they were named."""
-    if step["onward"] is not None:
-        return [_comparable(step)]
-    action, source = _comparable(step, without=("positions", "source", "last")), _source_of(step)
-    found = []
-    for slot, position in enumerate(step["positions"]):
-        taken = source and [at if source["pooled"] else at[slot] for at in source["positions"]]
-        found.append(repr([action, position, source and source["ids"], taken]))
-    return found
+def _kind_of(source: ValueSource | None) -> str:
+    if source is None:
+        return "no source"
+    is_over_tokens = source["pooled"] and max(map(len, source["positions"])) > 1
+    return ("a mean" if source["is_mean"] else "a patch") + (
+        " over tokens" if is_over_tokens else ""
+    )
 
 
-def _comparable(step: Mapping[str, object], without: tuple[str, ...] = ()) -> str:
-    items = []
-    for name, value in sorted(step.items()):
-        if isinstance(value, torch.Tensor):
-            value = hashlib.sha256(value.numpy().tobytes()).hexdigest()
-        if name not in without:
-            items.append((name, value))
-    return repr(items)
-
-
-def _turn(step: EditStep) -> tuple[int, bool, bool, bool]:
+def _turn(step: Step) -> tuple[int, bool, bool]:
     """Heads before whole parts and patches before ablations, however the caller listed them."""
-    kind, place = ("mask", "unread", "set", "project", "add").index(step["kind"]), step["place"]
-    return kind, place["part"] == "state", place["head"] is None, _source_of(step) is None
+    return step.turn, step.at["head"] is None, step.source is None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..backends.base import Backend
+from ..engine.types import ValueSource
 from ..errors import InputError
 from ..support.selection import resolve_indices
 from ..support.storage import digest
@@ -17,12 +20,36 @@ MOST_KEPT = 64
 
 @dataclass(frozen=True)
 class MeanPrompts:
-    """``key`` names them with their positions. ``given`` is held so that their ids stay theirs."""
+    """With their positions. ``given`` is held so that Python's ids of them stay theirs."""
 
     given: tuple[Any, ...]
     ids: list[list[int]]
     positions: list[list[int]]
-    key: str
+
+    @cached_property
+    def pooled(self) -> ValueSource:
+        return source_of(self.ids, self.positions, pooled=True, is_mean=True)
+
+    @cached_property
+    def by_position(self) -> ValueSource:
+        return source_of(self.ids, self.positions, is_mean=True)
+
+
+def source_of(
+    ids: list[list[int]], positions: list[list[int]], pooled: bool = False, is_mean: bool = False
+) -> ValueSource:
+    prompts = digest(ids)
+    taken: Iterable[object] = [positions] if pooled else zip(*positions, strict=True)
+    names = [digest([prompts, each]) for each in taken]
+    return {
+        "ids": ids,
+        "positions": positions,
+        "pooled": pooled,
+        "is_mean": is_mean,
+        "prompts": prompts,
+        "names": names,
+        "key": digest(names),
+    }
 
 
 class Means:
@@ -54,7 +81,7 @@ class Means:
                 positions.append(
                     _positions_in(found, selection, getattr(prompt, "positions", None))
                 )
-        return MeanPrompts(given, ids, positions, digest([ids, positions]))
+        return MeanPrompts(given, ids, positions)
 
 
 def _positions_in(found: Resolved, selection: Positions, own: Positions | None) -> list[int]:

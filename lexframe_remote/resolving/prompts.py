@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ..context import warn
-from ..edits import Contrast, Edit, lacks_source, listed_edits, with_source
+from ..edits.base import Edit, lacks_source, listed_edits, with_source
 from ..errors import InputError
 from ..support.selection import listed, plain, resolve_indices
 from ..text.answers import Answer, needs_space, trimmed
@@ -24,7 +24,7 @@ from ..text.prompts import (
     is_chat,
     tokenize,
 )
-from ..text.targets import AnyOf, Word
+from ..text.targets import AnyOf, Contrast, Word
 from ..text.tokens import Vocabulary
 
 Given = TypeVar("Given")

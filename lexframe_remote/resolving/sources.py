@@ -2,123 +2,141 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..backends.base import Backend
 from ..context import warn
-from ..edits import Ablate, Patch
-from ..engine.passes.steps import Source
+from ..edits.extent import Extent, Span
+from ..engine.types import ValueSource
 from ..errors import InputError
 from ..support.selection import resolve_indices
 from ..text import positions as places
 from ..text.positions import Positions
 from ..text.prompts import PromptLike
+from .means import Means, source_of
 from .prompts import resolve_source
-from .spans import Extent, Span, runs_past_prompt, within_prompt
 
 FEW_FOR_A_MEAN = 5
 
 
-def patch_source(edit: Patch, span: Span, extent: Extent, backend: Backend) -> tuple[Span, Source]:
-    appended = extent.prompt.appended_ids()
-    source, chosen = resolve_source(edit.source, backend, edit.source_position, appended)
-    if chosen is not None:
-        chosen = places.locate(chosen, source.prompt, backend.vocabulary)
-    length, source_length = len(extent.prompt), len(source.prompt)
+class SourceFinder:
+    """The ``Sources`` of one call. A mean's prompts are checked once, however many it serves."""
 
-    def taken_at(positions: list[int]) -> Source:
-        return {"ids": [source.ids], "positions": [positions], "pooled": False, "key": None}
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.means = Means(backend)
 
-    selection, is_open = edit.position, runs_past_prompt(edit.position, extent)
-    if span.onward is not None or is_open:
-        selection = -1 if isinstance(selection, str) and selection == "generated" else selection
-        if chosen is not None or (not is_open and selection == -1):
-            wanted = selection if chosen is None else chosen
-            single = resolve_indices(wanted, source_length, "source position")
-            if len(single) == 1:  # one value serves every position, the new ones too
-                return span, taken_at(single)
-        goes_on = extent.length > length
-        span = (
-            within_prompt(edit, extent, backend)
-            if is_open and goes_on
-            else Span([t for t in span.listed(length) if t < length])
+    def of_patch(
+        self,
+        extent: Extent,
+        source: PromptLike | None,
+        position: Positions,
+        source_position: Positions | None,
+    ) -> tuple[Span, ValueSource]:
+        span, vocabulary = extent.span(position), self.backend.vocabulary
+        other, chosen = resolve_source(
+            source, self.backend, source_position, extent.prompt.appended_ids()
         )
-    if chosen is None and places.has_names(selection):
-        chosen = places.pair(extent.prompt, selection, source.prompt, None, backend.vocabulary)[0]
-        if places.UNPAIRED in chosen:
+        if chosen is not None:
+            chosen = places.locate(chosen, other.prompt, vocabulary)
+        length, source_length = len(extent.prompt), len(other.prompt)
+
+        selection, is_open = position, extent.runs_past_prompt(position)
+        if span.onward is not None or is_open:
+            selection = -1 if isinstance(selection, str) and selection == "generated" else selection
+            if chosen is not None or (not is_open and selection == -1):
+                wanted = selection if chosen is None else chosen
+                single = resolve_indices(wanted, source_length, "source position")
+                if len(single) == 1:  # one value serves every position, the new ones too
+                    return span, source_of([other.ids], [single])
+            if is_open and extent.length > length:
+                span = extent.within_prompt(position, "Patch")
+            else:
+                span = Span([t for t in span.listed(length) if t < length])
+        if chosen is None and places.has_names(selection):
+            chosen = places.pair(extent.prompt, selection, other.prompt, None, vocabulary)[0]
+            if places.UNPAIRED in chosen:
+                raise places.unpaired(length, source_length)
+        if chosen is None and length != source_length and places.depends_on_length(selection):
             raise places.unpaired(length, source_length)
-    if chosen is None and length != source_length and places.depends_on_length(selection):
-        raise places.unpaired(length, source_length)
-    wanted = selection if chosen is None else chosen
-    return span, taken_at(places.in_source(wanted, len(span.positions), source_length))
-
-
-def mean_source(
-    edit: Ablate, span: Span, extent: Extent, backend: Backend, can_pool: bool = True
-) -> tuple[Span, Source]:
-    given, appended = tuple(edit.mean or ()), extent.prompt.appended_ids()
-    word = edit.position if isinstance(edit.position, str) else None
-    selection: Positions
-    if edit.pool:
-        selection, is_pooled = "all", True
-    elif word == "all" and edit.pool is None:
-        warn(
-            'A mean at position="all" pools all tokens, so it also removes what marks each '
-            "position. Say pool=False for each position's own mean, or pool=True."
+        wanted = selection if chosen is None else chosen
+        return span, source_of(
+            [other.ids], [places.in_source(wanted, len(span.positions), source_length)]
         )
-        selection, is_pooled = "all", True
-    elif word == "all":
-        given, count = _lined_up(given, extent, can_pool)
-        selection, is_pooled, span = slice(0, count), False, Span(list(range(count)))
-    elif word == "generated":
-        selection, is_pooled = -1, True
-    else:
-        if runs_past_prompt(edit.position, extent):
-            span = within_prompt(edit, extent, backend)
-        selection, is_pooled = edit.position, False
-    found = extent.means.at(given, selection, appended)
-    if not is_pooled and any(len(each) != len(span.positions) for each in found.positions):
-        cause = "The mean's prompts do not each have the edit's number of positions"
-        if edit.pool is not None:
-            raise InputError(f"{cause}. Give prompts of one length, or pool=True.")
-        warn(f"{cause}, so one mean is pooled over them. Give prompts of one length, or pool=True.")
-        is_pooled = True
-    key = f"{found.key} {is_pooled}"
-    return span, {"ids": found.ids, "positions": found.positions, "pooled": is_pooled, "key": key}
 
-
-def _lined_up(
-    given: tuple[PromptLike, ...], extent: Extent, can_pool: bool
-) -> tuple[tuple[PromptLike, ...], int]:
-    """The prompts that give each position its own mean, and how many positions they serve."""
-    lengths = list(map(len, extent.means.at(given, "all", extent.prompt.appended_ids()).ids))
-    own = len(extent.prompt)
-    fewest = FEW_FOR_A_MEAN if can_pool else 1  # a pooled mean would serve better than a poor one
-    if len(set(lengths)) > 1 and lengths.count(own) >= fewest and extent.needed <= own:
-        given = tuple(each for each, length in zip(given, lengths, strict=True) if length == own)
-        lengths = [own]
-        extent.means.backend.reporter.say_once(
-            "The mean's prompts differ in length, so a prompt's means are over those of its own."
-        )
-        if len(given) < FEW_FOR_A_MEAN:
+    def of_mean(
+        self,
+        extent: Extent,
+        mean: Sequence[PromptLike],
+        position: Positions,
+        pool: bool | None,
+        can_pool: bool = True,
+    ) -> tuple[Span, ValueSource]:
+        span, given = extent.span(position), tuple(mean)
+        word = position if isinstance(position, str) else None
+        selection: Positions
+        if word == "all" and pool is None:
             warn(
-                f"Fewer than {FEW_FOR_A_MEAN} of the mean's prompts are as long as an edited one, "
-                "so its means say little. Give more of each length."
+                'A mean at position="all" pools all tokens, so it also removes what marks each '
+                "position. Say pool=False for each position's own mean, or pool=True."
             )
-    if min(lengths) < extent.needed:
-        raise InputError(
-            f"Position {min(lengths)} has no mean of its own, since a prompt of the mean ends "
-            f"before it. Give prompts of {extent.needed} "
-            f"tokens{', or pool=True' if can_pool else ''}."
-        )
-    count = min(*lengths, extent.length)
-    warn_if_unedited(count, extent)
-    if extent.generated_on is None and set(lengths) not in ({extent.length}, {own}):
-        warn("A mean's prompts are longer than the edited one, and are lined up from their start.")
-    return given, count
+        if pool or (word == "all" and pool is None):
+            selection, is_pooled = "all", True
+        elif word == "all":
+            given, count = self._lined_up(given, extent, can_pool)
+            selection, is_pooled, span = slice(0, count), False, Span(list(range(count)))
+        elif word == "generated":
+            selection, is_pooled = -1, True
+        else:
+            if extent.runs_past_prompt(position):
+                span = extent.within_prompt(position, "Ablate")
+            selection, is_pooled = position, False
+        found = self.means.at(given, selection, extent.prompt.appended_ids())
+        if not is_pooled and any(len(each) != len(span.positions) for each in found.positions):
+            cause = "The mean's prompts do not each have the edit's number of positions"
+            if pool is not None:
+                raise InputError(f"{cause}. Give prompts of one length, or pool=True.")
+            warn(
+                f"{cause}, so one mean is pooled over them. Give prompts of one length, or "
+                "pool=True."
+            )
+            is_pooled = True
+        return span, found.pooled if is_pooled else found.by_position
 
-
-def warn_if_unedited(count: int, extent: Extent) -> None:
-    if count < extent.length:
-        warn(
-            f"An edit of this generation has no values from position {count} on, which it never "
-            'ran on, so that stays unedited. Read positions="generated".'
-        )
+    def _lined_up(
+        self, given: tuple[PromptLike, ...], extent: Extent, can_pool: bool
+    ) -> tuple[tuple[PromptLike, ...], int]:
+        """The prompts that give each position its own mean, and how many positions they serve."""
+        lengths = list(map(len, self.means.at(given, "all", extent.prompt.appended_ids()).ids))
+        own = len(extent.prompt)
+        fewest = (
+            FEW_FOR_A_MEAN if can_pool else 1
+        )  # a pooled mean would serve better than a poor one
+        if len(set(lengths)) > 1 and lengths.count(own) >= fewest and extent.needed <= own:
+            given = tuple(
+                each for each, length in zip(given, lengths, strict=True) if length == own
+            )
+            lengths = [own]
+            self.backend.reporter.say_once(
+                "The mean's prompts differ in length, so a prompt's means are over those of its "
+                "own."
+            )
+            if len(given) < FEW_FOR_A_MEAN:
+                warn(
+                    f"Fewer than {FEW_FOR_A_MEAN} of the mean's prompts are as long as an edited "
+                    "one, so its means say little. Give more of each length."
+                )
+        if min(lengths) < extent.needed:
+            raise InputError(
+                f"Position {min(lengths)} has no mean of its own, since a prompt of the mean ends "
+                f"before it. Give prompts of {extent.needed} "
+                f"tokens{', or pool=True' if can_pool else ''}."
+            )
+        count = min(*lengths, extent.length)
+        extent.warn_if_unedited(count)
+        if extent.generated_on is None and set(lengths) not in ({extent.length}, {own}):
+            warn(
+                "A mean's prompts are longer than the edited one, and are lined up from their "
+                "start."
+            )
+        return given, count

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from ..edits.description import Description
 from ..errors import InputError, import_extra
 from ..support.files import PathLike
 from ..support.records import Frozen, JsonObject, jsonable, load, save_result, storable
 from ..text.prompts import Tokenized
 from ..version import JSON_SCHEMA, VERSION
+from .old_descriptions import upgraded
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +50,7 @@ class Info:
     calibration_rank: int | None = None
     calibration_fingerprint: str | None = None
     lens_fingerprint: str | None = None
-    edits: tuple[str, ...] = ()
+    edits: tuple[Description, ...] = ()
     derivatives: str | None = None
     remote: bool = False
     version: str = VERSION
@@ -58,6 +60,11 @@ class Info:
     anchors: tuple[int, ...] = ()
     experiment: str | None = None  # the same for edits that differ only in positions and sources
     logit_cap: float | None = None  # the model's soft cap, before which logits are read
+    # Whether the layers that carry a state have the edits too. None where that does not arise.
+    through_edits: bool | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "edits", tuple(map(upgraded, self.edits)))
 
     def to_json(self) -> JsonObject:
         calibration = {"rank": self.calibration_rank, "fingerprint": self.calibration_fingerprint}
@@ -70,7 +77,8 @@ class Info:
             "remote": self.remote,
             "route": self.route,
             "calibration": calibration,
-            "edits": list(self.edits),
+            "edits": list(map(str, self.edits)),
+            **({} if self.through_edits is None else {"through_edits": self.through_edits}),
         }
 
     def of_method(self) -> JsonObject:
@@ -93,7 +101,7 @@ class Result(Frozen):
         values = {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
         info = values.pop("info")
         made = {"method": info.method, "derivatives": info.derivatives, **info.of_method()}
-        return {**info.to_json(), **made, **jsonable(values), "edits": list(info.edits)}
+        return {**info.to_json(), **made, **jsonable(values), "edits": list(map(str, info.edits))}
 
     def to_pandas(self) -> DataFrame:
         return import_extra("pandas", "pandas").DataFrame(self.rows())

@@ -1,9 +1,11 @@
-"""Means over prompts with 95% percentile bootstrap intervals, in bounded memory."""
+"""The one bootstrap: 95% percentile intervals, for summaries and for studies, in bounded memory."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -62,13 +64,43 @@ def ratio_of(
         return Statistic(mean[:-1] / mean[-1], low, high, np.full(len(unknown), len(cells)), axes)
 
 
-def _resampled_means(cells: np.ndarray, resamples: int, seed: int) -> np.ndarray:
-    """[resample, cell]. The draws are those of ``scipy.stats.bootstrap`` with this seed."""
-    random, prompts = np.random.default_rng(seed), len(cells)
-    is_defined, filled = (~np.isnan(cells)).astype(float), np.nan_to_num(cells).astype(float)
-    means, step = [], max(1, NUMBERS_AT_ONCE // prompts)
+def bootstrap(
+    statistic: Callable[[np.ndarray], Any], count: int | list[int], resamples: int, seed: int
+) -> JsonObject:
+    """Any ``statistic(indices)`` on all sequences, with its interval.
+
+    With several counts, the indices are those within each group, one group after another.
+    """
+    counts, random = np.atleast_1d(count), np.random.default_rng(seed)
+    draws = np.hstack([np.vstack(list(_draws(random, each, resamples))) for each in counts])
+    with (
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+    ):
+        mean = np.asarray(statistic(np.hstack(list(map(np.arange, counts)))), dtype=float)
+        bounds = np.full((2, mean.size), np.nan)
+        if counts.max() > 1:
+            bounds = _percentiles(np.array([np.ravel(statistic(draw)) for draw in draws], float))
+    low, high = bounds.reshape(2, *mean.shape).tolist()
+    return {"mean": mean.tolist(), "low": low, "high": high}
+
+
+def _draws(random: np.random.Generator, count: int, resamples: int) -> Iterator[np.ndarray]:
+    """Indices [some resamples, count]. They are those of ``scipy.stats.bootstrap`` with that seed.
+
+    SciPy's own takes no cell that only some prompts define, and holds every resample's values.
+    """
+    step = max(1, NUMBERS_AT_ONCE // max(count, 1))
     for first in range(0, resamples, step):
-        drawn = random.integers(0, prompts, (min(step, resamples - first), prompts))
+        yield random.integers(max(count, 1), size=(min(step, resamples - first), count))
+
+
+def _resampled_means(cells: np.ndarray, resamples: int, seed: int) -> np.ndarray:
+    """[resample, cell]"""
+    prompts = len(cells)
+    is_defined, filled = (~np.isnan(cells)).astype(float), np.nan_to_num(cells).astype(float)
+    means = []
+    for drawn in _draws(np.random.default_rng(seed), prompts, resamples):
         times = np.array([np.bincount(each, minlength=prompts) for each in drawn], float)
         means.append(times @ filled / (times @ is_defined))
     return np.concatenate(means)

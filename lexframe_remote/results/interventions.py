@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..edits import Edit
+from ..edits.base import Edit
 from ..errors import InputError
 from ..methods import method_named
 from ..support.components import head_name as head_name

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..support.components import head_name
 from ..support.records import storable
 from ..text.prompts import Tokenized
 from .base import Info, Label, Measure, Row
-from .interventions import AtPosition, Target, head_name
+from .interventions import AtPosition, Target
 
 
 @storable

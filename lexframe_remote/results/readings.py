@@ -9,14 +9,13 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..edits import Contrast
 from ..errors import InputError
 from ..support.files import PathLike
 from ..support.records import JsonObject, jsonable, storable
 from ..support.selection import Indices, plain, resolve_layers, whole_number
 from ..text.answers import Answer
 from ..text.prompts import Tokenized
-from ..text.targets import AnyOf, Tracked, Word
+from ..text.targets import AnyOf, Contrast, Tracked, Word
 from .base import Info, Label, Measure, Measured, Plottable, Row, in_logits, view, with_columns
 
 
@@ -236,6 +235,9 @@ class Reading(Measured):
                     if self.contrasts:
                         row["difference"] = leads.get(column) if kind == "tracked" else None
                     yield with_columns(row, self.prompt)
+
+    def setting(self) -> list[Any]:
+        return [*super().setting(), bool(self.info.through_edits)]
 
     def to_json(self) -> JsonObject:
         return self.as_comparison().to_json()

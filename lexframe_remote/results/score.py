@@ -64,7 +64,7 @@ class Score(Measured):
         return measures
 
     def setting(self) -> list[Any]:
-        return [*super().setting(), self.against_tokens is None]
+        return [*super().setting(), self.against_tokens is None, bool(self.info.through_edits)]
 
     def is_correct(self) -> bool:
         if self.correct is not None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..directions import DIRECTIONS, DirectionName
 from ..edits import Add
 from ..support.records import JsonObject, storable
 from ..text.prompts import Tokenized
@@ -53,7 +53,7 @@ class Steering(Result):
     position: int
     layer: int
     target: Target
-    direction: str
+    direction: DirectionName
     solver: str | None
     flipped: bool
     step: float
@@ -103,7 +103,7 @@ class Steering(Result):
     def verdict(self) -> str:
         """How far it got, and what to try if that is not far enough."""
         advice = "Try another layer."
-        if self.direction != "fisher":
+        if not DIRECTIONS[self.direction].spares_others:
             advice = "The direction fisher reaches further (--direction fisher)."
         rounding = f"the noise of {self.info.dtype}, which is {self.noise:.2g} logits"
         if self.is_under_noise:
@@ -144,5 +144,6 @@ class Steering(Result):
     def to_json(self) -> JsonObject:
         whole = super().to_json() | {"met": self.met, "verdict": self.verdict}
         if self.edit.label is None:  # of format version 3 or earlier, whose JSON stays as it was
-            whole["edit"] = re.sub(r", hash \w+>", ">", repr(self.edit))
+            size = f"<norm {np.linalg.norm(self.edit.vector):.6g}>"
+            whole["edit"] = f"Add(layer={self.layer}, vector={size}, position={self.position})"
         return whole

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..context import warn
 from ..datasets.fields import cell_of
-from ..edits import without_places
+from ..edits.description import Description
 from ..errors import InputError
 from ..support.selection import whole_number
 from .base import Info, Label, Measured
@@ -49,7 +49,7 @@ def summarise(
 
 
 @dataclass
-class Group:
+class Cohort:
     """The results that share a mean: a few small arrays of each, by method, and their labels."""
 
     first: dict[str, Measured]
@@ -74,7 +74,9 @@ class Group:
     def see(self, result: Measured) -> None:
         info = result.info
         self.seen += 1
-        self.experiments.setdefault(info.experiment or tuple(map(without_places, info.edits)), info)
+        self.experiments.setdefault(
+            info.experiment or tuple(edit.general for edit in info.edits), info
+        )
         self.edits_vary |= info.edits != self.lead.info.edits
 
     def note_labels(self, result: Measured) -> None:
@@ -130,22 +132,23 @@ class Summariser:
         self.by, self.only_correct = by, only_correct
         self.resamples = whole_number(resamples, "resamples", 100)
         self.seed = whole_number(seed, "seed", 0)
-        self.whole: Group | None = None
-        self.groups: dict[str, Group] = {}
+        self.whole: Cohort | None = None
+        self.groups: dict[str, Cohort] = {}
 
     def add(self, result: Any, before: Any = None) -> None:
         """``before`` is the same prompt's result without the edits."""
         parts = _by_method(result)
         lead = next(iter(parts.values()))
-        self.whole = self.whole or Group(parts)
+        self.whole = self.whole or Cohort(parts)
         if _settings(parts) != _settings(self.whole.first):
             raise InputError(
                 "These results differ in kind, model, method or layers, in their variants or "
-                "receivers, or in the names along an axis. Summarise each sort apart."
+                "receivers, in through_edits, or in the names along an axis. Summarise each sort "
+                "apart."
             )
         groups = [self.whole]
         if self.by is not None:
-            groups.append(self.groups.setdefault(self._name_of_group(lead), Group(parts)))
+            groups.append(self.groups.setdefault(self._name_of_group(lead), Cohort(parts)))
         for group in groups:
             group.see(lead)
         _require_one_experiment(groups[-1])
@@ -178,21 +181,21 @@ class Summariser:
     def _name_of_group(self, result: Measured) -> str:
         return str(cell_of(result.prompt.columns, str(self.by), "A prompt")).strip()
 
-    def _of_group(self, group: Group) -> Summary:
+    def _of_group(self, group: Cohort) -> Summary:
         if not group.kept:
             group.note_labels(group.lead)
         edits = group.lead.info.edits
         if len(group.experiments) > 1:
-            return self._of(group, [], ("each group's own",), has_means=False)
-        edits = tuple(map(without_places, edits)) if group.edits_vary else edits
+            return self._of(group, [], (Description("each group's own"),), has_means=False)
+        edits = tuple(edit.generalised() for edit in edits) if group.edits_vary else edits
         before = self._of(group, group.kept_before, ()) if group.kept_before else None
         return replace(self._of(group, group.kept, edits), before=before)
 
     def _of(
         self,
-        group: Group,
+        group: Cohort,
         kept: list[dict[str, dict[str, Any]]],
-        edits: tuple[str, ...],
+        edits: tuple[Description, ...],
         has_means: bool = True,
     ) -> Summary:
         methods = {}
@@ -261,7 +264,7 @@ def _joined(captions: Iterable[str]) -> str:
     return " ".join(f"{sentence}." for sentence in dict.fromkeys(sentences))
 
 
-def _require_one_experiment(group: Group) -> None:
+def _require_one_experiment(group: Cohort) -> None:
     if len(group.experiments) > 1:
         one, other = ("; ".join(info.edits) or "no edit" for info in group.experiments.values())
         raise InputError(

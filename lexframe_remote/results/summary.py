@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from ..support.components import head_name
 from ..support.records import STORABLE, JsonObject, jsonable, storable
 from ..support.selection import WRITE_PARTS
 from .base import Info, Label, Measured, Plottable, Row
 from .bootstrap import Statistic
-from .interventions import Effects, head_name, strongest_heads
+from .interventions import Effects, strongest_heads
 from .noise import known_noise
 
 # The name of a tracked token that differs between prompts.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from ..errors import InputError
 from ..frame import LexFrame
 from ..resolving.corpus import CALIBRATION_SEQUENCES, Texts
 from ..results.study import Study
-from ..support.cache import discard, if_writable, place
+from ..support.cache import Resumable, discard, place
 from ..support.records import load, save_result
 from ..support.storage import digest
 from ..version import VERSION
@@ -42,7 +41,8 @@ def checkpoints(
         raise InputError("These checkpoints differ in depth or width. Give revisions of one model.")
     options = options | {"methods": options.get("methods") or METHODS}
     options["sequences"] = SEQUENCES if options.get("sequences") is None else options["sequences"]
-    studies, stored = {}, []
+    studies: dict[str, Any] = {}
+    stored = []
     for revision in revisions:
         frame = frames.pop(revision)
         texts = [text, *options.get("calibration_texts", ())]
@@ -52,16 +52,15 @@ def checkpoints(
         ids = [frame.sequences(each, most=most) for each in texts]
         name = digest([frame.fingerprint, ids, tokens, repr(options), repr(frame_options), VERSION])
         stored.append(place("studies", f"{name}.result"))
-        with suppress(InputError):
-            studies[revision] = load(stored[-1])
-        if revision not in studies:
+        so_far = Resumable(stored[-1], load, save_result)
+        studies[revision] = so_far.recall()
+        if studies[revision] is None:
             turned = directions(frame, text, tokens=tokens, probe_sequences=0, **options)
             studies[revision] = [
                 readings(frame, text, **options | {"layers": turned.layers}),
                 turned,
             ]
-            with if_writable():
-                save_result(studies[revision], stored[-1])
+            so_far.save(studies[revision])
         del frame
         gc.collect()  # nnsight's cycles would keep this checkpoint's weights
     discard(*stored)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..frame import LexFrame
 from ..methods import resolve_methods
+from ..results.bootstrap import bootstrap
 from ..results.study import Study
 from ..support.records import JsonObject
 from ..support.selection import READ_AT, Indices, one_of, resolve_layers, whole_number
@@ -19,7 +20,6 @@ from ..text.prompts import Prompt
 from ..text.targets import Word
 from ..text.tokens import Vocabulary
 from .concept_items import ConceptItem, concept_sets
-from .statistics import bootstrap
 
 DEFAULT_METHODS = ("logit", "carrier", "broadcast")
 # As shares of the depth: 4, 7, .. 28 of 30.

@@ -19,13 +19,13 @@ from ..fitting.calibration import Calibration
 from ..frame import LexFrame
 from ..methods import LENS_METHODS, needs_calibration, resolve_methods
 from ..resolving.corpus import CALIBRATION_SEQUENCES, SEQUENCE_LENGTH, Texts, require_sequences
+from ..results.bootstrap import bootstrap
 from ..results.study import Study
 from ..support.cache import if_writable, locked, place
 from ..support.progress import Reporter
 from ..support.records import JsonObject
 from ..support.selection import Indices, resolve_layers, whole_number
 from ..support.storage import digest, read_file, write_file
-from .statistics import bootstrap
 
 Measured = dict[str, np.ndarray]
 SPREAD_LAYERS = 5

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from scipy import optimize, stats
-
-from ..support.records import JsonObject
 
 CALIBRATION_BINS = 15
 EXIT_AGREEMENT = 0.95
@@ -23,24 +20,6 @@ def undefined_is_quiet() -> Iterator[None]:
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)
         yield
-
-
-def bootstrap(
-    statistic: Callable[[np.ndarray], Any], count: int | list[int], resamples: int, seed: int
-) -> JsonObject:
-    """``statistic(indices)`` on all sequences, and its 95% percentile interval over resamples.
-
-    With several counts, the indices are those within each group, one group after another.
-    """
-    counts, random = np.atleast_1d(count), np.random.default_rng(seed)
-    draws = np.hstack([random.integers(max(each, 1), size=(resamples, each)) for each in counts])
-    with undefined_is_quiet():
-        mean = np.asarray(statistic(np.hstack(list(map(np.arange, counts)))), dtype=float)
-        if counts.max() < 2:
-            low = high = np.full_like(mean, np.nan)
-        else:
-            low, high = np.nanpercentile([statistic(draw) for draw in draws], [2.5, 97.5], axis=0)
-    return {"mean": mean.tolist(), "low": low.tolist(), "high": high.tolist()}
 
 
 def calibration_gaps(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.types import Direction, Solver
+from ..directions import DirectionName
+from ..engine.types import Solver
 from ..errors import InputError
 from ..frame import LexFrame
 from ..operations import runner
@@ -20,7 +21,7 @@ from ..support.selection import finite_number
 from .protocol import Defaults, Measured, Protocol, Run
 
 DEFAULTS = Defaults(8, ("order1", "native"))
-KINDS: tuple[Direction, ...] = ("readout", "basis", "fisher")
+KINDS: tuple[DirectionName, ...] = ("readout", "basis", "fisher")
 # Model-written: concrete nouns that most tokenizers have whole, and that few texts are about.
 WORDS = """purple banana tiger piano ocean hammer candle rabbit pizza castle violin desert
 pencil dragon butter rocket garden mirror spider coffee blanket monkey jacket thunder"""

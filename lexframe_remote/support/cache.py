@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from ..context import wait_for, warn
 from ..errors import InputError, LexFrameError, Stopped, first_line
 from .progress import Reporter
-from .storage import home, read_header
+from .storage import home, read_file, read_header, write_file
 
 Stored = TypeVar("Stored")
 
@@ -112,6 +114,49 @@ def recall(path: Path, load: Callable[[Path], Stored]) -> Stored | None:
         return load(path)
     warn(f"The cached file {path} is damaged, so it is made again.")
     return None
+
+
+class Resumable(Generic[Stored]):
+    """The one way in which long work resumes: what is done so far, in a file of the cache.
+
+    Without a ``path`` nothing is kept. ``seconds`` is the time between two saves that are due.
+    """
+
+    def __init__(
+        self,
+        path: Path | None,
+        read: Callable[[Path], Stored],
+        write: Callable[[Stored, Path], None],
+        seconds: float = 0.0,
+    ) -> None:
+        self.path = path
+        self._read = read
+        self._write = write
+        self._seconds = seconds
+        self._saved_at = time.monotonic()
+
+    def recall(self) -> Stored | None:
+        """None where the work must begin anew."""
+        return None if self.path is None else recall(self.path, self._read)
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._seconds
+
+    def save(self, done: Stored) -> None:
+        if self.path is not None:
+            with if_writable():
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._write(done, self.path)
+        self._saved_at = time.monotonic()
+
+
+def resumable_arrays(
+    path: Path | None, kind: str, seconds: float = 0.0
+) -> Resumable[tuple[Any, dict[str, np.ndarray]]]:
+    """For work whose state is a JSON header and some arrays."""
+    return Resumable(
+        path, lambda at: read_file(at, kind), lambda done, at: write_file(at, kind, *done), seconds
+    )
 
 
 def discard(*paths: Path) -> None:

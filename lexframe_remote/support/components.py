@@ -38,6 +38,11 @@ def neuron_name(layer: int, neuron: int) -> str:
     return f"{layer - 1}.mlp.{neuron}"
 
 
+def is_a_name(layer: object) -> bool:
+    """Whether what stands for a layer is meant as a component's name."""
+    return isinstance(layer, float) or (isinstance(layer, str) and "." in layer)
+
+
 def listed_names(names: object) -> list[object]:
     """One name, several with commas between them, or a list."""
     names = plain(names)

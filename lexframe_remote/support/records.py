@@ -6,6 +6,7 @@ and fields, so neither can be renamed.
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -56,7 +57,25 @@ def jsonable(value: Any) -> Any:
         return [jsonable(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else repr(value)
+    if isinstance(value, str):
+        return str(value)
+    return value if value is None or isinstance(value, int) else repr(value)
+
+
+def spelt_out(value: Any) -> Any:
+    """Every field of a setting, as JSON can hold it. A ``repr`` leaves some out."""
+    if hasattr(value, "identity"):  # an edit
+        return value.identity()
+    if is_dataclass(value):
+        members = {each.name: getattr(value, each.name) for each in fields(value)}
+        return [type(value).__name__, spelt_out(members)]
+    if isinstance(value, dict):
+        return [[repr(key), spelt_out(item)] for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(spelt_out, value))
+    if hasattr(value, "tobytes") and value.dtype != object:
+        return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    return repr(value)
 
 
 def save_result(result: Any, path: PathLike) -> None:

@@ -25,8 +25,6 @@ READ_AT = ("last", "target", "newline")
 PLOT_KINDS = ("grid", "tracked", "rank", "kl", "words")
 WRITE_PARTS = ("layer", "attention", "mlp")
 PATCH_PARTS = ("state", *WRITE_PARTS)
-Direction: TypeAlias = Literal["basis", "readout", "fisher"]
-DIRECTIONS: tuple[Direction, ...] = ("basis", "readout", "fisher")
 
 
 def plain(value: Any) -> Any:

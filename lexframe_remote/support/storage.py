@@ -25,7 +25,7 @@ from .files import PathLike, whole_file
 
 FORMAT_PREFIX = "lexframe-remote/"
 # The kinds whose format has changed. All others are at version 1.
-FORMAT_VERSIONS = {"result": 4, "job": 4, "calibration": 2}
+FORMAT_VERSIONS = {"result": 5, "job": 5, "calibration": 2}
 
 
 def format_version(kind: str) -> int:

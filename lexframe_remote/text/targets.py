@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ..errors import InputError
 from ..support.records import storable
-from ..support.selection import listed, plain
+from ..support.selection import list_iterators, listed, plain
 from .answers import Answer
 from .tokens import Token, Vocabulary
 
@@ -56,3 +56,18 @@ class AnyOf:
 
 
 Tracked: TypeAlias = Token | Answer | Word | AnyOf
+
+
+@storable
+@dataclass(frozen=True)
+class Contrast:
+    """A target: the logit of ``token`` minus that of ``against``."""
+
+    token: Tracked | Sequence[Tracked]
+    against: Tracked | Sequence[Tracked]
+
+    def __post_init__(self) -> None:
+        list_iterators(self, "token", "against")
+
+
+TargetLike: TypeAlias = Tracked | Contrast

@@ -18,7 +18,7 @@ from ..results.steering import Steering
 from ..support.records import JsonObject, jsonable
 from .text import (
     band_title,
-    edit_line,
+    edit_lines,
     has_probabilities,
     is_about_words,
     noise_notes,
@@ -59,7 +59,7 @@ def _grid(reading: Reading) -> JsonObject:
                 "method": reading.info.method,
                 "title": method.title,
                 "meaning": method.meaning,
-                "about": "; ".join([provenance(reading.info), *map(edit_line, reading.info.edits)]),
+                "about": "; ".join([provenance(reading.info), *edit_lines(reading.info)]),
                 "note": " ".join(notes_on(reading.as_comparison())) if reading.words_only else "",
                 "layers": reading.layers,
                 "positions": reading.positions,

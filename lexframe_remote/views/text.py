@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 import unicodedata
 
 from rich.cells import cell_len, set_cell_size
 
 from ..methods import method_named
 from ..results.base import Info, Label
-from ..results.interventions import Target, head_name
+from ..results.interventions import Target
 from ..results.noise import CLEARANCE, is_under
 from ..results.readings import Comparison, Reading
-from ..support.components import neuron_name
 from ..text.prompts import Tokenized
 
 GLYPHS = {" ": "␣", "\n": "↵", "\t": "⇥"}
@@ -25,8 +23,10 @@ CARRIER_NOTE = (
     "A state that is read in another text shows what it is about, not what comes next, so only "
     "its words and ranks are shown."
 )
-LIKE_A_HOOK = "removed where it is written, as by a hook"
-UNLIKE_A_HOOK = "removed after the layer, unseen by its MLP; a hook would propagate"
+CARRIED = {
+    True: "States are carried through the edited layers.",
+    False: "The edited states are carried through unedited layers: see --through-edits.",
+}
 NOISE_MARK = "~"
 WORDS_NOTE = "Only words are listed; probabilities and ranks are among all tokens."
 
@@ -105,22 +105,6 @@ def block_label(layer: int) -> str:
     return f"b{layer - 1}" if layer > 0 else "-"
 
 
-def edit_line(description: str) -> str:
-    """With the block, a unit's name as papers write it, and what an ablation lets the MLP see."""
-    notes = []
-    if found := re.match(r"[A-Z][a-z]+\(layer=([1-9]\d*),", description):
-        layer = int(found[1])
-        if head := re.search(r"head=(\d+)(, propagate=\w+\)|\)$)", description):
-            notes.append(f"head {head_name(layer, int(head[1]))}")
-        elif neuron := re.search(r", of the neurons (\d+)$", description):
-            notes.append(f"neuron {neuron_name(layer, int(neuron[1]))}")
-        else:
-            notes.append(f"block {layer - 1}")
-    if found := re.match(r"Ablate\(.*part='attention'.*propagate=(True|False)\)", description):
-        notes.append(LIKE_A_HOOK if found[1] == "True" else UNLIKE_A_HOOK)
-    return inert(f"{description}: {', '.join(notes)}" if notes else description)
-
-
 def noise_mark(effect: float, noise: float) -> str:
     """What stands after an effect in a table. Without noise it takes no room."""
     return "" if not noise > 0 else NOISE_MARK if is_under(effect, noise) else " "
@@ -137,7 +121,12 @@ def noise_notes(noise: float, info: Info, marked: str = f"{NOISE_MARK} marks") -
 
 
 def edit_lines(info: Info) -> list[str]:
-    return [f"with {edit_line(edit)}" for edit in info.edits]
+    """Each edit, and whether the layers that carry a state have it too."""
+    lines = [f"with {inert(edit.caption)}" for edit in info.edits]
+    if lines and info.through_edits is not None and info.method:
+        is_carried = any(method_named(name).responds for name in info.method.split(","))
+        lines += [CARRIED[info.through_edits]] if is_carried else []
+    return lines
 
 
 def appended_note(prompt: Tokenized) -> list[str]:

@@ -16,7 +16,7 @@ from test_data_sets import PAIRS, assert_batches_equal_single_calls
 from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences
 
 import lexframe_remote as lfr
-from lexframe_remote.fitting import sweeps
+from lexframe_remote.fitting import calibration_runs
 from lexframe_remote.studies.statistics import cosine
 
 IDS, SOURCE = random_ids(30), random_ids(30, seed=1)
@@ -173,7 +173,7 @@ def test_an_overflow_is_named(pair):
 
 
 def test_a_calibration_in_several_jobs_resumes(pair, home, monkeypatch):
-    frame, usual, fitted = pair[0].with_calibration(), sweeps.Progress.add, []
+    frame, usual, fitted = pair[0].with_calibration(), calibration_runs.Unfinished.add, []
 
     def add(progress, maps, dtype):
         fitted.extend(maps)
@@ -181,8 +181,8 @@ def test_a_calibration_in_several_jobs_resumes(pair, home, monkeypatch):
             raise KeyboardInterrupt
         usual(progress, maps, dtype)
 
-    monkeypatch.setattr(sweeps, "TIME_LIMIT_SHARE", 0)
-    monkeypatch.setattr(sweeps.Progress, "add", add)
+    monkeypatch.setattr(calibration_runs, "TIME_LIMIT_SHARE", 0)
+    monkeypatch.setattr(calibration_runs.Unfinished, "add", add)
     with pytest.raises(KeyboardInterrupt):
         frame.calibrate(random_sequences())
     resumed = frame.calibrate(random_sequences())

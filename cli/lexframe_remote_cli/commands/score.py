@@ -21,7 +21,7 @@ from ..options import (
     check_indices,
 )
 from ..output import Output
-from ..reading_options import AblationOptions
+from ..reading_options import AblationOptions, ThroughEdits
 
 
 @without("track_column", "source_column", "at", "at_column")
@@ -38,6 +38,7 @@ def score(
     against: Annotated[str | None, Option(help="A second answer, for their difference.")] = None,
     layers: Layers = None,
     carrier: CarrierText = None,
+    through_edits: ThroughEdits = False,
 ) -> None:
     """Show how likely each layer makes a whole answer, of any number of tokens.
 
@@ -58,6 +59,7 @@ def score(
         **how.keywords(),
         "layers": layers,
         "carrier": carrier,
+        "through_edits": through_edits,
     }
     edits = ablating.edits(-1)
     is_sentence = prompt is None and given.input is None and against is not None

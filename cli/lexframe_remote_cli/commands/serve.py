@@ -26,7 +26,7 @@ def serve(
     opens: Annotated[bool, Option("--open/--no-open", help="Open the page in a browser.")] = True,
 ) -> None:
     """Explore a model on a live page: type, click and intervene."""
-    from ..server.listening import Server, address_of, listen
+    from ..server.listening import PageServer, address_of, listen
 
     with listen(host, port) as listener:  # before the slow imports, so a busy port is said at once
         from ..server.app import make_app
@@ -49,7 +49,9 @@ def serve(
             if opens:  # a browser in the terminal would block
                 threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
 
-        Server(make_app(session, worker, guard, _opening(where)), worker, on_start).run([listener])
+        PageServer(make_app(session, worker, guard, _opening(where)), worker, on_start).run(
+            [listener]
+        )
 
 
 def _opening(where: ModelOptions) -> dict[str, Any]:

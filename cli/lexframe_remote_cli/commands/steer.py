@@ -7,16 +7,19 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from lexframe_remote.directions import DIRECTIONS
 from lexframe_remote.errors import InputError
-from lexframe_remote.support.selection import DIRECTIONS, SOLVERS, finite_number, one_of
+from lexframe_remote.support.selection import SOLVERS, finite_number, one_of
 
 from ..options import AsJson, ChatOptions, MethodOptions, ModelOptions, PromptArgument, parse_layer
 from ..output import Output
+from ..reading_options import AblationOptions
 
 
 def steer(
     prompt: PromptArgument,
     how: MethodOptions,
+    ablating: AblationOptions,
     chatting: ChatOptions,
     where: ModelOptions,
     toward: Annotated[str | None, Option(help="One token. The default is the runner-up.")] = None,
@@ -40,6 +43,7 @@ def steer(
     text = chatting.prompt(prompt)
     chosen = None if layer is None else parse_layer(layer)
     changes = list(map(parse_change, change)) if change else None
+    edits = ablating.edits("generated")
     frame = where.open()
     from lexframe_remote.views.text import prompt_line
 
@@ -52,11 +56,12 @@ def steer(
         layer=chosen,
         direction=along,
         solver=solved_by,
+        edits=edits,
         **how.keywords(),
     )
     continuations = {
-        name: frame.generate(text, edits=edits, max_new_tokens=max_new_tokens).text
-        for name, edits in (("before", []), ("after", [result.edit]))
+        name: frame.generate(text, edits=each, max_new_tokens=max_new_tokens).text
+        for name, each in (("before", edits), ("after", [*edits, result.edit]))
     }
     chatting.tell_of_template(frame, [text], where.quiet)
     Output(as_json).show(result, continuations=continuations)

@@ -23,7 +23,7 @@ from ..reading_options import AblationOptions, edit_position
 from ..vector_files import by_layer, vectors_to_add
 
 if TYPE_CHECKING:
-    from lexframe_remote.edits import Edit
+    from lexframe_remote.edits.base import Edit
     from lexframe_remote.results.base import Label
     from lexframe_remote.text.positions import Positions
     from lexframe_remote.text.prompts import PromptLike

@@ -15,7 +15,7 @@ from lexframe_remote.errors import InputError
 
 from ..options import MethodOptions, ModelOptions, check_indices, parse_layer, require_file
 from ..output import Output
-from ..reading_options import WordOptions
+from ..reading_options import AblationOptions, WordOptions
 
 
 def vectors(
@@ -24,6 +24,7 @@ def vectors(
     ],
     how: MethodOptions,
     words: WordOptions,
+    ablating: AblationOptions,
     output: Output,
     where: ModelOptions,
     features: Annotated[
@@ -46,6 +47,7 @@ def vectors(
         "prompt": prompt,
         "scale": scale,
         "top_k": top_k,
+        "edits": ablating.edits(-1),
     }
     found = str(file) if are_neurons else _alive(lfr.load_vectors(file, features=features))
     output.show(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import lexframe_remote as lfr
+from lexframe_remote import edits
 from lexframe_remote.errors import InputError, first_line
 from lexframe_remote.operations.calls import calls_of
 from lexframe_remote.support.records import JsonObject
@@ -19,7 +20,7 @@ Made = TypeVar("Made")
 MOST_NESTING = 32
 WITHOUT_JSON = ("states", "states_by_position")  # they give plain arrays
 # None of them takes a file, an address or a function. A Prompt could carry a chat template.
-CLASSES = "Ablate Patch Keep Mask Noise Add Remove Swap At Contrast Answer Word AnyOf"
+CLASSES = [*edits.__all__, "At", "Contrast", "Answer", "Word", "AnyOf"]
 
 
 def spelt(prompt: PromptLike, text: str) -> None:
@@ -42,7 +43,7 @@ def operations() -> dict[str, inspect.Signature]:
 
 def kinds() -> dict[str, inspect.Signature]:
     """A "Steer" is the edit that ``steer`` finds with those arguments."""
-    classes = {name: inspect.signature(getattr(lfr, name)) for name in CLASSES.split()}
+    classes = {name: inspect.signature(getattr(lfr, name)) for name in CLASSES}
     return classes | {"Steer": OPERATIONS["steer"], "Continued": inspect.signature(continued)}
 
 

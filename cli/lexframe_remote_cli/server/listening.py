@@ -35,7 +35,7 @@ def address_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class Server(uvicorn.Server):
+class PageServer(uvicorn.Server):
     def __init__(self, app: FastAPI, worker: Worker, on_start: Callable[[], None]) -> None:
         # At this level there is no access log, which would hold the token.
         config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=5)

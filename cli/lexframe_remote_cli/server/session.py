@@ -9,7 +9,7 @@ from typing import Any
 import lexframe_remote as lfr
 from lexframe_remote.context import current
 from lexframe_remote.errors import InputError
-from lexframe_remote.methods import method_named
+from lexframe_remote.methods import DEFAULT_METHODS, METHODS, method_named
 from lexframe_remote.operations.reader import KEPT_SHARE
 from lexframe_remote.resolving.prompts import resolve
 from lexframe_remote.support.records import JsonObject
@@ -18,7 +18,8 @@ from lexframe_remote.views.text import visible
 
 from .arguments import OPERATIONS, rebuilt, require_arguments
 
-OFFERED_METHODS = "logit order0 order1 order2 native quick order3 jacobian tuned carrier broadcast"
+# The page offers these first, and then every other method that reads.
+FIRST_METHODS = (*DEFAULT_METHODS, "order2", "native", "quick", "order3")
 MOST_READERS, MOST_STEERINGS = 8, 32
 
 
@@ -32,7 +33,8 @@ class Session:
 
     def about(self) -> JsonObject:
         """What the page needs to know first. It needs no weights."""
-        rows = {name: method_named(name) for name in OFFERED_METHODS.split()}
+        others = (name for name, row in METHODS.items() if not row.only_attributes)
+        rows = {name: method_named(name) for name in (*FIRST_METHODS, *others)}
         return {
             "model": self._backend.info("").model,
             "remote": self._backend.is_remote,

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations, Record
 from ..calls import length_of
+from ..compare import check_ids, relative_error, require_close
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.observing import steered_pass, wanted_pass
+from ..passes.running import steered_pass
 from ..routes.block import open_block, settings_of
 from ..rows import whole_rows
-from .compare import check_ids, relative_error, require_close
 
 if TYPE_CHECKING:
-    from ..types import Work
+    from ..protocols import Work
 
 
 def check_opened(network: Network) -> Work[None]:
@@ -27,7 +27,10 @@ def check_opened(network: Network) -> Work[None]:
     outputs = length_of(network.layer(1).output)
     for layer in layers:
         network.shape(layer)["outputs"] = outputs
-    activations = yield {**wanted_pass([ids], states=[0, *layers], heads=layers), "logits": True}
+    activations = yield {
+        **steered_pass([ids], logits=True),
+        "record": Record([0, *layers], heads=layers),
+    }
 
     errors = _layer_errors(network, activations)
     if settings["score_cap"] is not None:

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
 from ..calls import call
+from ..compare import RERUN_TOLERANCE, is_close, relative_error, require
 from ..network import Network
-from ..passes.activations import Activations
 from ..rows import whole_rows
-from ..writes import at_scale_of
-from .compare import RERUN_TOLERANCE, is_close, relative_error, require
+from ..writer import at_scale_of
 
 if TYPE_CHECKING:
-    from ..types import Envoy, Function, Work
+    from ..protocols import Work
+    from ..types import Envoy, Function
 
 # Beside a state this large, what an MLP writes is lost in the rounding.
 HUGE, HUGE_IN_FLOAT16 = 2.0**24, 2.0**12

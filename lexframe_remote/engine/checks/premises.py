@@ -10,20 +10,21 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
 from ..calls import as_table, first, length_of, state_key, tensors_in
+from ..compare import check_ids, is_close, require
 from ..finite import require_finite
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.observing import steered_pass
+from ..passes.running import steered_pass
 from ..passes.site import Site
 from ..routes.mixing import Mixer
 from ..routes.own_layer import OwnLayer, own_layers
 from ..rows import Rows, whole_rows
-from .compare import check_ids, is_close, require
 from .parts import learn_head, learn_heads, learn_writes
 
 if TYPE_CHECKING:
-    from ..types import Arguments, Work
+    from ..protocols import Work
+    from ..types import Arguments
 
 
 def check_premises(network: Network) -> Work[None]:

@@ -1,5 +1,7 @@
-"""Derivatives by a backward pass: through the model's own modules, or through plain copies.
+"""Derivatives by a backward pass.
 
+One transport records each layer's input and prefix, and the reverse pass then pulls cotangents back
+through one layer at a time.
 A sandbox gets only ``backward()`` from one scalar, and ``.grad``, as newer servers ask.
 """
 
@@ -10,18 +12,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..calls import call, is_readable
-from ..checks.compare import relative_error, require_close
+from ..activations import Activations
+from ..compare import relative_error, require_close
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.observing import steered_pass
-from ..routes.block import Block
 from ..rows import Rows, spans
-from .copies import Copier
-from .weights import weight_and_bias
+from ..transport.methods import Method
+from ..transport.recurrence import Stream, step
+from ..transport.scheduling import Transport
+from .base import Derivatives, Origin
 
 if TYPE_CHECKING:
-    from ..types import Envoy, Function, Layer, Work
+    from ..protocols import Layer, Work
+    from ..types import Function
 
     # What a layer does to the states [S, N, d] at some rows.
     LayerFunction = Callable[[Layer, Rows, torch.Tensor], torch.Tensor]
@@ -72,14 +74,10 @@ class LayerStep:
         return function
 
 
-class Backward:
+class Backward(Derivatives):
     """Subclasses say which layers, final norm and head the backward pass goes through."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-
     def names(self) -> list[str]:
-        """What a result says of its derivatives."""
         return ["autograd"]
 
     def layers(
@@ -101,12 +99,6 @@ class Backward:
         """A copy to differentiate by, in the dtype that these layers take."""
         return x.detach().clone().requires_grad_()
 
-    def transposed(self, envoy: Envoy, inputs: int, device: torch.device) -> Function:
-        """For a linear module with weight W, the function ``cotangents @ W``."""
-        return by_weight(
-            self.network, weight_and_bias(self.network, envoy, inputs, device)[0], device
-        )
-
     def pull(self, function: Function, x: torch.Tensor, cotangents: torch.Tensor) -> torch.Tensor:
         """Cotangents [C, S, N, ...] through a function of rows [S, N, d], each on its own copy."""
         with torch.enable_grad():
@@ -127,108 +119,64 @@ class Backward:
                 pieces.append(self.pull(function, step.x, cotangents[at]))
         return torch.cat(pieces)
 
-
-class ThroughModules(Backward):
-    """It needs no weight, and is right only where every module has a backward."""
-
-    def layers(
-        self, activations: Activations, numbers: Iterable[int], length: int
-    ) -> Work[Iterator[Layer]]:
-        if not self.network.route.runs_whole_layers:  # such layers begin a pass in any case
-            yield from self.release()
-        return (yield from self.network.route.layers(activations, numbers, length, bare=True))
-
-    def release(self) -> Work[None]:
-        """Both ends of a sandbox's socket keep every graph until the trace ends."""
-        if self.network.is_sandboxed():
-            yield steered_pass([[0]])
-
-    def final_norm(self) -> Function:
-        return self.network.own_normed
-
-    def logits(self) -> Function:
-        return self.network.logits
-
-    def transposed(self, envoy: Envoy, inputs: int, device: torch.device) -> Function:
-        if is_readable(envoy):
-            return Backward.transposed(self, envoy, inputs, device)
-
-        def product(cotangents: torch.Tensor) -> torch.Tensor:
-            zeros = torch.zeros(len(cotangents), inputs, dtype=self.network.dtype, device=device)
-            with torch.enable_grad():
-                leaf = self.leaf(zeros)
-                return gradient(self.network, call(envoy, leaf), leaf, cotangents)
-
-        return product
-
-
-class ThroughCopies(Backward):
-    """In float32 whatever the model's dtype. One layer's copy is held at a time."""
-
-    def __init__(self, network: Network) -> None:
-        Backward.__init__(self, network)
-        self.copier = Copier(network)
-        self._held: tuple[int, int, Block] | None = None
-
-    def names(self) -> list[str]:
-        return sorted(self.copier.used) or ["autograd"]
-
-    def layers(
-        self, activations: Activations, numbers: Iterable[int], length: int
-    ) -> Work[Iterator[Layer]]:
-        yield from ()  # a copy needs no pass of the model
-        return (self._block(activations, number, length) for number in numbers)
-
-    def final_norm(self) -> Function:
-        return self.copier.final_norm()
-
-    def logits(self) -> Function:
-        return self.copier.logits()
-
-    def leaf(self, x: torch.Tensor) -> torch.Tensor:
-        return Backward.leaf(self, x.float())
-
-    def pull_through_layer(
-        self, activations: Activations, step: LayerStep, cotangents: torch.Tensor
+    def pull_back(
+        self,
+        origin: Origin,
+        cotangents: torch.Tensor,
+        use: Function,
+        move: torch.Tensor | None = None,
     ) -> Work[torch.Tensor]:
-        network, x = self.network, step.x
-        if network.is_sandboxed() or self.copier.settings["mlp"]["experts"]:
-            return (yield from Backward.pull_through_layer(self, activations, step, cotangents))
-        with torch.enable_grad():  # one forward pass serves every cotangent
-            leaf = self.leaf(x)
-            value = step.again(network, self._block(activations, step.number, step.length), 1)(leaf)
+        activations, method = origin.activations, origin.method
+        rows = activations.last_rows()
+        at_once = self.network.budget.taped_starts(len(cotangents), rows.length)
+        used = []
+        for group in method.groups(activations, origin.starts, rows):
+            for at in spans(len(origin.starts[group]), at_once):
+                some = origin.starts[group][at]
+                x = torch.stack(
+                    [rows.take(activations.states[layer]).to(cotangents) for layer in some]
+                )
+                x = x if move is None else x + move.to(x)
+                transport = method.transport(activations, some, rows, x)
+                if transport is None:  # a lens
+                    pulled = self.pull(
+                        self._mapped_and_normed(method, some), x, _for_each(cotangents, x)
+                    )
+                else:
+                    transport.tape = {}
+                    finals = yield from transport.run()
+                    pulled = self.pull(self.final_norm(), finals, _for_each(cotangents, x))
+                    for number in range(self.network.depth, 0, -1):
+                        yield from self.reverse_step(transport, number, pulled)
+                used += [use(each) for each in pulled[:, :, 0].unbind(1)]
+        return torch.stack(used)
 
-            def backward(cotangent: torch.Tensor) -> torch.Tensor:
-                return torch.autograd.grad(value, leaf, cotangent, retain_graph=True)[0]
+    def reverse_step(self, transport: Transport, number: int, pulled: torch.Tensor) -> Work[None]:
+        """Take cotangents [C, S, N, d], in place, back through one layer of a taped transport."""
+        assert transport.tape is not None
+        if number not in transport.tape:
+            return
+        x, prefix = transport.tape[number]
+        after = transport.tape.pop(number + 1)[0][: len(x)]
 
-            chunk = network.budget.batched_cotangents(len(x), step.length, step.rows.count)
-            return torch.vmap(backward, chunk_size=chunk)(cotangents.to(x.device))
+        def one_step(layer: Layer, rows: Rows, x: torch.Tensor) -> torch.Tensor:
+            stream = Stream(rows)
+            if prefix is not None:
+                stream.reads = Stream(rows)
+                stream.reads.prefix = prefix
+            stream.x = x
+            step(layer, [stream], self.network.typical.get(number))
+            return stream.x
 
-    def _block(self, activations: Activations, number: int, length: int) -> Block:
-        if self._held is None or self._held[:2] != (number, length):
-            self._held = None  # frees these weights before the next are made
-            self._held = (number, length, self.copier.block(activations, number, length))
-        return self._held[2]
+        begun = pulled[:, : len(x)]
+        taped = LayerStep(number, transport.length, one_step, transport.rows, x, after)
+        begun.copy_((yield from self.pull_through_layer(transport.activations, taped, begun)))
 
-
-def source_names(backward: Backward | None) -> list[str]:
-    return ["central differences"] if backward is None else backward.names()
-
-
-def transposed(
-    network: Network, backward: Backward | None, envoy: Envoy, inputs: int, device: torch.device
-) -> Function:
-    """As ``Backward.transposed``, also where there is no backward pass."""
-    return (backward or Backward(network)).transposed(envoy, inputs, device)
+    def _mapped_and_normed(self, method: Method, starts: list[int]) -> Function:
+        norm = self.final_norm()
+        return lambda x: norm(torch.stack(list(map(method.mapped, starts, x))))
 
 
-def by_weight(network: Network, weight: torch.Tensor, device: torch.device) -> Function:
-    """``cotangents @ weight`` in float32. The weight is widened a piece at a time."""
-    chunks = spans(len(weight), network.budget.weight_rows(weight.shape[1]))
-
-    def product(cotangents: torch.Tensor) -> torch.Tensor:
-        cotangents = cotangents.to(weight.device)
-        pieces = [cotangents[:, at] @ weight[at].float() for at in chunks]
-        return torch.stack(pieces).sum(0).to(device)
-
-    return product
+def _for_each(cotangents: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """[C, d] -> [C, S, 1, d], for states x [S, 1, d]."""
+    return cotangents[:, None, None].expand(-1, len(x), 1, -1)

@@ -10,16 +10,22 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..checks.compare import check_ids
+from ..activations import Activations, Record
+from ..compare import check_ids
 from ..network import Network
 from ..nnsight_internals import module_of
-from ..passes.activations import Activations
-from ..passes.observing import wanted_pass
+from ..passes.running import run_pass
+from ..routes.block import settings_of
 from ..rows import Rows, whole_rows
-from .backward import Backward, ThroughCopies, ThroughModules, gradient
+from .backward import Backward, gradient
+from .base import Derivatives
+from .copies import can_read_every_weight
+from .differences import Differences
+from .through import ThroughCopies, ThroughModules
 
 if TYPE_CHECKING:
-    from ..types import DerivativeSource, Layer, Work
+    from ..protocols import Layer, Work
+    from ..types import DerivativeSource
 
 # Of each coordinate, by bytes a number: large beside the rounding, and small beside the curvature.
 STEPS = {2: 2.0**-4, 4: 2.0**-9, 8: 2.0**-9}
@@ -32,21 +38,21 @@ LEAST_JUDGES = 3
 LEAST_PREDICTED = 0.02
 
 
-def checked_backward(network: Network) -> Work[Backward | None]:
-    """A backward pass that has proved true here, or None if only differences are left."""
+def checked_derivatives(network: Network) -> Work[Derivatives]:
+    """A backward pass that has proved true here, or else differences."""
     known = network.architecture["derivatives"]
     place = "sandbox" if network.is_sandboxed() else "beside the weights"
     if place not in known:
         known[place] = yield from _choose(network)
     if known[place] == "differences":
-        return None
+        return Differences(network)
     return _backward_through(network, known[place])
 
 
 def is_backward_true(network: Network, source: DerivativeSource, numbers: list[int]) -> Work[bool]:
     """Whether gradients through these layers, and through the head, are true."""
     ids = check_ids(network.architecture["vocabulary"], network.architecture["max_length"])
-    activations = yield wanted_pass([ids], range(network.depth + 1))
+    activations = yield from run_pass(network, [ids], Record(range(network.depth + 1)))
     backward = _backward_through(network, source)
     if source == "modules":
         weights = module_of(network.layer(1)).parameters()
@@ -60,10 +66,22 @@ def _backward_through(network: Network, source: DerivativeSource) -> Backward:
 
 
 def _choose(network: Network) -> Work[DerivativeSource]:
-    for source, numbers in network.route.backward_checks() if _allows_backward(network) else ():
+    for source, numbers in _candidates(network) if _allows_backward(network) else ():
         if (yield from is_backward_true(network, source, numbers)):
             return source
     return "differences"
+
+
+def _candidates(network: Network) -> list[tuple[DerivativeSource, list[int]]]:
+    """What a backward pass may go through, the best first, and at which layers to check it."""
+    modules: tuple[DerivativeSource, list[int]] = ("modules", list(range(1, network.depth + 1)))
+    if network.route.runs_whole_layers:
+        return [modules]
+    # Copies of one kind share their code, and each may cost the recovery of its weights.
+    layers = enumerate(settings_of(network)["layers"], start=1)
+    one_of_each_kind = {(each["window"], each["rotary"]): number for number, each in layers}
+    copies: tuple[DerivativeSource, list[int]] = ("copies", sorted(one_of_each_kind.values()))
+    return [copies] if can_read_every_weight(network) else [modules, copies]
 
 
 def _allows_backward(network: Network) -> bool:

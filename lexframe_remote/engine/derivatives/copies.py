@@ -6,25 +6,26 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
 from ..calls import call, is_readable
-from ..checks.compare import relative_error, require_close
+from ..compare import relative_error, require_close
 from ..network import Network
 from ..nnsight_internals import module_of
-from ..passes.activations import Activations
 from ..routes.block import Block, open_block, settings_of
-from ..routes.edited_block import with_edits
 from ..routes.mlp import PLAIN_ACTIVATIONS, TANH_GELUS, mlp_halves
 from ..routes.norms import plain_norm
+from ..routes.with_edits import with_edits
 from ..rows import spans
 from ..torch_internals import is_hooked
 from .weights import weight_and_bias
 
 if TYPE_CHECKING:
+    from ..protocols import Layer
     from ..types import Envoy, Function
 
 # The step of central differences, relative to the input's root mean square, by bytes a number.
 DIFFERENCE_STEPS = {2: 1.0, 4: 0.03, 8: 1e-4}
-# The same for the test of a Jacobian, relative to the input.
+# The step in the test of a Jacobian, relative to the input.
 TEST_STEPS = {2: 0.125, 4: 0.004, 8: 1e-4}
 
 
@@ -72,24 +73,27 @@ class Copier:
 
         return logits
 
-    def block(self, activations: Activations, number: int, length: int) -> Block:
+    def block(self, activations: Activations, number: int, length: int) -> Layer:
         block = open_block(self.network, number, length, bare=True)
         device = self.network.devices[number]
         heads_width, parts = self.network.architecture["heads_width"], {}
         for role, path in self.settings["parts"].items():
             envoy = self.network.layer(number, path)
-            if role == "mlp":
-                parts[role] = self._mlp(envoy, device)
+            if role == "mlp" and self.settings["mlp"]["experts"]:
+                parts[role] = self._experts(envoy)
+            elif role == "mlp":
+                halves = mlp_halves(
+                    envoy, self.settings, lambda part, size: self._linear(part, size, device)
+                )
+                parts[role] = _in_turn(*halves)
             elif role.endswith("norm"):
                 parts[role] = plain_norm(self.network, self.settings, envoy, role, device)
             else:
                 inputs = heads_width if role == "output" else self.network.width
                 parts[role] = self._linear(envoy, inputs, device)
         rotary = block.rotary and (block.rotary[0].float(), block.rotary[1].float())
-        copy = Block(number, parts, self.settings, rotary, block.budget)
-        return with_edits(
-            copy, self.network, activations, lambda envoy, size: self._linear(envoy, size, device)
-        )
+        copy = Block(number, parts, self.settings, rotary, block.budget, lambda: halves)
+        return with_edits(copy, activations)
 
     def _matrix(
         self, envoy: Envoy, inputs: int, device: torch.device
@@ -110,13 +114,8 @@ class Copier:
 
         return product
 
-    def _mlp(self, envoy: Envoy, device: torch.device) -> Function:
-        if self.settings["mlp"]["experts"]:
-            return lambda x: self._linearised_experts(envoy, x)
-        neurons, down = mlp_halves(
-            envoy, self.settings, lambda part, inputs: self._linear(part, inputs, device)
-        )
-        return lambda x: down(neurons(x))
+    def _experts(self, envoy: Envoy) -> Function:
+        return lambda x: self._linearised_experts(envoy, x)
 
     def _linearised_experts(self, envoy: Envoy, x: torch.Tensor) -> torch.Tensor:
         """A mixture of experts at x, with its Jacobian there. Experts are no modules to probe."""
@@ -155,6 +154,10 @@ class Copier:
         plus, minus = envoy.get("experts")(probes, chosen, shares).float().chunk(2)
         taken = probes[:width].diagonal().float() - probes[width:].diagonal().float()
         return (plus - minus).T / taken
+
+
+def _in_turn(first: Function, second: Function) -> Function:
+    return lambda x: second(first(x))
 
 
 def _product_without_copy(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..checks.compare import NO_DERIVATIVE
-from ..network import Network
-from ..passes.activations import Activations
+from ..compare import NO_DERIVATIVE
 from ..rows import Rows, spans
-from ..transport.methods import Method, final_states
+from ..transport.methods import final_states
+from .base import Derivatives, Origin
 
 if TYPE_CHECKING:
-    from ..types import Work
+    from ..protocols import Work
+    from ..types import Function
 
 # Relative to the state's root mean square. The median of three outvotes a switch of experts.
 STEPS = (2.0**-6, 2.0**-8, 2.0**-10)
@@ -27,29 +27,49 @@ def require_derivative(is_right: bool, otherwise: str) -> None:
         raise RuntimeError(f"{NO_DERIVATIVE} {otherwise}")
 
 
-def by_differences(
-    network: Network,
-    activations: Activations,
-    start: int,
-    position: int,
-    method: Method,
-    x: torch.Tensor,
-) -> Work[torch.Tensor]:
-    """J at the state x, [outputs, d]."""
-    require_derivative(network.dtype.itemsize >= 4, TOO_COARSE)
+class Differences(Derivatives):
+    def names(self) -> list[str]:
+        return ["central differences"]
 
-    def normed(moved: torch.Tensor) -> Work[torch.Tensor]:
-        rows = Rows([[position] * len(moved)])
-        finals = yield from final_states(method, activations, [start], rows, moved[None])
-        return network.normed(finals[0])
+    def require_exact(self) -> None:
+        require_derivative(not self.network.is_half(), TOO_COARSE)
 
-    most = network.budget.rows(each=4)  # either way from x, and what each gives
-    found, disagreement = yield from central_differences(normed, x, x.square().mean().sqrt(), most)
-    require_derivative(
-        disagreement < LARGEST_DISAGREEMENT,
-        f"here it has no true backward pass, and differences disagree by {disagreement:.0%}",
-    )
-    return found.T
+    def pull_back(
+        self,
+        origin: Origin,
+        cotangents: torch.Tensor,
+        use: Function,
+        move: torch.Tensor | None = None,
+    ) -> Work[torch.Tensor]:
+        self.require_exact()
+        used = []
+        for start in origin.starts:
+            x = origin.activations.states[start][0, -1]
+            jacobian = yield from self._jacobian(
+                origin, start, x if move is None else x + move.to(x)
+            )
+            used.append(use(cotangents @ jacobian))
+        return torch.stack(used)
+
+    def _jacobian(self, origin: Origin, start: int, x: torch.Tensor) -> Work[torch.Tensor]:
+        """J at the state x, [outputs, d]."""
+
+        def normed(moved: torch.Tensor) -> Work[torch.Tensor]:
+            rows = Rows([[origin.position] * len(moved)])
+            finals = yield from final_states(
+                origin.method, origin.activations, [start], rows, moved[None]
+            )
+            return self.network.normed(finals[0])
+
+        most = self.network.budget.rows(each=4)  # either way from x, and what each gives
+        found, disagreement = yield from central_differences(
+            normed, x, x.square().mean().sqrt(), most
+        )
+        require_derivative(
+            disagreement < LARGEST_DISAGREEMENT,
+            f"here it has no true backward pass, and differences disagree by {disagreement:.0%}",
+        )
+        return found.T
 
 
 def central_differences(

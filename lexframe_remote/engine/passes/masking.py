@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 
 from ..calls import as_table, from_table, state_key
-from ..checks.compare import cannot
+from ..compare import cannot
+from ..edits.layer import EditedLayer
 from ..network import Network
 from ..rows import spans
-from .edits import LayerEdits, still_seen
 
 MASK = "attention_mask"
 TAKE_MASKS = ("eager", "sdpa")
 
 
-def hide(network: Network, layer: int, edits: LayerEdits) -> None:
+def hide(network: Network, layer: int, edits: EditedLayer) -> None:
     """The rows of the ``edits`` are [B * T], for at least the sequences that are in the pass."""
     shape, length = network.shape(layer), edits.rows.length
     if shape["mixer_chunk"] > 1 or not shape["mixer"]:
@@ -31,21 +31,21 @@ def hide(network: Network, layer: int, edits: LayerEdits) -> None:
             f"layer {layer} has no attention scores that a mask can reach. Under flash attention, "
             'load the model with attn_implementation="sdpa" or "eager".'
         )
-    heads = shape["heads"] if any(step.get("heads") for step in edits.steps) else 1
+    heads = edits.mask_heads("scores", shape["heads"])
     # MPT's mask is true where a source is hidden, so it is false for a position itself.
     is_inverted = mask is not None and mask.dtype == torch.bool and not mask[0, 0, 0, 0]
     if mask is None:
         network.budget.require_room(len(y) * heads * length**2 * y.element_size(), "a mask")
         new = y.new_full((len(y), heads, length, length), torch.finfo(y.dtype).min).triu_(1)
     else:
-        mask = _additive((~mask if is_inverted else mask).to(y.device), y.dtype)
+        mask = additive((~mask if is_inverted else mask).to(y.device), y.dtype)
         new = mask.expand(len(y), max(heads, mask.shape[1]), length, length).clone()
-    rows = [row for row in edits.masked_rows() if row < len(y) * length]
+    rows = edits.rows_under(edits.of("scores"))
     for at in spans(len(rows), network.budget.scores // (new.shape[1] * length)):
         some = edits.at_rows(rows[at])
         index = torch.tensor(rows[at], device=y.device)
         sequence, position = index // length, index % length
-        own, hidden = new[sequence, :, position], some.hidden(shape["heads"], length)
+        own, hidden = new[sequence, :, position], some.links("scores", shape["heads"], length)
         assert hidden is not None
         require_a_source(layer, some, own > torch.finfo(y.dtype).min / 2, hidden.to(y.device))
         new[sequence, :, position] = masked(own, hidden.to(y.device), y.dtype)
@@ -53,7 +53,7 @@ def hide(network: Network, layer: int, edits: LayerEdits) -> None:
 
 
 def require_a_source(
-    layer: int, edits: LayerEdits, visible: torch.Tensor, hidden: torch.Tensor
+    layer: int, edits: EditedLayer, visible: torch.Tensor, hidden: torch.Tensor
 ) -> None:
     """Both are [N, H or 1, T]. Only here are all masks together, and the layer's window, known."""
     rows = edits.must_read()
@@ -69,11 +69,17 @@ def require_a_source(
 def masked(mask: torch.Tensor, hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A mask of either kind, less what is hidden, as numbers to add to the scores."""
     lowest = torch.finfo(dtype).min
-    mask = _additive(mask, dtype)
+    mask = additive(mask, dtype)
     return torch.where(still_seen(mask > lowest / 2, hidden), mask, lowest)
 
 
-def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def still_seen(visible: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    """[..., source]. A reader that a mask would leave with nothing reads as before."""
+    seen = visible & ~hidden
+    return torch.where(seen.any(-1, keepdim=True), seen, visible)
+
+
+def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if mask.dtype != torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations, Record
+from ..edits.steps import AddVector, Step, step_at
 from ..network import Network
-from .activations import Activations
-from .edits import edited_positions
-from .variants import add_step, lasting_steps, start_of
+from .running import run_pass
+from .variants import start_of
 
 if TYPE_CHECKING:
-    from ..types import Pass, Value, Work
-    from .steps import EditStep
+    from ..protocols import Work
+    from ..types import Value
 
 # With fewer, a root mean square is too often off by a factor of 3.
 FEWEST_NULLS, MOST_NULLS = 4, 8
@@ -44,42 +45,42 @@ def jitter(x: torch.Tensor, dtype: torch.dtype, seed: int) -> torch.Tensor:
 
 
 def null_changes(
-    network: Network, activations: Activations, changes: list[tuple[int, list[EditStep]]]
-) -> list[tuple[int, list[EditStep]]]:
-    """For ``last_states``: each sequence's null variants, where its real ``changes`` begin."""
-    by_sequence: dict[int, list[list[EditStep]]] = {}
+    network: Network, activations: Activations, changes: list[tuple[int, list[Step]]]
+) -> list[tuple[int, list[Step]]]:
+    """For ``measure_variants``: each sequence's null variants, where its real ``changes`` begin."""
+    by_sequence: dict[int, list[list[Step]]] = {}
     for sequence, steps in changes if network.is_half() else ():
         by_sequence.setdefault(sequence, []).append(steps)
-    nulls: list[tuple[int, list[EditStep]]] = []
+    nulls: list[tuple[int, list[Step]]] = []
     for sequence, variants in by_sequence.items():
         length = len(activations.sequences[sequence])
         for seed, steps in enumerate(spread_over(variants)):
             start = start_of(network, steps) if steps else 0  # a function may act anywhere
-            edited = {t for step in steps for t in edited_positions(step, 0, length)}
+            edited = {t for step in steps for t in step.positions_before(length)}
             positions = sorted(edited) or [length - 1]
             change = jitter(activations.states[start][sequence, positions], network.dtype, seed)
-            nulls.append((sequence, [add_step(start, positions, change)]))
+            nulls.append((sequence, [AddVector(step_at(start, "state", positions), change)]))
     return nulls
 
 
 def rounded_otherwise(
-    network: Network, activations: Activations, wanted: Pass
+    network: Network, activations: Activations, record: Record
 ) -> Work[Activations]:
-    """The ``wanted`` pass again, from an embedding that is rounded another way.
+    """The recorded pass again, from an embedding that is rounded another way.
 
     Where no layer runs on a variant, its only error is that of the writes, which this shows.
     """
-    steps: list[EditStep] = []
+    steps = list(activations.edits.steps)
     for sequence, ids in enumerate(activations.sequences):
         change = jitter(activations.states[0][sequence, : len(ids)], network.dtype, 0)
-        steps += lasting_steps(activations, sequence, range(network.depth + 1))
-        steps.append(add_step(0, range(len(ids)), change, sequence))
-    twin = yield {**wanted, "edits": steps}
-    twin.lasting = activations.lasting
+        steps.append(AddVector(step_at(0, "state", range(len(ids))), change).in_sequence(sequence))
+    edits = activations.edits.with_steps(steps)
+    twin = yield from run_pass(network, activations.sequences, record, edits, may_share=False)
+    twin.edits = activations.edits
     return twin
 
 
-def noise_of(effects: torch.Tensor, owners: Sequence[int], count: int) -> torch.Tensor:
+def noise_by_sequence(effects: torch.Tensor, owners: Sequence[int], count: int) -> torch.Tensor:
     """The root mean square of the null ``effects`` of each of ``count`` sequences, or else 0."""
     index = torch.tensor(owners, dtype=torch.long, device="cpu")
     squares = torch.zeros(count, device="cpu").index_add(0, index, effects.cpu().square())

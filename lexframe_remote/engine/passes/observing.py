@@ -1,230 +1,268 @@
-"""The model's own forward pass: read what a program wants of it, and apply the edits.
+"""Go along with the model's own forward pass: record what is wanted, and apply the edits.
 
-Reads follow the order of the forward pass, as nnsight requires.
+nnsight lets code wait for a module's input or output, and replace it. It must do so in the order of
+the forward pass, which is the order of the methods here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
 
-from ..calls import first, with_first
+from ..activations import Activations
+from ..calls import first, length_of, tensors_in, with_first
+from ..compare import cannot, is_unchanged
+from ..edits.layer import EditedLayer, Heads
+from ..edits.steps import WRITES
 from ..finite import require_finite
 from ..network import Network
 from ..rows import Rows, whole_rows
-from ..writes import attention_write, head_writes
-from .activations import Activations
-from .edits import LayerEdits, by_layer
+from ..writer import Writer
 from .site import Site
 
 if TYPE_CHECKING:
-    from ..types import EditFunction, Envoy, Pass
-    from .steps import EditStep, UnitPart, WritePart
+    from ..protocols import Pass
+    from ..types import Part
 
 
-def wanted_pass(
-    sequences: list[list[int]],
-    states: Iterable[int],
-    writes: Iterable[int] = (),
-    heads: Iterable[int] = (),
-    edits: Iterable[EditStep] = (),
-    functions: Iterable[EditFunction] = (),
-    mixers: Iterable[int] = (),
-    neurons: Iterable[int] = (),
-) -> Pass:
-    """Ask for the states, writes and so on of these layers, and for the last state."""
-    return {
-        "sequences": sequences,
-        "observed": True,
-        "states": set(states),
-        "writes": set(writes) | set(heads),
-        "heads": set(heads),
-        "mixers": set(mixers),
-        "neurons": set(neurons),
-        "edits": list(edits),
-        "functions": list(functions),
-        "logits": bool(functions),
-        "past": None,
-        "resumed": None,
-    }
-
-
-def steered_pass(sequences: list[list[int]], logits: bool = False) -> Pass:
-    """Ask for a pass whose modules the program reads and sets itself, in their order."""
-    return {**wanted_pass(sequences, []), "observed": False, "logits": logits}
+# A row of weights adds up to 1, or to less beside a sink. Half precision adds under this much.
+WEIGHTS_ROUNDING = 0.02
 
 
 class Observer:
-    """Goes along with one pass, and reads and sets each write as its module makes it."""
+    """One pass. It reads and sets each write as its module makes it.
+
+    A write that the MLP is not to see is taken out of the layer's output. That difference, the
+    write seen less the write kept, is called ``unseen``, and is 0 where there is none.
+    """
 
     def __init__(self, network: Network, wanted: Pass) -> None:
-        self.network, self.wanted = network, wanted
-        sequences, past = wanted["sequences"], wanted["past"]
-        is_edited = bool(wanted["edits"] or wanted["functions"])
-        self.found = Activations(sequences, is_edited, past["length"] if past else 0)
-        self.lengths = list(map(len, sequences))
-        self.rows = Rows([list(range(self.found.offset, max(self.lengths)))] * len(sequences))
-        self.steps, resumed = by_layer(wanted["edits"]), wanted["resumed"]
-        self.joining = resumed["joining"] if resumed else {}
-        self.first = min(self.joining, default=0)
-        self.last = resumed["until"] if resumed else network.depth
-        self.vehicles = resumed["vehicles"] if resumed else len(sequences)
-        places = (step["place"] for step in wanted["edits"])
-        edited = {place["layer"] for place in places if place["part"] in ("attention", "mlp")}
-        self.written = wanted["writes"] | wanted["mixers"] | edited
-        self.by_remainder = {layer for layer in self.written if not self.sees_mlp(layer)}
-        before = {layer - 1 for layer in self.by_remainder}
-        self.read = {*wanted["states"], *self.by_remainder, *before, *self.joining, self.last}
+        assert wanted["record"] is not None
+        self.network = network
+        self.wanted = wanted
+        self.record = wanted["record"]
+        self.functions = wanted["edits"].functions
+        sequences = wanted["sequences"]
+        offset = wanted["past"]["length"] if wanted["past"] else 0
+        self.found = Activations(sequences, wanted["edits"], offset)
+        self.found.doubtful = dict(wanted["doubtful"])
+        self.rows = Rows([list(range(offset, max(map(len, sequences))))] * len(sequences))
+
+        resumed = wanted["resumed"] or {
+            "joining": {},
+            "until": network.depth,
+            "given": len(sequences),
+        }
+        self.joining = resumed["joining"]
+        self.first_layer = min(self.joining, default=0)
+        self.last_layer = resumed["until"]
+        self.batch_size = resumed["given"]
+
+        places = (step.at for step in wanted["edits"].steps)
+        edited = {at["layer"] for at in places if at["part"] in ("weights", *WRITES)}
+        self.with_writes = self.record.writes | self.record.mixers | edited
+        # In these layers the MLP's write is what remains of the change from the state before.
+        self.by_remainder = {layer for layer in self.with_writes if not self.sees_mlp(layer)}
+        self.with_states = {*self.record.states, *self.joining, self.last_layer}
+        self.with_states |= self.by_remainder | {layer - 1 for layer in self.by_remainder}
 
     def run(self) -> Activations:
-        network, size = self.network, (self.vehicles, self.rows.length)
-        network.skip(range(1, self.first + 1), *size)
-        for layer in range(self.first, self.last + 1):
-            edits = LayerEdits(self.steps.get(layer, []), self.rows, self.lengths)
-            unseen = self._through(layer, edits) if layer > self.first else 0
-            if edits.has("state") or layer in self.read or isinstance(unseen, torch.Tensor):
-                self._after(layer, edits, unseen)
+        size = (self.batch_size, self.rows.length)
+        self.network.skip(range(1, self.first_layer + 1), *size)
+        for layer in range(self.first_layer, self.last_layer + 1):
+            edits = self.found.edits_at(layer, self.rows)
+            unseen = self._within_layer(layer, edits) if layer > self.first_layer else 0
+            if edits.of("state") or layer in self.with_states or isinstance(unseen, torch.Tensor):
+                self._after_layer(layer, edits, unseen)
             if self.joining:
                 self._forget(layer)
-        network.skip(range(self.last + 1, network.depth + 1), *size)
-        self._finish()
+        self.network.skip(range(self.last_layer + 1, self.network.depth + 1), *size)
+        self._after_pass()
         return self.found
 
     def sees_mlp(self, layer: int) -> bool:
-        """Without a module that makes the MLP's write, it is what remains of the layer's change."""
+        """Whether we know the module whose output is the MLP's write."""
         return self.network.shape(layer)["mlp_writer"] is not None
 
-    def attention(self, layer: int, edits: LayerEdits) -> torch.Tensor | int:
-        """While the mixer runs. Returns what the layer's output must lose, which it did not see."""
-        network, found, shape = self.network, self.found, self.network.shape(layer)
-        bare = network.layer(layer, shape["mixer_output"])
-        if shape["heads"] and (
-            layer in self.wanted["heads"] or edits.heads() or edits.has("heads")
-        ):
+    def attention(
+        self, layer: int, edits: EditedLayer, dropped: torch.Tensor | None
+    ) -> torch.Tensor | int:
+        """While the mixer runs: its heads, its output, and its write. Returns what is unseen."""
+        network, found = self.network, self.found
+        shape = network.shape(layer)
+        edits_heads = any(step.at["part"] != "scores" for step in edits.of_heads())
+        if shape["heads"] and (edits_heads or layer in self.record.heads):
             found.mixed[layer] = self.units(layer, "heads", shape["projection"], edits)
-        if layer not in self.written:
+        if layer in self.record.weights:
+            self._weights(layer)
+        if layer not in self.with_writes:
             return 0
-        if layer in found.mixed or layer in self.wanted["mixers"] or edits.unreads:
-            found.attention[layer] = first(bare.output).clone()
-        writer = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else bare
-        return self._at_writer(layer, "attention", writer, edits)
+        # A user's function may act anywhere up to the mixer's end, and acts before the steps.
+        mixer = network.layer(layer, shape["mixer"] if self.functions else shape["mixer_output"])
+        if layer in found.mixed or layer in self.record.mixers:
+            found.attention[layer] = first(mixer.output).clone()
+        module = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else mixer
+        output = module.output
+        write = found.writes["attention"][layer] = first(output) * shape["gain"]
+        network.devices[layer] = write.device
+        if self.functions and layer in self.record.heads and layer in found.mixed:
+            self._require_write_of_heads(layer, write)
+        if not edits.of("weights", "attention"):
+            return 0
+        seen, unseen = self.edit_attention(layer, edits, network.attention_writer(layer), dropped)
+        module.output = with_first(output, seen / shape["gain"])
+        return unseen
 
-    def units(
-        self, layer: int, part: UnitPart, path: str | None, edits: LayerEdits
+    def attention_after_layer(
+        self, layer: int, x: torch.Tensor, edits: EditedLayer
     ) -> torch.Tensor:
-        """A projection's input, [B, T, ...], after its edits."""
+        """For an observer that edits attention only once the layer has made the state ``x``."""
+        return x
+
+    def units(self, layer: int, part: Part, path: str | None, edits: EditedLayer) -> torch.Tensor:
+        """The heads' outputs or the neurons after their edits: a projection's input, [B, T, n]."""
         projection = self.network.layer(layer, path)
         inputs = projection.input
-        if edits.has(part):
-            inputs = edits.units(part, inputs.flatten(0, -2)).view_as(inputs)
+        if edits.of(part):
+            inputs = edits.apply(part, inputs.flatten(0, -2)).view_as(inputs)
             projection.input = inputs
         return inputs.reshape(-1, self.rows.most, inputs.shape[-1])
 
-    def redone(
-        self, layer: int, x: torch.Tensor, edits: LayerEdits
+    def edit_attention(
+        self, layer: int, edits: EditedLayer, writer: Writer, dropped: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor | int]:
-        """For an observer that edits attention only once the layer has run."""
-        return x, 0
+        """Edit the recorded write [B, T, d]. Returns the one for the MLP, and what is unseen."""
+        found = self.found
+        write = found.writes["attention"][layer]
+        heads = None
+        if layer in found.mixed:
+            output = found.attention[layer].flatten(0, 1)
+            heads = Heads(writer, found.mixed[layer].flatten(0, 1), output, dropped)
+        seen, kept, heads = edits.attention(write.flatten(0, 1), heads)
+        if heads is not None:
+            found.mixed[layer] = heads.mixed.view(*write.shape[:2], -1)
+            found.attention[layer] = heads.output.view_as(write)
+        found.seen[layer] = seen.view_as(write)
+        found.writes["attention"][layer] = kept.view_as(write)
+        return found.seen[layer], 0 if seen is kept else (seen - kept).view_as(write)
 
-    def edited_write(
-        self, layer: int, part: WritePart, write: torch.Tensor, edits: LayerEdits
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """As ``LayerEdits.write``, of [B, T, d]."""
-        network, found, shares = self.network, self.found, {}
-        if part == "attention" and (heads := edits.heads()):
-            mixed, a = found.mixed[layer].flatten(0, 1), found.attention[layer].flatten(0, 1)
-            by_head = write.new_zeros(len(heads), *a.shape)
-            if at := edits.rows_with_set_heads():
-                by_head[:, at] = head_writes(network, layer, mixed[at], a[at], heads).to(write)
-            shares = dict(zip(heads, by_head, strict=True))
-        seen, kept = edits.write(
-            part,
-            write.flatten(0, 1),
-            shares,
-            lambda steps: attention_write(
-                network, layer, edits.without(found.attention[layer].flatten(0, 1), steps)
-            ),
-        )
-        found.writes[part][layer] = kept.view_as(write)
-        if part == "attention":
-            found.seen[layer] = seen.view_as(write)
-        return seen.view_as(write), kept.view_as(write)
-
-    def _through(self, layer: int, edits: LayerEdits) -> torch.Tensor | int:
-        network, shape = self.network, self.network.shape(layer)
-        if edits.has("scores"):
-            network.route.hide(layer, edits)
-        unseen = self.attention(layer, edits) if shape["mixer"] else 0
-        if shape["neurons"] and (layer in self.wanted["neurons"] or edits.has("neurons")):
+    def _within_layer(self, layer: int, edits: EditedLayer) -> torch.Tensor | int:
+        """Returns what is unseen."""
+        network = self.network
+        shape = network.shape(layer)
+        dropped = None
+        if edits.of("scores", "weights"):
+            dropped = network.route.mask_in_pass(layer, edits, self.found)
+        unseen = self.attention(layer, edits, dropped) if shape["mixer"] else 0
+        if shape["neurons"] and (layer in self.record.neurons or edits.of("neurons")):
             path = shape["neurons"]["projection"]
             self.found.neurons[layer] = self.units(layer, "neurons", path, edits)
-        if layer in self.written - self.by_remainder:
-            writer = network.layer(layer, shape["mlp_writer"])
-            unseen = unseen + self._at_writer(layer, "mlp", writer, edits)
+        if layer in self.with_writes and layer not in self.by_remainder:
+            module = network.layer(layer, shape["mlp_writer"])
+            output = module.output
+            write = self._edited("mlp", first(output).clone(), edits)
+            self.found.writes["mlp"][layer] = write
+            if edits.of("mlp"):
+                module.output = with_first(output, write)
         return unseen
 
-    def _at_writer(
-        self, layer: int, part: WritePart, writer: Envoy, edits: LayerEdits
-    ) -> torch.Tensor | int:
-        gain = self.network.shape(layer)["gain"] if part == "attention" else 1.0
-        output = writer.output
-        self.found.writes[part][layer] = write = first(output) * gain
-        self.network.devices[layer] = write.device
-        if not edits.of_write(part):
-            return 0
-        seen, kept = self.edited_write(layer, part, write, edits)
-        writer.output = with_first(output, seen / gain)
-        return 0 if all(step["propagate"] for step in edits.of_write(part)) else seen - kept
-
-    def _after(self, layer: int, edits: LayerEdits, unseen: torch.Tensor | int) -> None:
-        network, site = self.network, Site(self.network, layer)
-        x, joining = site.x, self.joining.get(layer)
-        if joining is not None and layer == self.first:
+    def _after_layer(self, layer: int, edits: EditedLayer, unseen: torch.Tensor | int) -> None:
+        """Where the pass holds the layer's output. Variants that start from it join here."""
+        network = self.network
+        site = Site(network, layer)
+        joining = self.joining.get(layer)
+        if joining is not None and layer == self.first_layer:
             x = joining[:0]  # the layers so far were skipped
         else:
-            network.dtype, network.devices[layer] = x.dtype, x.device
-        if layer in self.by_remainder:
-            x, by_attention = self.redone(layer, x, edits)
-            unseen = unseen + by_attention + self._remainder(layer, x, edits)
-        if edits.steps or joining is not None:
-            x = x - unseen if joining is None else torch.cat([x - unseen, joining.to(x)])
-            x = edits.state(x.flatten(0, 1)).view_as(x)
+            x = site.x
+            network.dtype = x.dtype
+            network.devices[layer] = x.device
+        if layer in self.by_remainder and layer > self.first_layer:
+            x = self.attention_after_layer(layer, x, edits)
+            x = self._with_mlp_as_remainder(layer, x, edits)
+        elif isinstance(unseen, torch.Tensor):
+            x = x - unseen
+        if joining is not None:
+            x = torch.cat([x, joining.to(x)])
+        x = self._edited("state", x, edits)
+        if x is not site.x:
             site.set(x)
         # A user's function, or a layer that we do not know, may go on to change it in place.
-        may_change = self.wanted["functions"] or network.route.runs_whole_layers
+        may_change = self.functions or network.route.runs_whole_layers
         self.found.states[layer] = x.clone() if may_change else x
         keys = network.shape(layer + 1)["token_inputs"] if layer < network.depth else []
         self.found.token_inputs[layer + 1] = {key: site.arguments[key] for key in keys}
 
-    def _remainder(self, layer: int, x: torch.Tensor, edits: LayerEdits) -> torch.Tensor | int:
-        found, shape = self.found, self.network.shape(layer)
-        if shape["mixer"] is None:
-            found.writes["attention"][layer] = torch.zeros_like(x)
-        before = shape["keep"] * found.states[layer - 1].to(x.device).float()
-        write = (x - before - found.seen_attention(layer).to(x.device)).to(x.dtype)
-        found.writes["mlp"][layer] = write
-        return (
-            write - self.edited_write(layer, "mlp", write, edits)[1] if edits.of_write("mlp") else 0
-        )
+    def _with_mlp_as_remainder(
+        self, layer: int, x: torch.Tensor, edits: EditedLayer
+    ) -> torch.Tensor:
+        """Record and edit the MLP's write. Returns the state with both writes as they are kept."""
+        found = self.found
+        kept = found.writes["attention"].setdefault(layer, torch.zeros_like(x)).to(x.device)
+        seen = found.seen_attention(layer).to(x.device)
+        write = mlp_remainder(self.network, layer, found.states[layer - 1], seen, x)
+        edited = found.writes["mlp"][layer] = self._edited("mlp", write, edits)
+        if edits.of("weights", "attention", "mlp"):
+            return x - ((seen - kept) + (write - edited))
+        return x
+
+    def _edited(self, part: Part, values: torch.Tensor, edits: EditedLayer) -> torch.Tensor:
+        """[B, T, d], after the steps of that part."""
+        return edits.apply(part, values.flatten(0, 1)).view_as(values) if edits.of(part) else values
+
+    def _weights(self, layer: int) -> None:
+        """Record the attention weights, if the mixer gives them beside its output as eager does."""
+        shape = self.network.shape(layer)
+        output = self.network.layer(layer, shape["mixer"]).output
+        expected = (len(self.rows.positions), shape["heads"], self.rows.length, self.rows.length)
+        for given in tensors_in(output[1:] if length_of(output) else ()):
+            if given.shape == expected and _are_weights(given):
+                self.found.weights[layer] = given.cpu()
+
+    def _require_write_of_heads(self, layer: int, write: torch.Tensor) -> None:
+        writer = self.network.attention_writer(layer)
+        if not is_unchanged(write, writer.write(writer.output(self.found.mixed[layer]))):
+            raise cannot(
+                f"a function changes the attention of layer {layer} after its heads, so they have "
+                "no share of that write. Leave the heads out, or use Ablate or Patch."
+            )
 
     def _forget(self, layer: int) -> None:
         """A large batch of variants keeps only what was asked for."""
         found = self.found
-        if layer - 1 not in self.wanted["states"]:
+        if layer - 1 not in self.record.states:
             found.states.pop(layer - 1, None)
-        if layer not in self.wanted["writes"]:
+        if layer not in self.record.writes:
             made = (found.mixed, found.attention, found.seen, found.neurons)
-            for by_number in (*found.writes.values(), *made):
-                by_number.pop(layer, None)
+            for by_layer in (*found.writes.values(), *made):
+                by_layer.pop(layer, None)
 
-    def _finish(self) -> None:
-        network, found, past = self.network, self.found, self.wanted["past"]
+    def _after_pass(self) -> None:
+        """Take the logits and the KV cache where they are wanted, and refuse NaN."""
+        network, found = self.network, self.found
+        past = self.wanted["past"]
         if self.wanted["logits"] or past is not None:
             output = network.model.output
             found.logits = output.logits if self.wanted["logits"] else None
             if past is not None:
-                past["cache"], past["length"] = output[network.cache_name], self.lengths[0]
-        unpadded = whole_rows([length - found.offset for length in self.lengths])
-        require_finite(unpadded.take(found.states[self.last]), network.dtype)
+                past["cache"] = output[network.cache_name]
+                past["length"] = len(found.sequences[0])
+        unpadded = whole_rows([len(ids) - found.offset for ids in found.sequences])
+        require_finite(unpadded.take(found.states[self.last_layer]), network.dtype)
+
+
+def mlp_remainder(
+    network: Network, layer: int, before: torch.Tensor, attention: torch.Tensor, after: torch.Tensor
+) -> torch.Tensor:
+    """The MLP's write, as all that a layer added beside the attention's write."""
+    kept = network.shape(layer)["keep"] * before.to(after.device).float()
+    return (after - kept - attention).to(after.dtype)
+
+
+def _are_weights(given: torch.Tensor) -> bool:
+    """And not scores, or a bias of the same shape."""
+    is_causal = not given.triu(1).any()
+    return bool(
+        is_causal and given.min() >= 0 and given.float().sum(-1).max() <= 1 + WEIGHTS_ROUNDING
+    )

@@ -10,33 +10,36 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..derivatives.backward import Backward, source_names
-from ..derivatives.choice import checked_backward
-from ..derivatives.vocabulary import TokenDirections
+from ..activations import Activations, Record
+from ..derivatives.base import Derivatives, Origin
+from ..derivatives.choice import checked_derivatives
+from ..derivatives.vocabulary import Unembedding
+from ..edits.steps import AddVector, Step, step_at
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.edited import studied_pass
 from ..passes.nulls import jitter, rounded_otherwise
-from ..passes.observing import wanted_pass
-from ..passes.variants import add_step, last_states
+from ..passes.running import run_pass
+from ..passes.sources import load_edits
+from ..passes.variants import measure_variants
 from ..rows import Rows
 from ..targets import Targets
 from ..transport.methods import Method, carry, final_states, method_named
-from ..writes import at_scale_of, writes_of_heads
+from ..transport.scheduling import has_edits_in_recurrent_mixers
+from ..writer import at_scale_of
+from ..writes import writes_of_heads
 from .neurons import largest_neurons
 from .propagating import propagated
 
 if TYPE_CHECKING:
     from typing import Literal, NotRequired
 
-    from ..passes.steps import EditStep
+    from ..protocols import Work
     from ..targets import OfTargets
-    from ..types import Pass, TargetSets, Work
+    from ..types import SentEdits, TargetSets
     from .neurons import Neuron
 
     Form = Literal["difference", "linear", "direct"]
 
-    class Effects(OfTargets):
+    class Attributed(OfTargets):
         base: torch.Tensor  # [B]
         # [B, layer 1..L, part]: the layer, attention, the MLP, the heads, and the neurons' slots
         effects: torch.Tensor
@@ -62,39 +65,39 @@ def attribute(
     heads: bool,
     neurons: int,
     propagate: bool,
-    edits: list[EditStep],
-    source_edits: list[EditStep],
-) -> Work[Effects]:
+    edits: SentEdits,
+    source_edits: SentEdits,
+) -> Work[Attributed]:
     """Attribute each target at its sequence's last token.
 
     The linear form and neurons take one sequence.
     """
     layers = list(range(1, network.depth + 1))
-    wanted = wanted_pass(sequences, [0, *layers], layers, layers if heads else [])
-    wanted["neurons"] = set(layers if neurons else ())
+    record = Record(
+        [0, *layers], layers, layers if heads else (), neurons=layers if neurons else ()
+    )
     baseline, others = None, []
     if sources is not None:
-        of_sources: Pass = {**wanted, "sequences": sources}
-        others.append((yield from studied_pass(network, of_sources, source_edits)))
+        loaded = yield from load_edits(network, source_edits)
+        others.append((yield from run_pass(network, sources, record, loaded)))
         baseline = _pieces(network, others[0] if neurons else others.pop(), heads)
-    activations = yield from studied_pass(network, wanted, edits)
+    loaded = yield from load_edits(network, edits)
+    activations = yield from run_pass(network, sequences, record, loaded)
     embedding, writes = _pieces(network, activations, heads)
     is_carried = form == "difference" and method_named(network, method).runs_layers
     nulls = writes[:, :, :0]
     if network.is_half() and (is_carried or propagate):
         nulls = _jittered_states(network, activations)
     elif network.is_half():
-        twin = yield from rounded_otherwise(network, activations, wanted)
+        twin = yield from rounded_otherwise(network, activations, record)
         nulls = _mixed(_pieces(network, twin, heads)[1] - writes)
     if baseline is not None:
         embedding, writes = embedding - baseline[0], writes - baseline[1]
     rows = activations.last_rows()
-    targets, final = (
-        Targets(network, activations, sets, rows),
-        rows.take(activations.states[network.depth]),
-    )
+    targets = Targets(network, activations, sets, rows)
+    final = rows.take(activations.states[network.depth])
     base = targets.from_states(final, targets.each)
-    answer: Effects = {
+    answer: Attributed = {
         **(yield from targets.judged(activations)),
         "base": base,
         "effects": writes,
@@ -102,17 +105,17 @@ def attribute(
     }
 
     if form == "linear" or neurons:
-        backward = yield from checked_backward(network)
+        derivatives = yield from checked_derivatives(network)
         if form == "direct":
-            readout = _direct_readout(activations, targets, backward)
+            readout = _direct_readout(activations, targets, derivatives)
         else:
             readout = yield from _readout(
-                activations, targets, method_named(network, method), backward
+                activations, targets, method_named(network, method), derivatives
             )
-            answer["derivatives"] = source_names(backward)
+            answer["derivatives"] = derivatives.names()
     if neurons:
         answer["neurons"], of_neurons = largest_neurons(
-            network, [activations, *others], readout, backward, neurons
+            network, [activations, *others], readout, derivatives, neurons
         )
         writes = torch.cat([writes, of_neurons[:, None]], dim=2)
     count, writes = writes.shape[2], torch.cat([writes, nulls], dim=2)
@@ -134,7 +137,10 @@ def attribute(
             given = None if baseline is None else baseline[1]
             chosen = answer.get("neurons", [])
             yield from propagated(network, [activations, *others], left, given, heads, chosen)
-        if is_carried and activations.lasting.keys() - {0} and not network.route.carries_edits:
+        # No stream can see a function, and variants keep to the budget in a recurrent mixer.
+        if method == "native" and (
+            loaded.functions or has_edits_in_recurrent_mixers(network, activations)
+        ):
             effects = yield from _by_variants(activations, targets, left, base)
         else:
             carrier = method_named(network, method)
@@ -176,7 +182,7 @@ def _before_state_edits(
     activations: Activations, layer: int, readout: torch.Tensor
 ) -> torch.Tensor:
     """The one sequence's readout [d] of a state, as that of the state before its edits."""
-    if not activations.edits_at(layer, activations.last_rows()).has("state"):
+    if not activations.edits_at(layer, activations.last_rows()).of("state"):
         return readout
     identity = torch.eye(len(readout), device=readout.device)
     return _surviving(activations, layer, identity[None])[0] @ readout
@@ -186,15 +192,16 @@ def _by_variants(
     activations: Activations, targets: Targets, writes: torch.Tensor, base: torch.Tensor
 ) -> Work[torch.Tensor]:
     """As ``_differences`` at native order, by the model's own pass for each write."""
-    changes: list[tuple[int, list[EditStep]]] = []
+    changes: list[tuple[int, list[Step]]] = []
     for layer, sequence, part in torch.ones(writes.shape[:3]).nonzero().tolist():
         last = len(activations.sequences[sequence]) - 1
-        changes.append((sequence, [add_step(layer + 1, [last], -writes[layer, sequence, part])]))
+        removal = AddVector(step_at(layer + 1, "state", [last]), -writes[layer, sequence, part])
+        changes.append((sequence, [removal]))
 
     def measure(x: torch.Tensor, owners: list[int]) -> torch.Tensor:
         return base[owners] - targets.from_states(x, targets.each[owners])
 
-    effects = yield from last_states(targets.network, activations, changes, measure)
+    effects = yield from measure_variants(targets.network, activations, changes, measure)
     return effects.view(writes.shape[:3])
 
 
@@ -251,12 +258,12 @@ def _direct(
 
 
 def _direct_readout(
-    activations: Activations, targets: Targets, backward: Backward | None
+    activations: Activations, targets: Targets, derivatives: Derivatives
 ) -> torch.Tensor:
     """[layer, d]: what gives a write's direct effect on the one sequence's target."""
     network = targets.network
     final = activations.states[network.depth][0, -1:].float()
-    rows = TokenDirections(network, backward, _tokens_of(targets), None, False).centred
+    rows = Unembedding(derivatives, _tokens_of(targets)).centred
     row = _of_target(targets, rows[None], targets.weights(final, targets.each))[0]
     identity = torch.eye(network.width, device=final.device)[:, None]
 
@@ -274,13 +281,15 @@ def _direct_readout(
 
 
 def _readout(
-    activations: Activations, targets: Targets, method: Method, backward: Backward | None
+    activations: Activations, targets: Targets, method: Method, derivatives: Derivatives
 ) -> Work[torch.Tensor]:
     """The gradient of the one sequence's target by each layer's writes, [layer, d]."""
     network, rows = method.network, activations.last_rows()
     layers = list(range(1, network.depth + 1))
-    directions = TokenDirections(network, backward, _tokens_of(targets), None, False)
-    readouts = yield from directions.readouts(activations, layers, rows.length - 1, method)
+    centred = Unembedding(derivatives, _tokens_of(targets)).centred
+    readouts = yield from derivatives.pull_back(
+        Origin(activations, layers, method), centred, torch.clone
+    )
     weights = torch.ones(1, 2, 1, device=readouts.device)
     if targets.ids.shape[2] > 1:
         finals = yield from final_states(method, activations, layers, rows)

@@ -6,17 +6,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..budget import STREAM_OVER_PREFIX
+from ..activations import Activations
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.nulls import jitter, noise_of, spread_over
+from ..passes.nulls import jitter, noise_by_sequence, spread_over
 from ..rows import Rows, spans
 from ..targets import Targets, divergence
-from ..transport.methods import final_states, native
-from ..transport.reruns import rerun
+from ..transport.finishing import finish
 
 if TYPE_CHECKING:
-    from ..types import Work
+    from ..protocols import Work
 
 
 class Baseline:
@@ -54,14 +52,13 @@ class CarriedBaselines:
         network, activations = self.network, self.activations
         if network.is_half():
             rows = activations.last_rows()
-            device = network.devices[network.depth]
-            true = torch.stack([rows.take(activations.states[k]).to(device) for k in self.layers])
-            finals = yield from final_states(native(network), activations, self.layers, rows, true)
+            true = {k: rows.take(activations.states[k]) for k in self.layers}
+            finals = yield from finish(network, activations, self.layers, rows, true.__getitem__)
             self.finals = dict(zip(self.layers, finals, strict=True))
 
     def measure(self, starts: list[int], rows: Rows, new: torch.Tensor) -> Work[torch.Tensor]:
         """[S, variant, 2], for the new states [S, variant, d] at each variant's first row."""
-        finals = yield from _finish(self.network, self.activations, starts, rows, new)
+        finals = yield from _last_states(self.network, self.activations, starts, rows, new)
         if not self.finals:
             found = self.true.measure(finals.flatten(0, 1), rows.sources * len(starts))
             return found.view(len(starts), -1, 2)
@@ -95,10 +92,10 @@ class CarriedBaselines:
             found = yield from self.measure([layer], rows, torch.stack(new)[None].to(states))
             effects.append(found[0, :, 0].cpu())
             owners += rows.sources
-        return noise_of(torch.cat(effects), owners, len(sequences))
+        return noise_by_sequence(torch.cat(effects), owners, len(sequences))
 
 
-def _finish(
+def _last_states(
     network: Network, activations: Activations, starts: list[int], rows: Rows, new: torch.Tensor
 ) -> Work[torch.Tensor]:
     """Each variant's last state, [S, variant, d]. A variant is a sequence of ``rows``."""
@@ -108,7 +105,8 @@ def _finish(
         ends = Rows(
             [[len(activations.sequences[b]) - 1] * rows.sources.count(b) for b in owners], owners
         )
-        finals = yield from final_states(native(network), activations, starts, ends, new[:, order])
+        by_start = dict(zip(starts, new[:, order], strict=True))
+        finals = yield from finish(network, activations, starts, ends, by_start.__getitem__)
         return finals[:, torch.tensor(order).argsort()]
 
     def begin(start: int) -> torch.Tensor:
@@ -116,10 +114,6 @@ def _finish(
         x[rows.index("slot", x) == 0] = new[starts.index(start)].to(x)
         return x
 
-    each = len(rows.positions) * max(rows.most, rows.length // STREAM_OVER_PREFIX)
-    pieces = []
-    for at in spans(len(starts), network.budget.stream_rows() // each):
-        pieces.append(
-            (yield from rerun(network, activations, starts[at], rows, begin, only_last=True))
-        )
-    return torch.cat(pieces)
+    return (
+        yield from finish(network, activations, starts, rows, begin, in_place=True, only_last=True)
+    )

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Record
 from ..calls import as_table, first, state_key
 from ..derivatives.weights import weight_and_bias
 from ..finite import require_finite
 from ..network import Network
-from ..passes.observing import steered_pass, wanted_pass
+from ..passes.running import run_pass, steered_pass
 from ..passes.site import Site
 from ..regression import Moments, fit
 from ..routes.block import open_block
@@ -23,7 +24,8 @@ from ..rows import Rows, spans, whole_rows
 if TYPE_CHECKING:
     from typing import TypedDict
 
-    from ..types import Affine, Work
+    from ..protocols import Work
+    from ..types import Affine
 
     class Text(TypedDict):
         """What to fit on, and how. ``halves`` gives each token's side, 0 or 1."""
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
         with_heads: bool
         batch_rows: int
 
-    class Sweep(TypedDict):
+    class FittedLayers(TypedDict):
         maps: dict[int, Affine]
         states: dict[int, torch.Tensor]  # each batch's, after the last layer that was fitted
 
@@ -97,7 +99,7 @@ def calibrate(
     layers: list[int],
     states: dict[int, torch.Tensor] | None = None,
     under_way: UnderWay | None = None,
-) -> Work[Sweep]:
+) -> Work[FittedLayers]:
     """Fit some consecutive layers, in one sweep over the text.
 
     ``states`` has each batch's before the first of them, so that earlier layers need not run.
@@ -105,7 +107,8 @@ def calibrate(
     """
     sequences, halves, batch_rows = text["sequences"], text["halves"], text["batch_rows"]
     if network.depth not in network.devices:
-        yield wanted_pass([sequences[0][:1]], [])  # one token shows the dtype and a device
+        # One token shows the dtype and a device.
+        yield from run_pass(network, [sequences[0][:1]], Record())
     by_side = sorted(
         zip(sequences, halves, strict=True), key=lambda pair: (pair[1][0], len(pair[0]))
     )

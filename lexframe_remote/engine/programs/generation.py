@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Record
+from ..edits.layer import Edits
 from ..network import Network
-from ..passes.edited import edited_pass, with_sources
-from ..passes.sharing import can_use_cache
+from ..passes.running import can_use_cache, run_pass
+from ..passes.sources import load_edits
 from ..rows import Rows
 
 if TYPE_CHECKING:
     from typing import TypedDict
 
-    from ..passes.steps import EditStep
-    from ..types import EditFunction, Past, Work
+    from ..protocols import Past, Work
+    from ..types import SentEdits
 
     class Sampling(TypedDict):
         temperature: float
@@ -37,33 +39,31 @@ COLDEST = 1e-30
 def generate(
     network: Network,
     sequences: list[list[int]],
-    edits: list[EditStep],
-    functions: list[EditFunction],
+    edits: SentEdits,
     max_new_tokens: int,
     sampling: Sampling,
     seeds: list[int],
     stops: list[list[int]],
 ) -> Work[Continued]:
     """Each reply has its own seed, and ends with the first of the token sequences ``stops``."""
-    edits = yield from with_sources(network, edits)
+    loaded = yield from load_edits(network, edits)
     randoms = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
-    sees_all = bool(functions) or any(edit["kind"] == "unread" for edit in edits)
-    pasts: tuple[Past, Past] | None = None
-    if can_use_cache(network, edits) and not sees_all:
+    past: Past | None = None
+    unedited_past: Past | None = None
+    if can_use_cache(network, loaded):
         # Over a cache, all must end at one position.
         padding = [max(map(len, sequences)) - len(ids) for ids in sequences]
         sequences = [[0] * count + ids for count, ids in zip(padding, sequences, strict=True)]
-        for edit in edits:
-            _move(edit, padding[edit["sequence"]])
-        empty: Past = {"cache": None, "length": 0, "padding": padding}
-        pasts = (empty, empty.copy())
+        loaded = Edits(step.shifted(padding[step.at["sequence"]]) for step in loaded.steps)
+        past = {"cache": None, "length": 0, "padding": padding}
+        unedited_past = past.copy()
     replies: list[list[int]] = [[] for _ in sequences]
     endings, sizes = set(map(tuple, stops)), set(map(len, stops))
     lengths: list[int | None] = [None] * len(sequences)  # of those that have ended
     network.expect(max_new_tokens)
     while len(replies[0]) < max_new_tokens and None in lengths:
         texts = [ids + reply for ids, reply in zip(sequences, replies, strict=True)]
-        activations = yield from edited_pass(network, texts, [], edits, functions, pasts)
+        activations = yield from run_pass(network, texts, Record(), loaded, past, unedited_past)
         last = Rows([[len(ids) - 1 - activations.offset] for ids in texts])
         tokens = next_tokens(network.own_output(activations, last), sampling, randoms)
         for index, (reply, token) in enumerate(zip(replies, tokens, strict=True)):
@@ -92,9 +92,3 @@ def next_tokens(
         probs = probs.scatter(-1, order, ordered * is_needed)
     pairs = zip(probs.cpu(), randoms, strict=True)
     return [int(torch.multinomial(each, 1, generator=random)) for each, random in pairs]
-
-
-def _move(edit: EditStep, count: int) -> None:
-    edit["positions"] = [position + count for position in edit["positions"]]
-    if edit["onward"] is not None:
-        edit["onward"] += count

@@ -12,25 +12,25 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations, Record
 from ..calls import call
-from ..derivatives.backward import Backward, LayerStep, source_names, transposed
-from ..derivatives.choice import checked_backward
+from ..derivatives.backward import Backward, LayerStep
+from ..derivatives.base import Derivatives
+from ..derivatives.choice import checked_derivatives
 from ..derivatives.differences import LARGEST_DISAGREEMENT, central_differences
-from ..derivatives.jacobian import reverse_step
+from ..edits.layer import EditedLayer
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.edited import studied_pass
-from ..passes.edits import LayerEdits
-from ..passes.observing import wanted_pass
+from ..passes.running import run_pass
+from ..passes.sources import load_edits
 from ..rows import Rows, spans
 from ..targets import Targets
 from ..transport.recurrence import typical_output
 from ..transport.scheduling import Transport
 
 if TYPE_CHECKING:
-    from ..passes.steps import EditStep
+    from ..protocols import Layer, Work
     from ..targets import OfTargets
-    from ..types import Attended, Layer, TargetSets, Work
+    from ..types import Attended, Link, SentEdits, TargetSets
 
     class Book(OfTargets):
         log_probability: torch.Tensor  # [layer 0..L, B]
@@ -49,25 +49,27 @@ def ledger(
     sequences: list[list[int]],
     sets: list[TargetSets],
     heads: bool,
-    edits: list[EditStep],
+    edits: SentEdits,
 ) -> Work[Book]:
     """Split each target's steps, at its sequence's last token."""
     layers = list(range(1, network.depth + 1))
-    backward = yield from checked_backward(network)
-    wanted = wanted_pass(sequences, [0, *layers], mixers=layers)
-    activations = yield from studied_pass(network, wanted, edits)
+    derivatives = yield from checked_derivatives(network)
+    loaded = yield from load_edits(network, edits)
+    activations = yield from run_pass(
+        network, sequences, Record([0, *layers], mixers=layers), loaded
+    )
     rows = activations.last_rows()
     targets = Targets(network, activations, sets, rows)
-    path = Path(network, activations, targets, [0, *MIDPOINTS])
+    path = Interpolation(network, activations, targets, [0, *MIDPOINTS])
     finals = yield from path.run()
     ends = torch.cat(
         [finals[:, :: len(path.fractions)], rows.take(activations.states[network.depth])[None]]
     )
     slopes: torch.Tensor | None
-    if backward is None:
-        slopes = yield from _slopes_by_differences(path)
+    if isinstance(derivatives, Backward):
+        slopes = yield from _slopes(path, derivatives, finals)
     else:
-        slopes = yield from _slopes(path, backward, finals)
+        slopes = yield from _slopes_by_differences(path)
 
     links = [(b, len(ids) - 1, s) for b, ids in enumerate(sequences) for s in range(len(ids))]
     mixing = [k for k in layers if network.shape(k)["mixer"]]
@@ -82,9 +84,11 @@ def ledger(
             typical = path.typical[number][:: len(path.fractions)]
             own = activations.edits_at(number, rows)
             shares, sink = _split(
-                network, backward, number, found, owners, slopes[number - 1], typical, own
+                derivatives, number, found, links, slopes[number - 1], typical, own
             )
-            sink[own.rows_with_set_heads()] = torch.nan  # such a write is no function of z
+            # A head's write that is set, or that the MLP saw otherwise, is no function of z.
+            steps = (e for e in own.of_heads() if e.at["part"] == "attention" or not e.propagate)
+            sink[own.rows_under(steps)] = torch.nan
             by_head[number - 1, : len(shares)], sinks[number - 1] = shares, sink
     is_split = sinks.isfinite()
     by_head = by_head.where(is_split[:, None, owners], 0)
@@ -95,22 +99,20 @@ def ledger(
         "sinks": sinks.where(is_split, 0),
         "unsplit": [[k for k in layers if not split[k - 1]] for split in is_split.T.tolist()],
         "has_slopes": slopes is not None,
-        "derivatives": [] if slopes is None else source_names(backward),
+        "derivatives": [] if slopes is None else derivatives.names(),
     }
 
 
-class Path:
+class Interpolation:
     """Order 0 from every layer, whose mixer's output lies at these fractions from a0 to a."""
 
     def __init__(
         self, network: Network, activations: Activations, targets: Targets, fractions: list[float]
     ) -> None:
-        self.network, self.activations, self.targets, self.fractions = (
-            network,
-            activations,
-            targets,
-            fractions,
-        )
+        self.network = network
+        self.activations = activations
+        self.targets = targets
+        self.fractions = fractions
         self.rows = activations.last_rows().repeated(len(fractions))
         self.owners = self.rows.index("sequence", targets.each)
         self.typical: dict[int, torch.Tensor] = {}
@@ -148,7 +150,7 @@ class Path:
         return x[None].to(self.network.devices[layer.number])
 
 
-def _slopes(path: Path, backward: Backward, finals: torch.Tensor) -> Work[torch.Tensor]:
+def _slopes(path: Interpolation, backward: Backward, finals: torch.Tensor) -> Work[torch.Tensor]:
     """D, [layer, B, d], from one reverse pass."""
     network, gradients = path.network, []
     pulled = yield from _through_head(path, backward, finals)
@@ -158,12 +160,14 @@ def _slopes(path: Path, backward: Backward, finals: torch.Tensor) -> Work[torch.
         finish = LayerStep(number, 1, path.finish, path.rows, path.outputs[number], path.begun[own])
         by_z = yield from backward.pull_through_layer(path.activations, finish, pulled[:, own])
         gradients.append(by_z[0, 0].to(pulled.device))
-        yield from reverse_step(backward, path.transport, number, pulled)
+        yield from backward.reverse_step(path.transport, number, pulled)
         network.advance(number)
     return path.rows.pad(torch.stack(gradients[::-1]))[:, :, 1:].mean(2)
 
 
-def _through_head(path: Path, backward: Backward, finals: torch.Tensor) -> Work[torch.Tensor]:
+def _through_head(
+    path: Interpolation, backward: Backward, finals: torch.Tensor
+) -> Work[torch.Tensor]:
     """The gradient of g by the final states, [1, layer, N, d]."""
     logits = backward.logits()
     flat, owners, pieces = finals.flatten(0, 1), path.owners.repeat(len(finals)), []
@@ -178,10 +182,10 @@ def _through_head(path: Path, backward: Backward, finals: torch.Tensor) -> Work[
     return torch.cat(pieces).view(1, *finals.shape)
 
 
-def _slopes_by_differences(path: Path) -> Work[torch.Tensor | None]:
+def _slopes_by_differences(path: Interpolation) -> Work[torch.Tensor | None]:
     """None where they would be wrong: in half precision, or where the steps disagree."""
     network, count = path.network, len(path.rows.positions)
-    if network.dtype.itemsize < 4:
+    if network.is_half():
         return None
     states = [
         path.activations.last_rows().take(path.activations.states[k]).cpu()
@@ -191,7 +195,7 @@ def _slopes_by_differences(path: Path) -> Work[torch.Tensor | None]:
 
     def values(moves: torch.Tensor) -> Work[torch.Tensor]:
         """[M, d] -> the mean of g over the midpoints, [M, layer, B]."""
-        moved = Path(network, path.activations, path.targets, MIDPOINTS * len(moves))
+        moved = Interpolation(network, path.activations, path.targets, MIDPOINTS * len(moves))
         nudges = sizes[..., None, None] * moves.repeat_interleave(len(MIDPOINTS), dim=0)
         finals = yield from moved.run(nudges.flatten(1, 2))
         found = path.targets.log_probabilities(finals, moved.owners).cpu()
@@ -205,29 +209,36 @@ def _slopes_by_differences(path: Path) -> Work[torch.Tensor | None]:
 
 
 def _split(
-    network: Network,
-    backward: Backward | None,
+    derivatives: Derivatives,
     number: int,
     found: Attended,
-    owners: torch.Tensor,
+    links: list[Link],
     slope: torch.Tensor,
     typical: torch.Tensor,
-    edits: LayerEdits,
+    edits: EditedLayer,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each head's share at each source [H, link], and what the weights leave to a sink [B].
 
-    A head whose output is set reads no position, so all that it writes goes to the sink.
+    A head whose output is set reads no position, so all that it writes goes to the sink. So does
+    the typical output that an ablated source no longer makes up for.
     """
+    network = derivatives.network
     weight, values = found
-    slope, owners, inputs = slope.to(values), owners.to(values.device), values[0].numel()
+    owners, _, sources = torch.tensor(links, device=values.device).T
+    slope, inputs, heads = slope.to(values), values[0].numel(), weight.shape[1]
     projection = network.layer(number, network.shape(number)["projection"])
-    pulled = transposed(network, backward, projection, inputs, values.device)(slope)
+    pulled = derivatives.transposed(projection, inputs, values.device)(slope)
     bias = call(projection, values.new_zeros(1, inputs, dtype=network.dtype)).float()
     constant = ((bias - typical.to(slope)) * slope).sum(-1)
-    given = edits.units("heads", torch.full_like(pulled, torch.nan))
+    given = edits.apply("heads", torch.full_like(pulled, torch.nan))
     reads = given.unflatten(1, values.shape[1:])[owners, :, 0].isnan()
-    by_value = (values * pulled[owners].view_as(values)).sum(-1) * reads
-    share = weight * reads / weight.shape[1]
-    rest = 1 - torch.zeros_like(constant).index_add(0, owners, share.sum(1))
     by_edits = (given.nan_to_num(0) * pulled).sum(-1)
+    if (ablated := edits.links("weights", heads, edits.rows.length)) is not None:
+        is_ablated = ablated.to(values.device)[owners, :, sources]
+        reads = reads & ~is_ablated
+        lost = torch.zeros_like(constant).index_add(0, owners, (weight * is_ablated).mean(1))
+        by_edits = by_edits - lost * (bias * slope).sum(-1)
+    by_value = (values * pulled[owners].view_as(values)).sum(-1) * reads
+    share = weight * reads / heads
+    rest = 1 - torch.zeros_like(constant).index_add(0, owners, share.sum(1))
     return (by_value + share * constant[owners, None]).T, rest * constant + by_edits

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Record
 from ..derivatives.choice import is_backward_true
 from ..derivatives.differences import require_derivative
 from ..maps import apply_map
 from ..network import Network
-from ..passes.observing import steered_pass, wanted_pass
+from ..passes.running import run_pass, steered_pass
 from ..passes.site import Site
 from ..rows import spans, whole_rows
 from ..targets import divergence
@@ -19,7 +20,8 @@ from ..targets import divergence
 if TYPE_CHECKING:
     from typing import TypedDict
 
-    from ..types import Affine, Work
+    from ..protocols import Work
+    from ..types import Affine
 
     class Losses(TypedDict):
         losses: dict[int, float]
@@ -69,7 +71,7 @@ def tuned_gradients(
     network: Network, sequences: list[list[int]], maps: dict[int, Affine]
 ) -> Work[Losses]:
     """For each layer, the mean KL from the output to the head on M x + b, and its gradient."""
-    activations = yield wanted_pass(sequences, maps)
+    activations = yield from run_pass(network, sequences, Record(maps), may_share=False)
     rows = whole_rows([len(ids) for ids in sequences])
     losses = dict.fromkeys(maps, 0.0)
     gradients = {

@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..calls import call
-from ..checks.compare import cannot, is_close
-from ..derivatives.backward import Backward, transposed
+from ..activations import Activations
+from ..compare import cannot, is_close
+from ..derivatives.base import Derivatives
 from ..network import Network
-from ..passes.activations import Activations
-from ..writes import Writer
 
 if TYPE_CHECKING:
     # A layer, and a neuron in it.
@@ -24,46 +22,39 @@ class LastNeurons:
     def __init__(self, network: Network, activations: Activations, layer: int) -> None:
         shape = network.shape(layer)["neurons"]
         assert shape is not None
-        self.network, self.count = network, shape["count"]
         self.projection = network.layer(layer, shape["projection"])
-        norm = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else None
-        self.writer = Writer(self.projection, norm, network.architecture["norm_centres"])
+        self.writer = network.neuron_writer(layer)
         self.values = activations.neurons[layer][0, -1:].to(network.devices[layer])
-        self.output = call(self.projection, self.values)
+        self.output = self.writer.output(self.values)
         edits = activations.edits_at(layer, activations.last_rows())
-        marked = edits.write("mlp", torch.full_like(self.output, torch.nan), {})[1]
-        # Where the MLP's whole write is set, no neuron has a share.
-        self.gain = network.shape(layer)["gain"] if marked.isnan().all() else 0.0
-        whole = self.gain * (self.output if norm is None else call(norm, self.output))
-        if self.gain and not _is_write(whole, activations, layer):
+        if not edits.apply("mlp", torch.full_like(self.output, torch.nan)).isnan().all():
+            self.writer.gain = 0.0  # the MLP's whole write is set, so no neuron has a share
+        elif not _is_write(self.writer.write(self.output), activations, layer):
             raise cannot(
                 f"the MLP of layer {layer} does not end in its last projection. Leave the "
                 "neurons out."
             )
 
-    def scores(self, readout: torch.Tensor, backward: Backward | None) -> torch.Tensor:
+    def scores(self, readout: torch.Tensor, derivatives: Derivatives) -> torch.Tensor:
         """[neuron]: its write times the readout [d]."""
         readout = readout.to(self.values.device)
         if self.writer.norm is not None:  # at a fixed scale it is a gain for each coordinate
             signs = 1.0 - 2.0 * (torch.arange(len(readout), device=readout.device) % 2)
             readout = readout * self.writer.normed(signs[None, None], self.output)[0, 0] * signs
             readout = readout - readout.mean() if self.writer.centres else readout
-        pull = transposed(self.network, backward, self.projection, self.count, readout.device)
-        return self.gain * self.values[0].float() * pull(readout[None])[0]
+        pull = derivatives.transposed(self.projection, self.writer.count, readout.device)
+        return self.writer.gain * self.values[0].float() * pull(readout[None])[0]
 
     def writes(self, chosen: list[int]) -> torch.Tensor:
         """[chosen, d]"""
-        return (
-            self.gain
-            * self.writer.shares(self.values, self.output, self.count, chosen)[:, 0].float()
-        )
+        return self.writer.shares(self.values, self.output, chosen)[:, 0].float()
 
 
 def largest_neurons(
     network: Network,
     passes: list[Activations],
     readouts: torch.Tensor,
-    backward: Backward | None,
+    derivatives: Derivatives,
     count: int,
 ) -> tuple[list[Neuron], torch.Tensor]:
     """Those that the readouts [layer, d] rate highest, and their writes [layer, slot, d].
@@ -77,7 +68,7 @@ def largest_neurons(
     scores = [
         torch.stack(
             [
-                sign * each.scores(readouts[k - 1], backward)
+                sign * each.scores(readouts[k - 1], derivatives)
                 for sign, each in zip(signs, made[k], strict=True)
             ]
         )

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations, Record
+from ..edits.steps import SetUnits, SetValue, step_at
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.variants import Variant, lasting_steps, resumed_pass, set_step
+from ..passes.variants import Variant, run_variants, variants_at_once
 from ..rows import spans
 
 if TYPE_CHECKING:
-    from ..passes.steps import SetStep
-    from ..types import Work
+    from ..protocols import Work
     from .neurons import Neuron
 
 # Along the axis of parts, which starts with the layer, attention and the MLP.
@@ -36,7 +36,7 @@ def propagated(
     A write becomes zero, or the one ``of_source``. For neurons, the source's pass is the second.
     """
     activations, first_neuron = passes[0], FIRST_HEAD + heads * network.architecture["heads"]
-    at_once = network.budget.pass_sequences(max(map(len, activations.sequences)), 2)
+    at_once = variants_at_once(network, activations, 2)
     for layer in range(1, network.depth + 1):
         shape, cells, variants = network.shape(layer), [], []
         parts: dict[int, int | None] = {ATTENTION: None} if shape["mixer"] else {}
@@ -44,25 +44,24 @@ def propagated(
         for sequence, ids in enumerate(activations.sequences):
             last, steps = len(ids) - 1, {}
             for part, head in parts.items():
-                value = (
-                    torch.zeros(1) if of_source is None else of_source[layer - 1, sequence, part]
-                )
-                steps[part] = set_step(layer, "attention", [last], value, head)
+                value = None if of_source is None else of_source[layer - 1, sequence, part]
+                steps[part] = SetValue(step_at(layer, "attention", [last], head), value=value)
             for slot, neuron in enumerate(each for k, each in neurons if k == layer):
                 steps[first_neuron + slot] = _of_neuron(passes, layer, neuron, last)
-            lasting = lasting_steps(activations, sequence, range(layer, layer + 1))
-            variants += [Variant(sequence, layer - 1, [*lasting, each]) for each in steps.values()]
+            own = activations.edits.of_sequence(sequence, [layer])
+            variants += [Variant(sequence, layer - 1, [*own, each]) for each in steps.values()]
             cells += [(sequence, part) for part in steps]
         true = activations.last_rows().take(activations.states[layer]).to(writes)
         for at in spans(len(variants), at_once):
-            ran = yield from resumed_pass(network, activations, variants[at], layer)
+            ran = yield from run_variants(network, activations, variants[at], layer, Record())
             sequences, slots = map(list, zip(*cells[at], strict=True))
             changed = ran.last_rows().take(ran.states[layer]).to(writes)
             writes[layer - 1, sequences, slots] = true[sequences] - changed
 
 
-def _of_neuron(passes: list[Activations], layer: int, neuron: int, position: int) -> SetStep:
+def _of_neuron(passes: list[Activations], layer: int, neuron: int, position: int) -> SetUnits:
     values = passes[-1].neurons[layer][0, -1]
-    step = set_step(layer, "neurons", [position], values if passes[1:] else 0 * values)
-    step["units"] = (torch.arange(len(values), device="cpu") == neuron)[None]
-    return step
+    units = (torch.arange(len(values), device="cpu") == neuron)[None]
+    return SetUnits(
+        step_at(layer, "neurons", [position]), units, value=values if passes[1:] else None
+    )

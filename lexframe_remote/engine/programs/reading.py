@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations, Record
 from ..cpu import largest, rows_in_cache
 from ..network import Near, Network
-from ..passes.activations import Activations
-from ..passes.edited import edited_pass, with_sources
-from ..passes.observing import wanted_pass
-from ..passes.sharing import shared_pass
+from ..passes.running import run_pass
+from ..passes.sources import load_edits
 from ..rows import Rows, spans
 from ..transport.methods import carry, method_named
 from ..watched import Watched
@@ -19,8 +18,8 @@ from ..watched import Watched
 if TYPE_CHECKING:
     from typing import Literal, TypedDict, TypeVar
 
-    from ..passes.steps import EditStep
-    from ..types import EditFunction, Work
+    from ..protocols import Work
+    from ..types import SentEdits
 
     Statistic = Literal[
         "ids", "probs", "kl", "entropy", "log_next", "probability", "rank", "coefficient"
@@ -45,8 +44,8 @@ def read(
     layers: list[int],
     methods: list[str],
     top_k: int,
-    edits: list[EditStep],
-    functions: list[EditFunction],
+    edits: SentEdits,
+    through_edits: bool,
     is_listed: torch.Tensor | None,
     judges: bool,
 ) -> Work[Readings]:
@@ -56,24 +55,25 @@ def read(
     ``is_listed`` [V] says which tokens may be among the top ones. With ``judges``, an edited
     batch also gets the "unedited" output, which tells whether the model gets a prompt right.
     """
-    edits = yield from with_sources(network, edits)
+    loaded = yield from load_edits(network, edits)
     carriers = [method_named(network, name) for name in methods]
     needed = {layer for method in carriers for layer in method.true_layers(layers)}
-    activations = yield from edited_pass(network, sequences, needed, edits, functions)
+    activations = yield from run_pass(network, sequences, Record(needed), loaded)
+    activations.carries_edits = through_edits
 
     rows = Rows(positions)
     watched = Watched(rows, following, tracked, network.devices[network.depth])
-    summariser = Summariser(network, activations, rows, watched, top_k, is_listed)
-    pieces = yield from carry(carriers, activations, layers, rows, summariser.summarise)
+    reducer = Reducer(network, activations, rows, watched, top_k, is_listed)
+    pieces = yield from carry(carriers, activations, layers, rows, reducer.summarise)
     by_method = {method: concatenate(piece, 0) for method, piece in pieces.items()}
-    output, unedited = summariser.output_tokens(), None
-    if judges and activations.is_edited:
-        plain = yield from shared_pass(network, wanted_pass(sequences, []))
-        unedited = Summariser(network, plain, rows, watched, 1, None).output_tokens()
+    output, unedited = reducer.output_tokens(), None
+    if judges and activations.edits:
+        plain = yield from run_pass(network, sequences, Record())
+        unedited = Reducer(network, plain, rows, watched, 1, None).output_tokens()
     return {"methods": by_method, "output": output, "unedited": unedited}
 
 
-class Summariser:
+class Reducer:
     """Runs the head in chunks, so no array of layers by positions by vocabulary exists."""
 
     def __init__(

@@ -6,19 +6,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
+from ..edits.layer import Edits
 from ..kept import Kept
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.edited import with_sources
 from ..passes.sharing import marks_of
+from ..passes.sources import load_edits
 from ..rows import Rows
 from ..transport.methods import Method, carry, method_named
 from ..watched import Watched
-from .reading import Summariser, concatenate
+from .reading import Reducer, concatenate
 
 if TYPE_CHECKING:
-    from ..passes.steps import EditStep
-    from ..types import Work
+    from ..protocols import Work
+    from ..types import SentEdits
     from .reading import Output, Readings
 
 
@@ -32,33 +33,35 @@ def read_on(
     layers: list[int],
     methods: list[str],
     top_k: int,
-    edits: list[EditStep],
+    edits: SentEdits,
+    through_edits: bool,
     is_listed: torch.Tensor | None,
     judges: bool,
 ) -> Work[Readings]:
     """As ``read``. What is ``kept`` must be of the same model, methods and layers."""
-    kept.turn_to(marks_of(ids, edits))
-    edits = yield from with_sources(network, edits)
+    loaded = yield from load_edits(network, edits)
+    kept.turn_to(marks_of(ids, loaded.steps))
     carriers = [method_named(network, name) for name in methods]
     needed = {layer for method in carriers for layer in method.true_layers(layers)}
-    activations = yield from kept.edited.run(network, ids, needed, edits)
+    activations = yield from kept.edited.run(network, ids, needed, loaded)
+    activations.carries_edits = through_edits
     plain = None
-    if judges and edits:
-        plain = yield from kept.unedited.run(network, ids, set(), [])
+    if judges and loaded:
+        plain = yield from kept.unedited.run(network, ids, set(), Edits())
     next_sets = dict(zip(positions, following, strict=True))
     asked = {at: (next_sets[at], tracked, top_k, is_listed is None, judges) for at in positions}
     if new := sorted(at for at in asked if kept.numbers.get(at, [None])[0] != asked[at]):
         finals = yield from _finals(kept, carriers, activations, layers, new)
         rows, device = Rows([new]), network.devices[network.depth]
         watched = Watched(rows, [next_sets[at] for at in new], [tracked], device)
-        summariser = Summariser(network, activations, rows, watched, top_k, is_listed)
+        reducer = Reducer(network, activations, rows, watched, top_k, is_listed)
         found: Readings = {
-            "methods": {name: summariser.summarise(states) for name, states in finals.items()},
-            "output": summariser.output_tokens(),
+            "methods": {name: reducer.summarise(states) for name, states in finals.items()},
+            "output": reducer.output_tokens(),
             "unedited": None,
         }
         if plain is not None:
-            found["unedited"] = Summariser(network, plain, rows, watched, 1, None).output_tokens()
+            found["unedited"] = Reducer(network, plain, rows, watched, 1, None).output_tokens()
         kept.numbers |= {at: (asked[at], _one_row(found, row)) for row, at in enumerate(new)}
     return _joined([kept.numbers[at][1] for at in positions])
 

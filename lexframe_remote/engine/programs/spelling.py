@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Record
 from ..network import Network
-from ..passes.observing import wanted_pass
+from ..passes.running import run_pass
 from ..rows import Rows
 
 if TYPE_CHECKING:
     from typing import TypedDict
 
-    from ..types import Work
+    from ..protocols import Work
 
     class Odds(TypedDict):
         log_odds: torch.Tensor
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 def spelling_odds(network: Network, ids: list[int], pairs: list[list[int]]) -> Work[Odds]:
     """For each pair of tokens, the log of how many times likelier the second is."""
-    activations = yield wanted_pass([ids], [])
+    activations = yield from run_pass(network, [ids], Record())
     log_probs = network.output(activations, Rows([[len(ids) - 1]]))[0]
     typed, other = map(list, zip(*pairs, strict=True))
     return {"log_odds": log_probs[other] - log_probs[typed]}

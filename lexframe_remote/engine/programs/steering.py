@@ -6,29 +6,29 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Record
+from ..derivatives.base import Origin
 from ..network import Network
-from ..passes.edited import studied_pass
-from ..passes.observing import wanted_pass
+from ..passes.running import run_pass
+from ..passes.sources import load_edits
+from ..steering.directions import direction_of
 from ..steering.goals import Changes, Flip, Judge, margin_of
-from ..steering.search import meet, origin, with_least_harm
-from ..transport.methods import method_named, native
-from .directions import how_derived, token_directions, vectors_of
+from ..steering.search import meet, unmoved
+from ..transport.methods import method_named
 
 if TYPE_CHECKING:
     from typing import NotRequired, TypedDict
 
-    from ..passes.steps import EditStep
-    from ..types import Direction, Solver, Work
-    from .directions import Derived, Gram
+    from ..protocols import Work
+    from ..steering.directions import Derived, DirectionSettings
+    from ..types import SentEdits
 
     class How(TypedDict):
         """``steps`` are the lengths, in units of |x|, at which the move found is shown."""
 
         layer: int
         method: str
-        direction: Direction
-        solver: Solver | None
-        gram: Gram
+        direction: DirectionSettings
         steps: list[float]
         top_k: int
         clearance: float  # times the noise, under which a goal cannot be told from rounding
@@ -64,7 +64,7 @@ FINER_STEPS, MOST_REFINEMENTS, CLOSE_MARGIN = 8, 3, 0.003
 def steer(
     network: Network,
     ids: list[int],
-    edits: list[EditStep],
+    edits: SentEdits,
     members: list[int],
     margin: float,
     how: How,
@@ -75,26 +75,18 @@ def steer(
     toward = max(members, key=lambda token: float(judge.log_first[token]), default=runner_up)
     if toward == top:
         return {"toward": toward, "top": top, "steps": None, "derivatives": []}
-    goal, method = Flip(judge, [toward], [margin]), method_named(network, how["method"])
+    goal = Flip(judge, [toward], [margin])
     noise = goal.noise()
     least_margin = judge.tie() + how["clearance"] * noise
     if least_margin > margin:
         goal = Flip(judge, [toward], [margin := least_margin])
-    lengths, rounds, direction = list(how["steps"]), 1, how["direction"]
-    if direction == "fisher":
-        found = yield from token_directions(network, [toward], direction, how["gram"])
-        point, directions, rounds = yield from with_least_harm(goal, found, method)
-        move = point.move if point.move.any() else directions[0]
-    else:
-        found = yield from token_directions(network, [toward, top], direction, how["gram"])
-        (vectors,) = yield from vectors_of(
-            found, judge.activations, [judge.layer], method, direction, how["solver"]
-        )
-        move = vectors[0] - vectors[1]
+    direction = yield from direction_of(network, how["direction"])
+    move, rounds = yield from direction.toward(goal, top, _origin(judge, how))
+    lengths = list(how["steps"])
     unit = _as_long_as_the_state(judge, move)
     logits = yield from judge.logits(unit.new_tensor(lengths)[:, None] * unit)
     answer: Steered = {
-        **how_derived(found, how["gram"]),
+        **direction.derived(),
         "toward": toward,
         "top": top,
         "steps": None,
@@ -114,7 +106,7 @@ def steer(
 def change(
     network: Network,
     ids: list[int],
-    edits: list[EditStep],
+    edits: SentEdits,
     tokens: list[int],
     changes: list[float],
     within: list[float],
@@ -122,18 +114,14 @@ def change(
 ) -> Work[Steered]:
     """Each token's centred logit is to change by so much. The margins are of the first token."""
     judge = yield from _judge_of(network, ids, edits, how)
-    goal, method = Changes(judge, tokens, changes), method_named(network, how["method"])
-    point, rounds, noise = origin(goal), 0, goal.noise()
+    goal = Changes(judge, tokens, changes)
+    point, rounds, noise = unmoved(goal), 0, goal.noise()
     derived: Derived = {"derivatives": []}
     if max(map(abs, changes)) >= how["clearance"] * noise:
-        found = yield from token_directions(network, tokens, how["direction"], how["gram"])
-        if how["direction"] == "fisher":
-            point, directions, rounds = yield from with_least_harm(goal, found, method)
-        else:
-            where = (judge.activations, [judge.layer], method, how["direction"], how["solver"])
-            (directions,), rounds = (yield from vectors_of(found, *where)), 1
+        direction = yield from direction_of(network, how["direction"])
+        point, directions, rounds = yield from direction.approach(goal, _origin(judge, how))
         point = yield from meet(goal, point, directions, [max(each, noise) for each in within])
-        derived = how_derived(found, how["gram"])
+        derived = direction.derived()
     unit, lengths = _as_long_as_the_state(judge, point.move), list(how["steps"])
     length = min(float(point.move.norm() / judge.x.norm().clamp_min(1e-30)), lengths[-1])
     chosen = next(index for index, each in enumerate(lengths) if each >= length)
@@ -151,13 +139,19 @@ def change(
     }
 
 
-def _judge_of(network: Network, ids: list[int], edits: list[EditStep], how: How) -> Work[Judge]:
-    methods = (method_named(network, how["method"]), native(network))
-    needed = {layer for method in methods for layer in method.true_layers([how["layer"]])}
-    activations = yield from studied_pass(network, wanted_pass([ids], needed), edits)
+def _judge_of(network: Network, ids: list[int], edits: SentEdits, how: How) -> Work[Judge]:
+    needed = method_named(network, how["method"]).true_layers([how["layer"]])
+    record = Record([*needed, *range(how["layer"], network.depth)])
+    activations = yield from run_pass(
+        network, [ids], record, (yield from load_edits(network, edits))
+    )
     judge = Judge(network, activations, how["layer"])
     yield from judge.learn_rounding()
     return judge
+
+
+def _origin(judge: Judge, how: How) -> Origin:
+    return Origin(judge.activations, [judge.layer], method_named(judge.network, how["method"]))
 
 
 def _as_long_as_the_state(judge: Judge, move: torch.Tensor) -> torch.Tensor:

@@ -6,27 +6,26 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Record
+from ..edits.layer import Edits
+from ..edits.steps import Step
 from ..network import Network
-from ..passes.edited import edited_pass, with_sources
-from ..passes.edits import for_sequence
-from ..passes.nulls import noise_of, null_changes
-from ..passes.observing import wanted_pass
-from ..passes.sharing import shared_pass
-from ..passes.variants import last_states, start_of
-from ..rows import spans
+from ..passes.nulls import noise_by_sequence, null_changes
+from ..passes.running import layers_needed_unedited, run_pass, with_unedited
+from ..passes.sources import load_edits
+from ..passes.variants import measure_variants, run_baseline, start_of
 from ..targets import Targets, divergence, of_members
 
 if TYPE_CHECKING:
     from typing import TypedDict
 
-    from ..passes.steps import EditStep
+    from ..protocols import Work
     from ..targets import OfTargets
-    from ..types import EditFunction, TargetSets, Work
+    from ..types import SentEdits, TargetSets
 
     class Edited(TypedDict):
         sequence: int
-        edits: list[EditStep]
-        functions: list[EditFunction]
+        edits: SentEdits  # whose steps are of that sequence
 
     class Swept(OfTargets):
         base: torch.Tensor  # [B]
@@ -37,13 +36,16 @@ if TYPE_CHECKING:
 def sweep(
     network: Network, sequences: list[list[int]], sets: list[TargetSets], variants: list[Edited]
 ) -> Work[Swept]:
-    given = [step for variant in variants for step in variant["edits"]]
-    valued = iter((yield from with_sources(network, given)))
-    steps = [[next(valued) for _ in variant["edits"]] for variant in variants]
-    starts = [start_of(network, each) for each in steps]
-    anywhere = [] if all(steps) else [0]  # for the null variants of a function
-    wanted = wanted_pass(sequences, [*starts, *anywhere])
-    activations = yield from shared_pass(network, {**wanted, "is_baseline": True})
+    owners = [variant["sequence"] for variant in variants]
+    sent = [step for variant in variants for step in variant["edits"]["steps"]]
+    every_step = (
+        yield from load_edits(network, {"steps": sent, "functions": [], "text": []})
+    ).steps
+    starts = [start_of(network, steps) for steps in _by_variant(every_step, variants)]
+    is_anywhere = not all(variant["edits"]["steps"] for variant in variants)  # as a function may be
+    record = Record([*starts, *layers_needed_unedited(every_step), *([0] if is_anywhere else [])])
+    activations = yield from run_baseline(network, sequences, record)
+    steps = _by_variant(with_unedited(every_step, activations), variants)
     rows = activations.last_rows()
     targets = Targets(network, activations, sets, rows)
     log_base = network.output(activations, rows, near=targets.near)
@@ -57,34 +59,25 @@ def sweep(
         logits = targets.near.of(owners).logits(x)
         return of_output(network.log_probabilities(logits), owners)
 
-    measured, owners = log_base.new_zeros(len(variants), 3), [each["sequence"] for each in variants]
-    alone = [i for i, each in enumerate(variants) if each["functions"]]
-    whole = [i for i, each in enumerate(steps) if any(map(_needs_own_pass, each))]
-    resumed = sorted(set(range(len(variants))) - {*alone, *whole})
+    measured = log_base.new_zeros(len(variants), 3)
+    of_nulls = measured[:0]
+    together = [i for i, variant in enumerate(variants) if not variant["edits"]["functions"]]
     nulls = null_changes(network, activations, list(zip(owners, steps, strict=True)))
-    changes, of_nulls = [(owners[i], steps[i]) for i in resumed] + nulls, measured[:0]
-    if changes:
-        both = yield from last_states(network, activations, changes, of_states)
-        measured[resumed], of_nulls = both.split([len(resumed), len(nulls)])
-    whole = sorted(set(whole) - set(alone))
-    most = min(network.budget.pass_sequences(rows.length, network.depth), network.budget.head_rows)
-    batches = [whole[at] for at in spans(len(whole), most)] + [[i] for i in alone]
-    for batch in batches:
-        edits = [step for row, i in enumerate(batch) for step in for_sequence(steps[i], row)]
-        theirs, functions = [owners[i] for i in batch], variants[batch[0]]["functions"]
-        found = yield from edited_pass(
-            network, [sequences[b] for b in theirs], [], edits, functions
-        )
-        # A user's function may have masked tokens with -inf.
-        log_probs = network.output(found, found.last_rows(), near=targets.near.of(theirs))
-        log_probs = log_probs.clamp_min(-1e30)
-        measured[batch] = of_output(log_probs, theirs)
+    if changes := [(owners[i], steps[i]) for i in together] + nulls:
+        both = yield from measure_variants(network, activations, changes, of_states)
+        measured[together], of_nulls = both.split([len(together), len(nulls)])
+    for index, (variant, owner) in enumerate(zip(variants, owners, strict=True)):
+        if functions := variant["edits"]["functions"]:  # which may change the logits too
+            edits = Edits((step.in_sequence(0) for step in steps[index]), functions)
+            found = yield from run_pass(network, [sequences[owner]], Record(), edits)
+            log_probs = network.output(found, found.last_rows(), near=targets.near.of([owner]))
+            measured[index] = of_output(log_probs.clamp_min(-1e30), [owner])[0]  # it may mask
     base = of_output(log_base, list(range(len(sequences))))[:, 0]
     null_owners = [sequence for sequence, _ in nulls]
-    noise = noise_of(of_nulls[:, 0] - base[null_owners], null_owners, len(sequences))
+    noise = noise_by_sequence(of_nulls[:, 0] - base[null_owners], null_owners, len(sequences))
     return {**targets.answer(), "base": base, "measured": measured, "noise": noise}
 
 
-def _needs_own_pass(step: EditStep) -> bool:
-    """Its value is found in the sequence itself."""
-    return step["kind"] == "unread" or (step["kind"] == "project" and step["swaps"])
+def _by_variant(steps: list[Step], variants: list[Edited]) -> list[list[Step]]:
+    remaining = iter(steps)
+    return [[next(remaining) for _ in variant["edits"]["steps"]] for variant in variants]

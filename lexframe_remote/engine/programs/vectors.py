@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Record
 from ..network import Near, Network
-from ..passes.edited import edited_pass, with_sources
-from ..passes.observing import wanted_pass
+from ..passes.running import run_pass
+from ..passes.sources import load_edits
 from ..rows import Rows, spans
 from ..targets import divergence
 from ..transport.methods import final_states, method_named
-from ..writes import Writer
 
 if TYPE_CHECKING:
     from typing import TypedDict
 
-    from ..passes.steps import EditStep
-    from ..types import EditFunction, Work
+    from ..protocols import Work
+    from ..types import SentEdits
 
-    class States(TypedDict):
+    class GatheredStates(TypedDict):
         states: torch.Tensor  # [S, N, d]
 
-    class Changes(TypedDict):
+    class PromotedTokens(TypedDict):
         """[vector, k], and the KL [vector]."""
 
         promoted_change: torch.Tensor
@@ -38,27 +38,20 @@ def read_states(
     sequences: list[list[int]],
     positions: list[list[int]],
     layers: list[int],
-    edits: list[EditStep],
-    functions: list[EditFunction],
-) -> Work[States]:
-    edits = yield from with_sources(network, edits)
-    activations = yield from edited_pass(network, sequences, layers, edits, functions)
+    edits: SentEdits,
+) -> Work[GatheredStates]:
+    loaded = yield from load_edits(network, edits)
+    activations = yield from run_pass(network, sequences, Record(layers), loaded)
     rows = Rows(positions)
     return {"states": torch.stack([rows.take(activations.states[layer]).cpu() for layer in layers])}
 
 
 def _neuron_vectors(network: Network, layer: int, neurons: list[int]) -> torch.Tensor:
     """[neuron, d]: what each writes at an activation of one, through a norm that may follow."""
-    shape = network.shape(layer)["neurons"]
-    assert shape is not None
-    ones = torch.ones(1, shape["count"], dtype=network.dtype, device=network.devices[layer])
-    norm = network.layer(layer, shape["post_norm"]) if shape["post_norm"] else None
-    writer = Writer(
-        network.layer(layer, shape["projection"]), norm, network.architecture["norm_centres"]
-    )
+    writer = network.neuron_writer(layer)
+    ones = torch.ones(1, writer.count, dtype=network.dtype, device=network.devices[layer])
     unit_scale = 1.0 - 2.0 * (torch.arange(network.width, device=ones.device) % 2)
-    shares = writer.shares(ones, unit_scale[None].to(ones), shape["count"], neurons)
-    return network.shape(layer)["gain"] * shares[:, 0].float()
+    return writer.shares(ones, unit_scale[None].to(ones), neurons)[:, 0].float()
 
 
 def read_vectors(
@@ -71,7 +64,8 @@ def read_vectors(
     top_k: int,
     is_listed: torch.Tensor | None,
     before_mlp: bool,
-) -> Work[Changes]:
+    edits: SentEdits,
+) -> Work[PromotedTokens]:
     """Add each vector at ``scale`` times |x|, or without a scale put it in place of the state.
 
     That is the state after the layer or, ``before_mlp``, the one that attention has just written.
@@ -80,12 +74,13 @@ def read_vectors(
     own_layer = [layer] if before_mlp else []
     carrier, position = method_named(network, method), len(ids) - 1
     states = [*carrier.true_layers([layer]), *(k - 1 for k in own_layer)]
-    activations = yield wanted_pass([ids], states, writes=own_layer)
+    loaded = yield from load_edits(network, edits)
+    activations = yield from run_pass(network, [ids], Record(states, own_layer), loaded)
     x = here = activations.states[layer][0, position].float()
     if before_mlp:
         before = activations.states[layer - 1][0, position].to(x.device)
         kept = network.shape(layer)["keep"] * before.float()
-        here = kept + activations.writes["attention"][layer][0, position].to(x)
+        here = kept + activations.seen_attention(layer)[0, position].to(x)
     placed = _neuron_vectors(network, layer, vectors) if isinstance(vectors, list) else vectors
     placed = placed.to(x)
     if scale is not None:

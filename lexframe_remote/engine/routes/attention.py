@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..passes.edits import still_seen
+from ..passes.masking import still_seen
 from ..rows import Rows, spans
 
 if TYPE_CHECKING:
@@ -38,40 +38,61 @@ def attend(
     layer: Scoring,
     most_scores: int,
     hidden: torch.Tensor | None = None,
+    only: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The heads' outputs side by side, [S, N, H * D], before the output projection.
 
-    ``hidden`` [N, H or 1, T] has the sources that each row may not read.
+    Two masks are [N, H or 1, T]: the scores at ``hidden`` sources are minus infinity, and after
+    the softmax ``only`` some weights are kept.
     """
     if len(rows.positions) * rows.most > max(2 * rows.count, rows.count + PADDING_WORTH_A_CALL):
-        mixed = torch.empty_like(own[0]).flatten(2)
+        mixed = own[0].new_empty(*own[0].shape[:3], own[2].shape[3]).flatten(2)
         for members, places, some in rows.by_size():
             before = tuple(part[:, :, : some.length][:, members] for part in prefix)
-            theirs = None if hidden is None else hidden[places, :, : some.length]
-            mixed[:, places] = attend(
-                tuple(part[:, places] for part in own), before, some, layer, most_scores, theirs
-            )
+            theirs = tuple(part[:, places] for part in own)
+            masks = (m if m is None else m[places, :, : some.length] for m in (hidden, only))
+            mixed[:, places] = attend(theirs, before, some, layer, most_scores, *masks)
         return mixed
     q, k, v = (rows.pad(part).unflatten(3, (own[1].shape[2], -1)) for part in own)
     keys, values = (part[:, :, : rows.length].transpose(2, 3) for part in prefix)
     positions = rows.pad(rows.index("position", q)[None])[0]
-    is_plain = layer["score_cap"] is None and hidden is None
+    is_plain = layer["score_cap"] is None and hidden is None and only is None
     if rows.most >= FUSED_FROM_ROWS and is_plain and not q.requires_grad:
         causal = rows.is_whole and (layer["window"] or rows.length) >= rows.length
         mixed = _fused(q, k, v, keys, values, None if causal else positions, layer)
     else:
         scores_per_row = q[:, :, 0, :, :, 0].numel() * rows.length
-        hidden = None if hidden is None else rows.pad(hidden.to(q.device)[None])[0]
+        hidden, only = (
+            m if m is None else rows.pad(m.to(q.device)[None])[0] for m in (hidden, only)
+        )
         pieces = []
         for at in spans(rows.most, most_scores // scores_per_row):
             seen = _seen(positions[:, at], rows.length, layer["window"])
             if hidden is not None:
-                seen = _unmasked(seen, hidden[:, at], positions[:, at], q.shape[3])
-            pieces.append(
-                _explicit(q[:, :, at], k[:, :, at], v[:, :, at], keys, values, seen, layer)
-            )
+                seen = still_seen(seen, _by_column(hidden[:, at], positions[:, at], q.shape[3]))
+            kept = None if only is None else _by_column(only[:, at], positions[:, at], q.shape[3])
+            some_rows = (q[:, :, at], k[:, :, at], v[:, :, at])
+            pieces.append(_explicit(*some_rows, keys, values, seen, kept, layer))
         mixed = torch.cat(pieces, dim=2)
     return rows.unpad(mixed).flatten(2).to(q.dtype)
+
+
+def read_through(
+    own: tuple[torch.Tensor, ...],
+    prefix: tuple[torch.Tensor, ...],
+    rows: Rows,
+    layer: Scoring,
+    most_scores: int,
+    hidden: torch.Tensor | None,
+    links: torch.Tensor,
+) -> torch.Tensor:
+    """What each head reads along some ``links``, and then their weight: [S, N, H * (D + 1)].
+
+    It is in float32. A coordinate of one, added to every value, reports the weight.
+    """
+    own_values, values = (torch.nn.functional.pad(v, (0, 1), value=1) for v in (own[2], prefix[1]))
+    own = (own[0].float(), own[1], own_values)
+    return attend(own, (prefix[0], values), rows, layer, most_scores, hidden, links)
 
 
 def weights_over(
@@ -110,13 +131,11 @@ def _seen(positions: torch.Tensor, length: int, window: int | None) -> torch.Ten
     return visible[:, None, :, None]
 
 
-def _unmasked(
-    seen: torch.Tensor, hidden: torch.Tensor, positions: torch.Tensor, key_heads: int
-) -> torch.Tensor:
-    """The same, less what is ``hidden`` [B, rows, H or 1, T]."""
-    own = hidden.gather(-1, positions[..., None, None].expand(-1, -1, hidden.shape[2], 1))
-    groups = (key_heads, -1) if hidden.shape[2] > 1 else (1, 1)
-    return still_seen(seen, torch.cat([hidden, own], dim=-1).unflatten(2, groups).transpose(1, 2))
+def _by_column(mask: torch.Tensor, positions: torch.Tensor, key_heads: int) -> torch.Tensor:
+    """A mask [B, rows, H or 1, T] in the form of the scores, [B, K, rows, group, T + 1]."""
+    own = mask.gather(-1, positions[..., None, None].expand(-1, -1, mask.shape[2], 1))
+    groups = (key_heads, -1) if mask.shape[2] > 1 else (1, 1)
+    return torch.cat([mask, own], dim=-1).unflatten(2, groups).transpose(1, 2)
 
 
 def _explicit(
@@ -126,6 +145,7 @@ def _explicit(
     keys: torch.Tensor,
     values: torch.Tensor,
     seen: torch.Tensor,
+    kept: torch.Tensor | None,
     layer: Scoring,
 ) -> torch.Tensor:
     q, k, v = (part.float().transpose(2, 3) for part in (q, k, v))  # [S, B, K, rows, group, D]
@@ -133,6 +153,7 @@ def _explicit(
     earlier = (q.flatten(3, 4) @ keys.float().mT).unflatten(3, q.shape[3:5])
     scores = _capped(torch.cat([earlier, (q * k).sum(-1, keepdim=True)], dim=-1), layer)
     weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+    weights = weights if kept is None else weights * kept
     mixed = (weights[..., :-1].flatten(3, 4) @ values.float()).unflatten(3, q.shape[3:5])
     return (mixed + weights[..., -1:] * v).transpose(2, 3)
 
@@ -146,7 +167,7 @@ def _fused(
     positions: torch.Tensor | None,
     layer: Scoring,
 ) -> torch.Tensor:
-    """The same in one fused kernel, which has no place for a key that differs by row.
+    """Attention in one fused kernel, which has no place for a key that differs by row.
 
     One extra key stands in for all own keys. Each query carries its own score in spare
     coordinates that only that key reads, and the key's value reports the weight that it got.

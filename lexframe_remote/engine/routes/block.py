@@ -7,6 +7,7 @@ The parts are callables by role: the model's own modules, or plain copies for de
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,12 +15,16 @@ import torch
 from ..budget import Budget
 from ..calls import call
 from ..cpu import quicker_part
+from ..edits.layer import EditedLayer
 from ..network import Network
 from ..rows import Rows, spans
-from .attention import attend
+from ..writer import Writer
+from .attention import attend, read_through
+from .mlp import mlp_halves
 from .norms import plain_norm
 
 if TYPE_CHECKING:
+    from ..protocols import Attending, HeadOutputs
     from ..types import Function, OpenedSettings, Prefix
     from .attention import Scoring
 
@@ -36,9 +41,15 @@ class Block:
         settings: OpenedSettings,
         rotary: tuple[torch.Tensor, torch.Tensor] | None,
         budget: Budget,
+        mlp_halves: Callable[[], tuple[Function, Function]],
     ) -> None:
-        self.number, self.parts, self.settings = number, parts, settings
-        self.rotary, self.budget = rotary, budget
+        """``mlp_halves`` gives the MLP up to its neurons and from them, for an edit of those."""
+        self.number = number
+        self.parts = parts
+        self.settings = settings
+        self.rotary = rotary
+        self.budget = budget
+        self.mlp_halves = mlp_halves
         self._fused: tuple[torch.Tensor, tuple[torch.Tensor, ...]] | None = None
 
     def enter(self, streams: list[tuple[torch.Tensor, Rows]]) -> list[torch.Tensor]:
@@ -54,7 +65,7 @@ class Block:
         return self._rotate(self._all_three(y)[0] if is_fused else self._by_head("query", y), rows)
 
     def project(self, y: torch.Tensor, rows: Rows) -> Prefix:
-        """The same for the keys, and the values."""
+        """[S, N, d] -> the keys, normed and rotated, and the values, [S, N, K, D] each."""
         if self.settings["fused_projection"]:
             _, keys, values = self._all_three(y)
         else:
@@ -68,6 +79,35 @@ class Block:
             (self.queries(y, rows), *own), prefix, rows, self.scoring(), self.budget.scores
         )
         return self.apply("output", mixed)
+
+    def heads(self, streams: list[Attending]) -> list[HeadOutputs]:
+        found = []
+        for stream in streams:
+            own = (self.queries(stream["y"], stream["edits"].rows), *stream["own"])
+            mixed = self.masked_heads(own, stream["prefix"], stream["edits"])
+            found.append((mixed, self.dropped(own, stream["prefix"], stream["edits"])))
+        return found
+
+    def masked_heads(self, own: Prefix, prefix: Prefix, edits: EditedLayer) -> torch.Tensor:
+        """[S, N, H * D] under the masks of scores, from the rows' own queries, keys and values."""
+        hidden = edits.links("scores", self.settings["heads"], edits.rows.length)
+        return attend(own, prefix, edits.rows, self.scoring(), self.budget.scores, hidden)
+
+    def dropped(self, own: Prefix, prefix: Prefix, edits: EditedLayer) -> torch.Tensor | None:
+        """What the heads read at ablated sources, if there are any: see ``Heads``."""
+        size = (self.settings["heads"], edits.rows.length)
+        if (links := edits.links("weights", *size)) is None:
+            return None
+        hidden = edits.links("scores", *size)
+        return read_through(
+            own, prefix, edits.rows, self.scoring(), self.budget.scores, hidden, links
+        )
+
+    def writer(self) -> Writer:
+        norm = self.parts.get("attention_post_norm")
+        return Writer(
+            self.parts["output"], norm, self.settings["norm_centres"], self.settings["heads"]
+        )
 
     def scoring(self) -> Scoring:
         return {**self.settings["layers"][self.number - 1], "score_cap": self.settings["score_cap"]}
@@ -125,6 +165,25 @@ class Block:
         write = self.mlp_write(x if self.settings["parallel"] else middle).view_as(middle)
         return middle + write if middle.requires_grad else middle.add_(write)
 
+    def finish_edited(
+        self, streams: list[tuple[torch.Tensor, torch.Tensor | None]], edits: list[EditedLayer]
+    ) -> list[torch.Tensor]:
+        self._fused = None
+        halves = self.mlp_halves() if edits[0].of("neurons") else None
+        states = []
+        for (x, write), own_edits in zip(streams, edits, strict=True):
+            if write is None:
+                states.append(x)
+                continue
+            mlp_input = x if self.settings["parallel"] else x + write
+            if halves is None:
+                by_mlp = self.mlp_write(mlp_input)
+            else:
+                neurons = own_edits.apply("neurons", halves[0](self.apply("mlp_norm", mlp_input)))
+                by_mlp = self.apply("mlp_post_norm", halves[1](neurons))
+            states.append(x + write + own_edits.apply("mlp", by_mlp))
+        return states
+
     def mlp_write(self, x: torch.Tensor) -> torch.Tensor:
         line = x.reshape(1, -1, x.shape[-1])
         pieces = [self._mlp_piece(line[:, at]) for at in spans(line.shape[1], self.budget.mlp_rows)]
@@ -176,13 +235,18 @@ def open_block(network: Network, number: int, length: int, bare: bool = False) -
             parts[role] = plain_norm(network, settings, envoy, role, device)
         else:
             parts[role] = quicker_part(role, envoy, settings["mlp"]) or envoy
-    if (kind := settings["layers"][number - 1]["rotary"]) is None:
-        return Block(number, parts, settings, None, network.budget)
-    tables = network.rotary_tables.get((kind, device))
-    if tables is None or len(tables[0]) < length:
-        tables = _rotary_tables(network, settings, kind, torch.arange(length, device=device))
-        network.rotary_tables[kind, device] = tables
-    return Block(number, parts, settings, tables, network.budget)
+    tables = None
+    if (kind := settings["layers"][number - 1]["rotary"]) is not None:
+        tables = network.rotary_tables.get((kind, device))
+        if tables is None or len(tables[0]) < length:
+            tables = _rotary_tables(network, settings, kind, torch.arange(length, device=device))
+            network.rotary_tables[kind, device] = tables
+
+    def halves() -> tuple[Function, Function]:
+        mlp = network.layer(number, settings["parts"]["mlp"])
+        return mlp_halves(mlp, settings, lambda envoy, _: lambda x: call(envoy, x))
+
+    return Block(number, parts, settings, tables, network.budget, halves)
 
 
 def _rotary_tables(

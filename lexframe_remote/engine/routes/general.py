@@ -7,45 +7,58 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..checks.premises import check_premises
+from ..activations import Activations
+from ..edits.layer import EditedLayer
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.edits import LayerEdits
 from ..passes.masking import hide
 from ..passes.observing import Observer
 from ..rows import spans
-from .masked_reading import by_masks
+from .in_pass import drop_sources, no_weights
 from .own_inputs import with_swapped_inputs
 from .own_layer import own_layers
-from .own_weights import own_weights
+from .source_weights import weights_by_masks
+from .with_edits import with_edits
 
 if TYPE_CHECKING:
-    from ..types import Attended, DerivativeSource, HeadInput, Layer, Link, Pass, Work
+    from ..protocols import HeadOutputs, Layer, Pass, Work
+    from ..types import Attended, HeadInput, Link
 
 
 class General:
     runs_whole_layers = True
     # Only its check can tell what its layers have.
     is_known = False
-    takes_head_shares = grows_batches = carries_edits = False
+    takes_head_shares = grows_batches = False
 
     def __init__(self, network: Network) -> None:
         self.network = network
 
-    def check(self) -> Work[None]:
-        return check_premises(self.network)
-
     def observe(self, wanted: Pass) -> Activations:
         return Observer(self.network, wanted).run()
 
-    def hide(self, number: int, edits: LayerEdits) -> None:
-        hide(self.network, number, edits)
+    def mask_in_pass(
+        self, number: int, edits: EditedLayer, found: Activations
+    ) -> torch.Tensor | None:
+        """A row whose weight cannot be told is noted as doubtful, so that the pass runs again."""
+        if not edits.of("weights"):
+            hide(self.network, number, edits)
+            return None
+        if not edits.rows_under(edits.of("weights")):
+            return None
+        known = found.doubtful.get(number, [])
+        is_guarded = bool(found.edits.functions)
+        dropped = drop_sources(self.network, number, edits, known, None, is_guarded)
+        if untold := dropped.isnan().any(1).nonzero()[:, 0].tolist():
+            if set(untold) & set(known):
+                raise no_weights(number)
+            found.doubtful[number] = known + untold
+        return dropped.nan_to_num(0)
 
     def layers(
         self, activations: Activations, numbers: Iterable[int], length: int, bare: bool = False
     ) -> Work[Iterator[Layer]]:
-        assert not activations.lasting.keys() - {0}, "the client asks for no such transport"
-        return own_layers(self.network, activations, list(numbers), length)
+        layers = yield from own_layers(self.network, activations, list(numbers), length)
+        return (with_edits(layer, activations) for layer in layers)
 
     def attended(
         self, activations: Activations, layers: list[int], links: list[Link]
@@ -54,10 +67,10 @@ class General:
         self.network.expect(len(links))
         for sequence in sorted({link[0] for link in links}):
             readers, sources = torch.tensor([link[1:] for link in links if link[0] == sequence]).T
-            chosen = sources[:, None] == torch.arange(int(readers.max()) + 1)
-            by_sequence.append(
-                (yield from by_masks(self.network, activations, layers, sequence, readers, chosen))
+            by_masks = weights_by_masks(
+                self.network, activations, layers, sequence, readers, sources
             )
+            by_sequence.append((yield from by_masks))
         found = {}
         for number in layers:
             if all(number in each for each in by_sequence):
@@ -65,37 +78,18 @@ class General:
                 found[number] = (torch.cat(weights), torch.cat(values))
         return found
 
-    def read_from(
-        self,
-        activations: Activations,
-        number: int,
-        sequence: int,
-        readers: torch.Tensor,
-        chosen: torch.Tensor,
-    ) -> Work[Attended | None]:
-        found = yield from by_masks(self.network, activations, [number], sequence, readers, chosen)
-        return found.get(number)
-
     def weights(
         self, activations: Activations, layers: list[int], sequence: int
     ) -> Work[dict[int, torch.Tensor]]:
-        """Those that the mixers give out themselves, and the others by masks, which is slow."""
-        found = yield from own_weights(self.network, activations, layers, sequence)
-        others = [k for k in layers if k not in found and self.network.shape(k)["side_by_side"]]
-        return (
-            found | (yield from self._by_masks(activations, others, sequence)) if others else found
-        )
-
-    def _by_masks(
-        self, activations: Activations, layers: list[int], sequence: int
-    ) -> Work[dict[int, torch.Tensor]]:
+        """By masks, which is slow."""
         network, length = self.network, len(activations.sequences[sequence])
+        layers = [number for number in layers if network.shape(number)["side_by_side"]]
         readers, sources = torch.tril_indices(length, length, device="cpu")
         found = {k: torch.zeros(network.shape(k)["heads"], length, length) for k in layers}
         network.expect(len(readers))
         for at in spans(len(readers), network.budget.rows(each=-(-len(layers) // 4))):
-            chosen = sources[at, None] == torch.arange(length)
-            read = yield from by_masks(network, activations, layers, sequence, readers[at], chosen)
+            links = (readers[at], sources[at])
+            read = yield from weights_by_masks(network, activations, layers, sequence, *links)
             layers = list(read)
             for number, (weights, _) in read.items():
                 found[number][:, readers[at], sources[at]] = weights.T.cpu().clamp(0, 1)
@@ -107,13 +101,10 @@ class General:
         number: int,
         states: tuple[torch.Tensor, torch.Tensor],
         choices: list[set[HeadInput]],
-    ) -> Work[list[torch.Tensor]]:
+    ) -> Work[list[HeadOutputs]]:
         outputs = []
         for choice in choices:
             outputs.append(
                 (yield from with_swapped_inputs(self.network, activations, number, states, choice))
             )
         return outputs
-
-    def backward_checks(self) -> list[tuple[DerivativeSource, list[int]]]:
-        return [("modules", list(range(1, self.network.depth + 1)))]

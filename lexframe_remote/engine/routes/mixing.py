@@ -7,14 +7,25 @@ attention, at about two tokens a row.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
-from ..calls import as_table, compact, first, from_table, map_tensors, shaped, state_key, tensors_in
-from ..checks.compare import is_close
+from ..calls import (
+    as_table,
+    call,
+    compact,
+    first,
+    from_table,
+    map_tensors,
+    shaped,
+    state_key,
+    tensors_in,
+)
+from ..compare import cannot, is_close, is_unchanged
 from ..network import Network
-from ..passes.masking import MASK, TAKE_MASKS
+from ..passes.masking import MASK, TAKE_MASKS, additive
 from ..rows import Rows, spans
 
 if TYPE_CHECKING:
@@ -23,14 +34,20 @@ if TYPE_CHECKING:
 TIME_AXES = {"position_embeddings": -2, "position_ids": -1, "cache_position": -1}
 # Beside a short prefix, more rows than this would make the mask cost more than the projections.
 ROWS_BESIDE = 256
+# In the pass, a line takes this many or half its prefix, so a long prompt needs no more lines.
+LEAST_ROWS_IN_A_LINE = 512
 
 
 class Mixer:
     """Made while the pass waits at the mixer, with arguments for one sequence of ``length``."""
 
     def __init__(self, network: Network, number: int, length: int) -> None:
-        self.network, self.shape, self.length = network, network.shape(number), length
-        self.number, self.module = number, network.layer(number, self.shape["mixer"])
+        self.network = network
+        self.number = number
+        self.length = length
+        self.shape = network.shape(number)
+        self.module = network.layer(number, self.shape["mixer"])
+        self.has_run = False
         self.arguments = as_table(self.module.inputs)
         self.key = state_key(self.arguments)
         self.y = self.arguments[self.key]
@@ -63,7 +80,7 @@ class Mixer:
     def side_by_side(
         self, y: torch.Tensor, prefix: torch.Tensor, rows: Rows
     ) -> torch.Tensor | None:
-        """The same, or None if the mixer does not bear it."""
+        """What ``row_by_row`` gives, in fewer tokens, or None if the mixer does not bear it."""
         if not self.takes_masks():
             return None
         by_sequence = []
@@ -95,39 +112,74 @@ class Mixer:
         is_bounded = "position_embeddings" not in self.arguments
         return not is_bounded or tokens <= self.network.architecture["max_length"]
 
-    def additive_mask(self, slots: torch.Tensor) -> torch.Tensor:
-        """The model's own mask among rows at these positions, as numbers to add to the scores."""
-        mask = self._masked(slots, slots <= slots[:, None], self.y.dtype)
-        if mask.dtype != torch.bool:
-            return mask
-        return torch.where(mask, 0, torch.finfo(self.y.dtype).min).to(self.y.dtype)
+    def causal_mask(self) -> torch.Tensor:
+        """The model's own mask, as numbers to add to the scores: [H or 1, T, T]."""
+        slots = torch.arange(self.length, device=self.y.device)
+        return additive(self._masked(slots, slots <= slots[:, None], self.y.dtype)[0], self.y.dtype)
 
-    def heads_within_the_pass(
-        self, y: torch.Tensor, slots: torch.Tensor, mask: torch.Tensor
+    def room_in_a_line(self, taken: int, length: int) -> int:
+        """How many extra rows may follow a prefix of ``length``, with ``taken`` slots filled."""
+        room = max(LEAST_ROWS_IN_A_LINE, length // 2)
+        spare = self.network.architecture["max_length"] - taken - 1
+        return room if self.has_room(taken + 1 + room) else spare
+
+    def bears(self, prefix: torch.Tensor, positions: list[int]) -> bool:
+        """Whether rows at these positions can go side by side after a prefix [1, T, d]."""
+        return self._beside(prefix[:, positions], prefix, positions) is not None
+
+    def run_in_pass(
+        self,
+        y: torch.Tensor,
+        slots: torch.Tensor | None,
+        mask: torch.Tensor | None,
+        before_projection: Callable[[], None] | None = None,
+        is_guarded: bool = False,
     ) -> torch.Tensor:
-        """The pass itself runs the mixer on these rows, since a call would hide what is inside."""
+        """The pass itself runs the mixer on y. Gives its heads' outputs, or without any its own.
+
+        ``before_projection`` may set what is on the way there. ``is_guarded`` refuses a user's
+        function on that way, which would take our rows for the prompt's.
+        """
+        self.has_run = True
         self.module.inputs = self._arguments_for(y, slots, mask)
-        mixed = self.network.layer(self.number, self.shape["projection"]).input
-        self.module.output = shaped(torch.zeros_like(self.y), self.shape["mixer_outputs"])
+        if before_projection is not None:
+            before_projection()
+        if not self.network.has_heads(self.number):
+            return first(self.module.output)
+        projection = self.network.layer(self.number, self.shape["projection"])
+        mixed = projection.input.reshape(*y.shape[:2], -1)
+        if is_guarded and not is_unchanged(call(projection, mixed), self._call(y, slots, mask)):
+            raise cannot(
+                f"a function acts within the attention of layer {self.number}, whose sources are "
+                "ablated. Keep one of the two."
+            )
         return mixed
+
+    def give(self, output: torch.Tensor) -> None:
+        """Have the layer go on with this as the mixer's output."""
+        shaped_output = shaped(output, self.shape["mixer_outputs"])
+        if self.has_run:
+            self.module.output = shaped_output
+        else:
+            self.module.skip(shaped_output)
 
     def _beside(
         self, y: torch.Tensor, prefix: torch.Tensor, positions: list[int]
     ) -> torch.Tensor | None:
-        """Two of the prefix's own rows go last as witnesses, and must get their own outputs.
+        """Two of the prefix's own rows go last as controls, and must get their own outputs.
 
         They would not from a mixer that counts positions itself, or reads past its mask.
         """
         length = prefix.shape[1]
-        witnesses = [min([t for t in positions if t] or [0]), max(positions)]
-        slots = torch.tensor([*range(length), *positions, *witnesses], device=y.device)
-        line = torch.cat([prefix, y, prefix[:, witnesses]], dim=1)
+        controls = [min([t for t in positions if t] or [0]), max(positions)]
+        slots = torch.tensor([*range(length), *positions, *controls], device=y.device)
+        line = torch.cat([prefix, y, prefix[:, controls]], dim=1)
         mask = self._mask_beside(slots, length, y.dtype)
         pieces = [
             self._call(line[at], slots, mask) for at in spans(len(line), self._batch(len(slots)))
         ]
         output = torch.cat(pieces)
-        if is_close(output[:, -2:].detach(), output[:, witnesses].detach()):
+        if is_close(output[:, -2:].detach(), output[:, controls].detach()):
             return output[:, length:-2]
         return None
 
@@ -142,7 +194,7 @@ class Mixer:
         if true is None:
             true = torch.zeros(1, 1, 1, 1, dtype=dtype, device=slots.device)
         else:
-            true = true.to(slots.device)[:, :, slots][..., slots]
+            true = true[:1].to(slots.device)[:, :, slots][..., slots]
         if true.dtype == torch.bool:
             return true & seen
         return torch.where(seen, true, torch.finfo(true.dtype).min)
@@ -203,4 +255,10 @@ class Mixer:
 
 
 def _at_slots(value: object, axis: int, slots: torch.Tensor) -> object:
-    return map_tensors(value, lambda table: table.index_select(axis, slots.to(table.device)))
+    """A table of positions at these slots. A batch has the same for all its sequences."""
+
+    def chosen(table: torch.Tensor) -> torch.Tensor:
+        table = table.narrow(axis - 1, 0, 1) if table.dim() > -axis else table
+        return table.index_select(axis, slots.to(table.device))
+
+    return map_tensors(value, chosen)

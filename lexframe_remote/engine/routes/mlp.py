@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..checks.compare import MISMATCH
+from ..compare import MISMATCH
 
 if TYPE_CHECKING:
     from ..types import Envoy, Function, OpenedSettings

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
 from ..budget import FLOAT32
 from ..calls import as_table, state_key
-from ..checks.opened import check_opened
-from ..derivatives.copies import can_read_every_weight
+from ..edits.layer import EditedLayer
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.edits import LayerEdits
 from ..passes.masking import hide, require_a_source
 from ..passes.observing import Observer
 from ..rows import Rows, spans, whole_rows
-from .attention import attend, readable, weights_over
-from .block import open_block, settings_of
-from .edited_block import with_edits
+from .attention import readable, weights_over
+from .block import Block, open_block
+from .observing_inputs import ObserverOfInputs
+from .with_edits import with_edits
 
 if TYPE_CHECKING:
-    from ..types import Attended, DerivativeSource, HeadInput, Layer, Link, Pass, Work
+    from ..protocols import HeadOutputs, Layer, Pass, Work
+    from ..types import Attended, HeadInput, Link, Part, Prefix
 
 
 class Opened:
@@ -33,94 +33,71 @@ class Opened:
     # Its layers are known beforehand: they have heads and writes, and their KV cache is right.
     is_known = True
     takes_head_shares = True  # in a calibration
-    grows_batches = carries_edits = True
+    grows_batches = True
 
     def __init__(self, network: Network) -> None:
         self.network = network
 
-    def check(self) -> Work[None]:
-        return check_opened(self.network)
-
     def observe(self, wanted: Pass) -> Activations:
+        edits, record = wanted["edits"], wanted["record"]
+        parts = {step.at["part"] for step in edits.steps}
         # A layer that is finished anew would lose what happened within its MLP.
-        parts = {step["place"]["part"] for step in wanted["edits"]}
-        redoes_neurons = "attention" in parts and ("neurons" in parts or wanted["neurons"])
-        by_calls = self.network.is_sandboxed() and not (wanted["functions"] or redoes_neurons)
-        return (ObserverOfInputs if by_calls else Observer)(self.network, wanted).run()
+        has_neurons = "neurons" in parts or (record is not None and record.neurons)
+        needs_outputs = edits.functions or (has_neurons and parts & {"weights", "attention"})
+        if self.network.is_sandboxed() and not needs_outputs:
+            return ObserverOfInputs(self.network, wanted).run()
+        return Observer(self.network, wanted).run()
 
-    def hide(self, number: int, edits: LayerEdits) -> None:
-        """A mask is [T, T]. Where that is too large, we redo the masked rows' attention instead."""
+    def mask_in_pass(
+        self, number: int, edits: EditedLayer, found: Activations
+    ) -> torch.Tensor | None:
+        """Scores are masked by the mixer's own mask, unless that [T, T] would be too large.
+
+        Then, and for a mask after the softmax, we redo the attention of the rows concerned.
+        """
         network, rows = self.network, edits.rows
-        heads = (
-            network.shape(number)["heads"] if any(each.get("heads") for each in edits.steps) else 1
-        )
-        if network.budget.has_room(2 * FLOAT32 * heads * rows.count * rows.length):
+        shape = network.shape(number)
+        size = 2 * FLOAT32 * edits.mask_heads("scores", shape["heads"]) * rows.count * rows.length
+        if not edits.of("weights") and network.budget.has_room(size):
             hide(network, number, edits)
-            return
-        arguments = as_table(network.layer(number, network.shape(number)["mixer"]).inputs)
+            return None
+        arguments = as_table(network.layer(number, shape["mixer"]).inputs)
         y = arguments[state_key(arguments)]
         network.dtype, network.devices[number] = y.dtype, y.device
-        projection = network.layer(number, network.shape(number)["projection"])
-        mixed = projection.input.clone()
-        every_masked = edits.masked_rows()
-        for sequence in sorted({row // rows.length for row in every_masked} & set(range(len(y)))):
-            masked = [row for row in every_masked if row // rows.length == sequence]
-            outputs = self._masked_heads(number, y[sequence][None], edits, masked)
-            mixed[sequence, [row % rows.length for row in masked]] = outputs
-        projection.input = mixed
-
-    def _masked_heads(
-        self, number: int, y: torch.Tensor, edits: LayerEdits, masked: list[int]
-    ) -> torch.Tensor:
-        """[masked, H * D], for rows of the one sequence whose mixer's input is y [1, T, d]."""
-        whole, pieces = whole_rows([y.shape[1]]), []
-        block = open_block(self.network, number, whole.length)
-        heads, scoring, most = block.settings["heads"], block.scoring(), block.budget.scores
-        keys_and_values = block.project(y, whole)
-        parts = (block.queries(y, whole), *keys_and_values)
-        prefix = tuple(map(whole.as_prefix, keys_and_values))
-        for at in spans(len(masked), most // (heads * whole.length)):
-            some = edits.at_rows(masked[at])
-            positions = some.rows.index("position", y)
-            hidden = some.hidden(heads, some.rows.length)
-            assert hidden is not None
-            visible = readable(positions, some.rows.length, scoring["window"])[:, None]
-            require_a_source(number, some, visible, hidden.to(y.device))
-            own = tuple(part[:, positions] for part in parts)
-            pieces.append(attend(own, prefix, some.rows, scoring, most, hidden)[0])
-        return torch.cat(pieces)
+        block = open_block(network, number, rows.length)
+        if edits.of("scores"):
+            projection = network.layer(number, shape["projection"])
+            mixed = projection.input.clone()
+            for chosen, own, prefix, some in _attention_inputs(block, y, edits, "scores"):
+                hidden = some.links("scores", shape["heads"], some.rows.length)
+                assert hidden is not None
+                positions = some.rows.index("position", y)
+                visible = readable(positions, some.rows.length, block.scoring()["window"])
+                require_a_source(number, some, visible[:, None], hidden.to(y.device))
+                mixed.flatten(0, 1)[chosen] = block.masked_heads(own, prefix, some)[0]
+            projection.input = mixed
+        if not edits.of("weights"):
+            return None
+        width = shape["heads"] * (block.settings["head_width"] + 1)
+        dropped = torch.zeros(len(y) * rows.length, width, device=y.device)
+        for chosen, own, prefix, some in _attention_inputs(block, y, edits, "weights"):
+            read = block.dropped(own, prefix, some)
+            assert read is not None
+            dropped[chosen] = read[0]
+        return dropped
 
     def layers(
         self, activations: Activations, numbers: Iterable[int], length: int, bare: bool = False
     ) -> Work[Iterator[Layer]]:
         yield from ()  # they need no pass of the model
         blocks = (open_block(self.network, number, length, bare) for number in numbers)
-        return (with_edits(block, self.network, activations) for block in blocks)
+        return (with_edits(block, activations) for block in blocks)
 
     def attended(
         self, activations: Activations, layers: list[int], links: list[Link]
     ) -> Work[dict[int, Attended]]:
         yield from ()
         return {number: self._of_links(activations, number, links) for number in layers}
-
-    def read_from(
-        self,
-        activations: Activations,
-        number: int,
-        sequence: int,
-        readers: torch.Tensor,
-        chosen: torch.Tensor,
-    ) -> Work[Attended | None]:
-        yield from ()
-        rows = Rows([readers.tolist()], [sequence])
-        queries, keys, values = self._projected(activations, number, rows)
-        values = values[0].repeat_interleave(queries.shape[2] // values.shape[2], dim=1).float()
-        totals, weighted = [], []
-        for at, weights in self._in_chunks(activations, number, rows, queries, keys):
-            weights *= chosen[at, None, : rows.length].to(weights.device)
-            totals.append(weights.sum(-1))
-            weighted.append(torch.einsum("nht,thd->nhd", weights, values))
-        return torch.cat(totals), torch.cat(weighted)
 
     def weights(
         self, activations: Activations, layers: list[int], sequence: int
@@ -129,8 +106,13 @@ class Opened:
         rows, found = Rows([list(range(len(activations.sequences[sequence])))], [sequence]), {}
         for number in layers:
             queries, keys, _ = self._projected(activations, number, rows)
-            chunks = self._in_chunks(activations, number, rows, queries, keys)
-            found[number] = torch.cat([weights.cpu() for _, weights in chunks]).transpose(0, 1)
+            pieces = []
+            for at in spans(
+                rows.count, self.network.budget.scores // (queries.shape[2] * rows.length)
+            ):
+                some = Rows([rows.positions[0][at]], rows.sources)
+                pieces.append(self._weights(activations, number, some, queries[:, at], keys).cpu())
+            found[number] = torch.cat(pieces).transpose(0, 1)
         return found
 
     def received(
@@ -139,7 +121,7 @@ class Opened:
         number: int,
         states: tuple[torch.Tensor, torch.Tensor],
         choices: list[set[HeadInput]],
-    ) -> Work[list[torch.Tensor]]:
+    ) -> Work[list[HeadOutputs]]:
         yield from ()
         rows, device = whole_rows([states[0].shape[1]]), self.network.devices[number]
         block = open_block(self.network, number, rows.length)
@@ -147,23 +129,16 @@ class Opened:
         for y in block.enter([(x.to(device), rows) for x in states]):
             keys, values = block.project(y, rows)
             both.append({"key": keys, "value": values, "query": block.queries(y, rows)})
-        hidden = activations.edits_at(number, rows).hidden(block.settings["heads"], rows.length)
+        edits = activations.edits_at(number, rows)
         outputs = []
         for choice in choices:
             made = both[0] | {name: both[1][name] for name in choice}
             own = (made["query"], made["key"], made["value"])
             prefix = tuple(map(rows.as_prefix, own[1:]))
-            outputs.append(attend(own, prefix, rows, block.scoring(), block.budget.scores, hidden))
+            outputs.append(
+                (block.masked_heads(own, prefix, edits), block.dropped(own, prefix, edits))
+            )
         return outputs
-
-    def backward_checks(self) -> list[tuple[DerivativeSource, list[int]]]:
-        """Copies of one kind share their code, and each may cost the recovery of its weights."""
-        layers = enumerate(settings_of(self.network)["layers"], start=1)
-        one_of_each_kind = {(each["window"], each["rotary"]): number for number, each in layers}
-        copies: tuple[DerivativeSource, list[int]] = ("copies", sorted(one_of_each_kind.values()))
-        if can_read_every_weight(self.network):
-            return [copies]
-        return [("modules", list(range(1, self.network.depth + 1))), copies]
 
     def _of_links(self, activations: Activations, number: int, links: list[Link]) -> Attended:
         readers = {
@@ -188,22 +163,9 @@ class Opened:
         queries: torch.Tensor,
         keys: torch.Tensor,
     ) -> torch.Tensor:
-        hidden = activations.edits_at(number, rows).hidden(queries.shape[2], keys.shape[1])
+        hidden = activations.edits_at(number, rows).links("scores", queries.shape[2], keys.shape[1])
         scoring = open_block(self.network, number, rows.length).scoring()
         return weights_over(queries, keys, rows, scoring, hidden)
-
-    def _in_chunks(
-        self,
-        activations: Activations,
-        number: int,
-        rows: Rows,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-    ) -> Iterator[tuple[slice, torch.Tensor]]:
-        """The weights of one sequence's rows, some at a time."""
-        for at in spans(rows.count, self.network.budget.scores // (queries.shape[2] * rows.length)):
-            some = Rows([rows.positions[0][at]], rows.sources)
-            yield at, self._weights(activations, number, some, queries[:, at], keys)
 
     def _projected(
         self, activations: Activations, number: int, rows: Rows
@@ -216,37 +178,21 @@ class Opened:
         return block.queries(whole.select(y, rows), rows), keys, values
 
 
-class ObserverOfInputs(Observer):
-    """Touches no output within a layer, and makes each write again from the heads.
+def _attention_inputs(
+    block: Block, y: torch.Tensor, edits: EditedLayer, part: Part
+) -> Iterator[tuple[list[int], Prefix, Prefix, EditedLayer]]:
+    """From a mixer's input y [B, T, d], what the rows under a mask need to attend again.
 
-    NDIF 0.1.2 puts what a sandbox has read back on the first GPU. An input is then moved again by
-    its module, but a part's output would meet the stream on the wrong one.
+    Some at a time: their numbers, their queries, keys and values, their prefix, and their edits.
     """
-
-    def sees_mlp(self, layer: int) -> bool:
-        return False
-
-    def attention(self, layer: int, edits: LayerEdits) -> torch.Tensor | int:
-        if layer in self.written or edits.has("heads"):
-            path = self.network.shape(layer)["projection"]
-            self.found.mixed[layer] = self.units(layer, "heads", path, edits)
-        return 0
-
-    def redone(
-        self, layer: int, x: torch.Tensor, edits: LayerEdits
-    ) -> tuple[torch.Tensor, torch.Tensor | int]:
-        """The layer is finished anew if its MLP is to see an edit."""
-        found, block = self.found, open_block(self.network, layer, 1)
-        found.attention[layer] = block.apply("output", found.mixed[layer].to(x.device))
-        write = block.apply("attention_post_norm", found.attention[layer])
-        found.writes["attention"][layer] = write
-        if not (steps := edits.of_write("attention")):
-            return x, 0
-        seen, kept = self.edited_write(layer, "attention", write, edits)
-        if any(step["propagate"] for step in steps):
-            # The other rows keep the model's own rounding, which their baseline has too.
-            is_edited, before = (seen != write).any(-1), found.states[layer - 1].to(x.device)
-            if is_edited.any():
-                finished = block.finish_from_write(before[is_edited], seen[is_edited])
-                x = x.index_put((is_edited,), finished)
-        return x, seen - kept
+    if not (masked := edits.rows_under(edits.of(part))):
+        return
+    whole = edits.rows.subset(masked).with_prefixes()
+    keys_and_values = tuple(map(whole.as_prefix, block.project(whole.take(y)[None], whole)))
+    for at in spans(len(masked), block.budget.scores // (block.settings["heads"] * whole.length)):
+        some = edits.at_rows(masked[at])
+        rows = some.rows
+        owners = [whole.sources.index(source) for source in rows.sources]
+        prefix = tuple(each[:, owners] for each in keys_and_values)
+        own = (each[:, rows.index("sequence", y), rows.index("position", y)] for each in prefix)
+        yield masked[at], (block.queries(rows.take(y)[None], rows), *own), prefix, some

@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..checks.compare import cannot, is_close
+from ..activations import Activations
+from ..compare import cannot, is_close
+from ..edits.layer import EditedLayer
 from ..network import Network
-from ..passes.activations import Activations
 from ..passes.masking import hide
-from ..passes.observing import steered_pass
+from ..passes.running import steered_pass
 from ..passes.site import Site
 from ..rows import Rows
+from .in_pass import drop_sources, no_weights
 
 if TYPE_CHECKING:
-    from ..types import HeadInput, Work
+    from ..protocols import HeadOutputs, Work
+    from ..types import HeadInput
 
 
 def with_swapped_inputs(
@@ -28,23 +31,37 @@ def with_swapped_inputs(
     number: int,
     states: tuple[torch.Tensor, torch.Tensor],
     choice: set[HeadInput],
-) -> Work[torch.Tensor]:
-    """As ``Route.received``. A witness has all three inputs swapped, and must become the other."""
-    (count, length, _), shape = states[0].shape, network.shape(number)
+) -> Work[HeadOutputs]:
+    """As ``Route.received``. A control has all three inputs swapped, and must become the other."""
+    count, length, _ = states[0].shape
+    shape = network.shape(number)
     # Its own states are like no others, so nothing that goes round the projections can hide.
-    witness = states[1][:1].flip(1, 2)
-    batch = torch.cat([*states, witness]).to(network.devices[number - 1])
+    control = states[1][:1].flip(1, 2)
+    batch = torch.cat([*states, control]).to(network.devices[number - 1])
     yield steered_pass(activations.sequences * len(batch))
     network.skip(range(1, number), len(batch), length)
     Site(network, number - 1).set(batch)
-    rows = Rows([list(range(length))] * len(batch), [0] * len(batch))
-    if (edits := activations.edits_at(number, rows)).has("scores"):
+
+    def swap_inputs() -> None:
+        for name, path in shape["head_inputs"].items():
+            projection = network.layer(number, path)
+            y = projection.input.unflatten(0, (len(batch), -1))  # a sequence may have several lines
+            own, other = y[:count], y[count:-1]
+            swapped = torch.cat([other if name in choice else own, other, other[:1]])
+            projection.input = swapped.flatten(0, 1)
+
+    steps = activations.edits.of_sequence(0, [number])
+    steps = [step.in_sequence(row) for row in range(len(batch)) for step in steps]
+    edits = EditedLayer(steps, Rows([list(range(length))] * len(batch)), [length] * len(batch))
+    dropped = None
+    if edits.of("scores"):
         hide(network, number, edits)
-    for name, path in shape["head_inputs"].items():
-        projection = network.layer(number, path)
-        y = projection.input
-        own, other = y[:count], y[count:-1]
-        projection.input = torch.cat([other if name in choice else own, other, other[:1]])
+    if edits.rows_under(edits.of("weights")):
+        dropped = drop_sources(network, number, edits, None, swap_inputs)[: count * length]
+        if dropped.isnan().any():
+            raise no_weights(number)
+    else:
+        swap_inputs()
     mixed = network.layer(number, shape["projection"]).input.reshape(len(batch), length, -1)
     network.skip(range(number + 1, network.depth + 1), len(batch), length)
     if not is_close(mixed[-1], mixed[count]):
@@ -52,4 +69,4 @@ def with_swapped_inputs(
             f"the heads of layer {number} read more than their queries, keys and values. Choose "
             "an MLP or the output as the receiver."
         )
-    return mixed[:count]
+    return mixed[:count], None if dropped is None else dropped.unflatten(0, (count, length))

@@ -1,7 +1,7 @@
 """A layer of the general route: the model runs it, and we stand in for the mixer's output.
 
-A forward pass over one sequence is only a vehicle. At each layer its state is swapped for all our
-rows in one line, since everything but the mixer treats rows alike. The pass waits at the mixer,
+A forward pass over one sequence only takes us to the layers. At each, its state is swapped for all
+our rows in one line, since everything but the mixer treats rows alike. The pass waits at the mixer,
 whose other arguments (mask, rotary tables) are those that the model itself would give it.
 """
 
@@ -12,16 +12,21 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..calls import first, shaped
+from ..activations import Activations
+from ..calls import first
+from ..edits.layer import EditedLayer
 from ..network import Network
-from ..passes.activations import Activations
-from ..passes.observing import steered_pass
+from ..passes.observing import mlp_remainder
+from ..passes.running import steered_pass
 from ..passes.site import Site
 from ..rows import Rows
+from ..writer import Writer
+from .in_pass import heads_of_streams
 from .mixing import Mixer
 
 if TYPE_CHECKING:
-    from ..types import Prefix, Work
+    from ..protocols import Attending, HeadOutputs, Work
+    from ..types import Prefix
 
 
 def own_layers(
@@ -47,12 +52,10 @@ class OwnLayer:
     def __init__(
         self, network: Network, activations: Activations, number: int, length: int
     ) -> None:
-        self.network, self.activations, self.number, self.length = (
-            network,
-            activations,
-            number,
-            length,
-        )
+        self.network = network
+        self.activations = activations
+        self.number = number
+        self.length = length
         self.shape = network.shape(number)
         self.has_run = False
         self.mixer: Mixer | None = None
@@ -91,23 +94,53 @@ class OwnLayer:
         return self.mixer.row_by_row(y, torch.zeros_like(y[:1, :1, None]), Rows([[0] * y.shape[1]]))
 
     def finish(self, streams: list[tuple[torch.Tensor, torch.Tensor | None]]) -> list[torch.Tensor]:
-        self.give([torch.zeros_like(x) if a is None else a for x, a in streams])
-        return self.leave([x for x, _ in streams])
+        self._give([torch.zeros_like(x) if a is None else a for x, a in streams])
+        return self._leave([x for x, _ in streams])
 
     def finish_from_write(self, x: torch.Tensor, write: torch.Tensor, rows: Rows) -> torch.Tensor:
         self.enter([(x, rows)])
-        write = write / self.shape["gain"]
-        self.give([write])
-        if self.shape["post_norm"]:
-            self.network.layer(self.number, self.shape["post_norm"]).output = _in_one_line([write])
-        return self.leave([x])[0]
+        self._give_writes([write])
+        return self._leave([x])[0]
 
-    def give(self, outputs: list[torch.Tensor]) -> None:
+    def writer(self) -> Writer:
+        return self.network.attention_writer(self.number)
+
+    def heads(self, streams: list[Attending]) -> list[HeadOutputs]:
+        assert self.mixer is not None
+        return heads_of_streams(self.mixer, streams)
+
+    def finish_edited(
+        self, streams: list[tuple[torch.Tensor, torch.Tensor | None]], edits: list[EditedLayer]
+    ) -> list[torch.Tensor]:
+        before = [x for x, _ in streams]
+        writes = [torch.zeros_like(x) if write is None else write for x, write in streams]
+        self._give_writes(writes)
+        if self.shape["neurons"] and edits[0].of("neurons"):
+            projection = self.network.layer(self.number, self.shape["neurons"]["projection"])
+            neurons = projection.input
+            by_stream = zip(edits, _as_streams(neurons, before), strict=True)
+            edited = [each.apply("neurons", values) for each, values in by_stream]
+            projection.input = _in_one_line(edited).view_as(neurons)
+        states = self._leave(before)
+        for index, own_edits in enumerate(edits if edits[0].of("mlp") else ()):
+            x = states[index]
+            write = mlp_remainder(self.network, self.number, before[index], writes[index], x)
+            states[index] = x - (write - own_edits.apply("mlp", write))
+        return states
+
+    def _give_writes(self, writes: list[torch.Tensor]) -> None:
+        """In the stead of the mixer, and of any norm after it."""
+        unscaled = [write / self.shape["gain"] for write in writes]
+        self._give(unscaled)
+        if self.shape["post_norm"]:
+            self.network.layer(self.number, self.shape["post_norm"]).output = _in_one_line(unscaled)
+
+    def _give(self, outputs: list[torch.Tensor]) -> None:
         """In the mixer's stead."""
         if self.mixer is not None:
-            self.mixer.module.skip(shaped(_in_one_line(outputs), self.shape["mixer_outputs"]))
+            self.mixer.give(_in_one_line(outputs))
 
-    def leave(self, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _leave(self, like: list[torch.Tensor]) -> list[torch.Tensor]:
         module = self.network.layer(self.number)
         states = first(module.output)
         module.output = self.network.placeholder(self.number, 1, self.length)
@@ -120,5 +153,5 @@ def _in_one_line(streams: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _as_streams(line: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
-    pieces = line[0].split([x.shape[0] * x.shape[1] for x in like])
-    return [piece.view(x.shape) for piece, x in zip(pieces, like, strict=True)]
+    pieces = line.flatten(0, -2).split([x.shape[0] * x.shape[1] for x in like])
+    return [piece.view(*x.shape[:2], -1) for piece, x in zip(pieces, like, strict=True)]

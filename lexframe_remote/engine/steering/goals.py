@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
 from ..network import Near, Network
-from ..passes.activations import Activations
 from ..passes.nulls import MOST_NULLS, jitter
 from ..rows import Rows
 from ..targets import divergence
-from ..transport.methods import final_states, native
+from ..transport.finishing import finish
 
 if TYPE_CHECKING:
-    from ..types import Work
+    from ..protocols import Work
 
 
 class Judge:
@@ -57,9 +57,9 @@ class Judge:
         self.first, self.log_first = logits, self.network.log_probabilities(logits)
 
     def _carried(self, moves: torch.Tensor) -> Work[torch.Tensor]:
-        rows, moved = Rows([[self.position] * len(moves)]), (self.x + moves)[None]
-        finals = yield from final_states(
-            native(self.network), self.activations, [self.layer], rows, moved
+        rows = Rows([[self.position] * len(moves)])
+        finals = yield from finish(
+            self.network, self.activations, [self.layer], rows, lambda _: self.x + moves
         )
         return self.near.logits(finals[0])
 

@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..derivatives.base import Derivatives, Origin
 from ..derivatives.fisher import Harm
-from ..derivatives.jacobian import pull_back
-from ..derivatives.vocabulary import TokenDirections
+from ..derivatives.vocabulary import Unembedding
 from ..regression import precise
-from ..transport.methods import Method
 from .goals import Goal
 
 if TYPE_CHECKING:
-    from ..types import Work
+    from ..protocols import Work
 
 # Chosen on validation text: a round closes at most this many logits of the gap.
 STRIDE = 3.0
@@ -34,7 +33,7 @@ class Point:
         self.move, self.logits = move, logits
 
 
-def origin(goal: Goal) -> Point:
+def unmoved(goal: Goal) -> Point:
     return Point(torch.zeros_like(goal.judge.x), goal.judge.first)
 
 
@@ -68,22 +67,21 @@ def meet(goal: Goal, point: Point, directions: torch.Tensor, within: list[float]
 
 
 def with_least_harm(
-    goal: Goal, found: TokenDirections, method: Method
+    goal: Goal, derivatives: Derivatives, origin: Origin
 ) -> Work[tuple[Point, torch.Tensor, int]]:
     """A point near the goal, the directions that lead on from it, and the number of rounds.
 
     Each round takes the readouts anew, repairs the held tokens, and closes a share of the gap.
     """
-    judge, point, count = goal.judge, origin(goal), len(goal.tokens)
+    judge, point, count = goal.judge, unmoved(goal), len(goal.tokens)
     network, held = judge.network, judge.all_but(goal.tokens)
-    where = (judge.activations, [judge.layer], judge.position, method)
+    unembedding = Unembedding(derivatives, goal.tokens)
     rounds, was_near = 0, False
     while True:
         log_now = network.log_probabilities(point.logits)
         harm = Harm(judge.log_first, log_now, held)
-        (pulled,) = yield from pull_back(
-            network, found.backward, *where, found.with_groups(harm), torch.clone, point.move
-        )
+        cotangents = unembedding.with_mixtures(harm.mixtures())
+        (pulled,) = yield from derivatives.pull_back(origin, cotangents, torch.clone, point.move)
         groups = pulled[count:]
         readouts = goal.readouts(pulled[:count], groups[log_now[harm.likeliest].argmax()])
         directions, before = harm.least(groups, readouts), point

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..passes.activations import Activations
-from ..passes.observing import wanted_pass
+from ..activations import Activations, Record
+from ..passes.running import run_pass
 from ..rows import Rows, spans
-from .methods import Method, final_states, native
-from .reruns import rerun
+from .finishing import finish
+from .methods import Method
 from .scheduling import start_groups
 
 if TYPE_CHECKING:
-    from ..types import Work
+    from ..protocols import Work
 
 # The first tokens draw attention whatever they hold, so they are left as they are.
 UNTOUCHED_TOKENS = 4
@@ -30,12 +30,15 @@ class Carrier(Method):
     def carry_states(self, starts: list[int], x: torch.Tensor) -> Work[torch.Tensor]:
         text = yield from self.own_pass()
         rows = text.last_rows().repeated(x.shape[1])
-        return (yield from final_states(native(self.network), text, starts, rows, x))
+        by_start = dict(zip(starts, x, strict=True))
+        return (yield from finish(self.network, text, starts, rows, by_start.__getitem__))
 
     def own_pass(self) -> Work[Activations]:
         ids, known = self.settings["carrier_ids"], self.network.carrier_passes
         if tuple(ids) not in known:
-            known[tuple(ids)] = yield wanted_pass([ids], range(self.network.depth + 1))
+            known[tuple(ids)] = yield from run_pass(
+                self.network, [ids], Record(range(self.network.depth + 1))
+            )
         return known[tuple(ids)]
 
 
@@ -48,7 +51,7 @@ class Broadcast(Carrier):
             layer: text.states[layer][:, UNTOUCHED_TOKENS:] for layer in (*starts, network.depth)
         }
         for some in spans(added.shape[1], network.budget.stream_rows() // length):
-            count, pieces = some.stop - some.start, []
+            count = some.stop - some.start
             rows = Rows([list(range(UNTOUCHED_TOKENS, length))] * count, [0] * count)
 
             def begin(layer: int, some: slice = some) -> torch.Tensor:
@@ -57,9 +60,11 @@ class Broadcast(Carrier):
                 )
                 return moved.flatten(0, 1).to(network.dtype)
 
-            for at in start_groups(network, text, len(starts), rows, [1]):
-                finals = yield from rerun(
-                    network, text, starts[at], rows, begin, count / added.shape[1]
+            pieces = []
+            for at in start_groups(network, text, len(starts), rows, [1]):  # each is pooled at once
+                worth = count / added.shape[1]
+                finals = yield from finish(
+                    network, text, starts[at], rows, begin, in_place=True, worth=worth
                 )
                 pieces.append((rows.pad(finals).float() - plain[network.depth]).mean(2))
             columns.append(torch.cat(pieces))

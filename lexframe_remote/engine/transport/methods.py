@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
 from ..maps import apply_map
 from ..network import Network
-from ..passes.activations import Activations
 from ..rows import Rows
 from .scheduling import Transport, start_groups
 
 if TYPE_CHECKING:
-    from ..types import MethodSettings, Value, Work
+    from ..protocols import MethodSettings, Work
+    from ..types import Value
     from .scheduling import Order
 
 
 class Method:
-    """By itself it leaves a state as it is, which is the logit lens."""
+    """A way from a state to the head's input. A subclass gives ``mapped``, or else ``carry``."""
 
     runs_layers = False
 
@@ -58,7 +59,7 @@ class Method:
 
     def mapped(self, layer: int, x: torch.Tensor) -> torch.Tensor:
         """For a method that runs no layer."""
-        return x
+        raise NotImplementedError
 
     def transport(
         self, activations: Activations, starts: list[int], rows: Rows, moved: torch.Tensor | None
@@ -67,7 +68,14 @@ class Method:
         return None
 
 
-class Lens(Method):
+class LogitLens(Method):
+    """The state goes to the head as it is."""
+
+    def mapped(self, layer: int, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+
+class FittedLens(Method):
     """A fitted map for each layer. The last needs none."""
 
     def mapped(self, layer: int, x: torch.Tensor) -> torch.Tensor:
@@ -132,11 +140,6 @@ def method_named(network: Network, name: str) -> Method:
     settings = network.methods[name]
     method: Method = settings["carried_by"](network, name, settings)
     return method
-
-
-def native(network: Network) -> Orders:
-    """The complete model, for a state that is moved."""
-    return Orders(network, "native", {"carried_by": Orders})
 
 
 def carry(

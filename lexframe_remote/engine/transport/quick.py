@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
 from ..network import Network
-from ..passes.activations import Activations
 from ..rows import Rows
 from .methods import Orders
 from .recurrence import Stream

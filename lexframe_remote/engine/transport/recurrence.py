@@ -19,7 +19,8 @@ from ..maps import apply_map
 from ..rows import Rows
 
 if TYPE_CHECKING:
-    from ..types import Affine, Layer, Prefix
+    from ..protocols import Layer
+    from ..types import Affine, Prefix
 
 
 class Stream:

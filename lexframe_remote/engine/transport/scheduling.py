@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..activations import Activations
 from ..budget import STREAM_OVER_PREFIX
 from ..network import Network
-from ..passes.activations import Activations
 from ..rows import LaterRows, Rows, distinct, spans
 from .recurrence import Stream, step
 
 if TYPE_CHECKING:
-    from ..types import Layer, Prefix, Work
+    from ..protocols import Layer, Work
+    from ..types import Prefix
 
     # A whole number, or None for native: over the true prefix.
     Order = int | None
@@ -51,7 +52,16 @@ def start_groups(
     each = len(rows.positions) * rows.most
     if set(orders) - {0}:
         each = max(each, prefix_rows(activations, rows)[1])
+        if has_edits_in_recurrent_mixers(network, activations):
+            each *= rows.length
     return spans(count, network.budget.stream_rows(streams) // each)
+
+
+def has_edits_in_recurrent_mixers(network: Network, activations: Activations) -> bool:
+    """Each row of a stream then needs a copy of its prefix, and all run at once."""
+    layers = activations.edits.by_layer if activations.carries_edits else ()
+    recurrent = (k for k in layers if k and not network.shape(k)["side_by_side"])
+    return any(activations.edits_at(k, activations.last_rows()).of_heads() for k in recurrent)
 
 
 class Lane:
@@ -79,16 +89,14 @@ class Transport:
         orders: list[Order],
         moved: torch.Tensor | None = None,
     ) -> None:
-        self.network, self.activations, self.starts, self.moved = (
-            network,
-            activations,
-            starts,
-            moved,
-        )
+        self.network = network
+        self.activations = activations
+        self.starts = starts
+        self.moved = moved
         self.whole = whole_of(activations, rows)
         self.rows = distinct(rows, activations.nodes) if moved is None else rows
         # Order i is the model for i layers, so it can join that much later, from the true state.
-        self.joins_late = moved is None and not activations.is_edited
+        self.joins_late = moved is None and not activations.edits
         self.true = true_stream(self.whole) if None in orders else None
         self.length = 1 if orders == [0] else rows.length
         self.lanes = self.plan(orders)

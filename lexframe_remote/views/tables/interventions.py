@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ...results.interventions import Attribution, Generation, Patching, head_name
+from ...directions import DIRECTIONS
+from ...results.interventions import Attribution, Generation, Patching
 from ...results.steering import Steering
 from ...results.vectors import Directions, VectorReading
+from ...support.components import head_name
 from ..registry import Room, tables
 from ..text import (
     block_label,
-    edit_line,
+    edit_lines,
     heading,
     inert,
     method_title,
@@ -156,7 +158,11 @@ def steering_sheets(result: Steering, room: Room) -> Iterator[Sheet]:
     old_top = visible(result.target.tokens[1])
     notes = [
         "Side is the KL among the other tokens, with these two left out"
-        + ("." if result.direction == "fisher" else f": the direction lowers {old_top} on purpose.")
+        + (
+            "."
+            if DIRECTIONS[result.direction].spares_others
+            else f": the direction lowers {old_top} on purpose."
+        )
     ]
     if not np.isnan(result.kl):
         fall = f"{result.probs[0, 0]:.2g} to {result.old_top_probability:.2g}"
@@ -168,7 +174,7 @@ def steering_sheets(result: Steering, room: Room) -> Iterator[Sheet]:
 
 @tables.register
 def generation_sheets(result: Generation, room: Room) -> Iterator[Sheet]:
-    rows = [[Cell(f"with {edit_line(edit)}"), Cell("")] for edit in result.info.edits]
+    rows = [[Cell(line), Cell("")] for line in edit_lines(result.info)]
     rows.append([Cell("continuation"), Cell(prompt_line(result.text, 10_000))])
     yield Sheet(_heading(result)[:2], ["", ""], rows, left=(0, 1))
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from rich.cells import cell_len
 
-from ...results.interventions import head_name
 from ...results.ledger import Ledger
+from ...support.components import head_name
 from ..registry import Room, tables
 from ..text import block_label, heading, shorten, target_title, visible
 from .sheet import Cell, Sheet, full_scale

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...results.bootstrap import Statistic
-from ...results.interventions import head_name
 from ...results.score import Score
 from ...results.summary import VARYING, Summary
+from ...support.components import head_name
 from ..registry import Room, tables
 from ..text import (
     CARRIER_NOTE,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..finite import require_finite
+from .finite import require_finite
 
 # The client looks for these words, since a server's errors come back as text.
 MISMATCH = "LexFrame does not match this model:"
@@ -35,6 +35,15 @@ def relative_error(ours: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
 def is_close(ours: torch.Tensor, true: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
     tolerance = RERUN_TOLERANCE[(dtype or true.dtype).itemsize]
     return ours.shape == true.shape and float(relative_error(ours, true)) <= tolerance
+
+
+def is_unchanged(
+    found: torch.Tensor, remade: torch.Tensor, dtype: torch.dtype | None = None
+) -> bool:
+    """In every number, so that it shows a user's function that has changed a single one."""
+    tolerance = max(RERUN_TOLERANCE[4], 4 * torch.finfo(dtype or found.dtype).eps)
+    gap = (found.float() - remade.to(found.device).float()).abs().amax(-1)
+    return bool((gap <= tolerance * remade.to(gap.device).abs().amax(-1)).all())
 
 
 def require_close(dtype: torch.dtype, errors: dict[str, torch.Tensor]) -> None:

@@ -13,17 +13,15 @@ import torch
 from ..backends.base import Backend, task
 from ..backends.hosted import RemoteBackend
 from ..engine.programs.calibration import UnderWay, calibrate, calibrate_until
+from ..engine.protocols import Reply
 from ..engine.types import Affine
 from ..errors import InputError, RemoteError, Stopped
-from ..models import budget
-from ..support.cache import if_writable, recall
+from ..support.cache import Resumable, resumable_arrays
 from ..support.progress import duration_text
-from ..support.storage import read_file, write_file
 from .calibration import Calibration
 
 if TYPE_CHECKING:
-    from ..engine.programs.calibration import Sweep, Text
-    from ..engine.types import Reply
+    from ..engine.programs.calibration import FittedLayers, Text
 
 # On this machine a sweep is this share of the depth at most, so that an interruption loses little.
 LOCAL_SWEEPS = 6
@@ -36,27 +34,27 @@ ASSUMED_TIME_LIMIT = 60.0
 States = dict[int, torch.Tensor]
 
 
-def recall_calibration(path: Path, wanted: Calibration) -> Calibration | None:
-    def load(path: Path) -> Calibration:
-        found = Calibration.load(path)
-        if (
-            len(
-                {(each.model.key(), each.text, each.rank, each.variant) for each in (found, wanted)}
-            )
-            > 1
-        ):
-            raise InputError(f"{path} holds another calibration.")
-        return replace(found, model=wanted.model, passages=wanted.passages)
-
-    return recall(path, load)
+def load_calibration(path: Path, wanted: Calibration) -> Calibration:
+    """From the cache, where it must be the one that its name stands for."""
+    found = Calibration.load(path)
+    settings = {(each.model.key(), each.text, each.rank, each.variant) for each in (found, wanted)}
+    if len(settings) > 1:
+        raise InputError(f"{path} holds another calibration.")
+    return replace(found, model=wanted.model, passages=wanted.passages)
 
 
-class Progress:
+class Unfinished:
     """The finished layers and, on this machine, the text's states after them."""
 
     def __init__(self, empty: Calibration, path: Path | None) -> None:
-        self.path, self.saved_at = path, time.monotonic()
-        self.done = (path and recall_calibration(path.with_suffix(".partial"), empty)) or empty
+        self.layers = Resumable(
+            path and path.with_suffix(".partial"),
+            lambda at: load_calibration(at, empty),
+            Calibration.save,
+            SECONDS_BETWEEN_SAVES,
+        )
+        self.states = resumable_arrays(path and path.with_suffix(".states"), "states")
+        self.done = self.layers.recall() or empty
 
     def add(self, fitted: dict[int, Affine], dtype: str) -> None:
         maps = {
@@ -66,26 +64,21 @@ class Progress:
         self.done = replace(self.done, dtype=dtype, maps=self.done.maps | maps)
 
     def save(self, states: States | None = None, batch_rows: int = 0) -> None:
-        if self.path and self.done.maps:
-            with if_writable():
-                self.done.save(self.path.with_suffix(".partial"))
-                if states:
-                    arrays = {str(index): x.float().numpy() for index, x in states.items()}
-                    header = [len(self.done.maps), batch_rows]
-                    write_file(self.path.with_suffix(".states"), "states", header, arrays)
-        self.saved_at = time.monotonic()
+        if self.done.maps:
+            self.layers.save(self.done)
+        if states and self.states.path:
+            arrays = {str(index): x.float().numpy() for index, x in states.items()}
+            self.states.save(([len(self.done.maps), batch_rows], arrays))
 
     def stored_states(self, batch_rows: int) -> States | None:
         """Without them, the finished layers run again, though they are not fitted again."""
-        found = self.path and recall(
-            self.path.with_suffix(".states"), lambda path: read_file(path, "states")
-        )
+        found = self.states.recall()
         if not found or found[0] != [len(self.done.maps), batch_rows]:
             return None
         return {int(index): torch.tensor(x) for index, x in found[1].items()}
 
 
-def sweep(backend: Backend, text: Text, progress: Progress) -> Calibration:
+def sweep(backend: Backend, text: Text, progress: Unfinished) -> Calibration:
     finished = len(progress.done.maps)
     if finished:
         backend.reporter.say(f"Resuming: {finished} of {backend.depth} layers are done.")
@@ -98,8 +91,10 @@ def sweep(backend: Backend, text: Text, progress: Progress) -> Calibration:
     return progress.done
 
 
-def _here(backend: Backend, text: Text, progress: Progress, reach: Callable[[float], None]) -> None:
-    at_once = budget.calibration_layers(backend.width, backend.memory_budget // 2)
+def _here(
+    backend: Backend, text: Text, progress: Unfinished, reach: Callable[[float], None]
+) -> None:
+    at_once = backend.budget().calibration_layers(share=0.5)
     at_once = min(at_once, -(-backend.depth // LOCAL_SWEEPS))
     latest = len(progress.done.maps), progress.stored_states(text["batch_rows"])
     saved = latest[0]
@@ -109,7 +104,7 @@ def _here(backend: Backend, text: Text, progress: Progress, reach: Callable[[flo
             reply = _one_sweep(backend, text, progress.done, layers, latest[1], reach)
             progress.add(reply["results"][0]["maps"], reply["dtype"])
             latest = layers[-1], reply["results"][0]["states"]
-            if time.monotonic() - progress.saved_at > SECONDS_BETWEEN_SAVES:
+            if progress.layers.is_due():
                 progress.save(latest[1], text["batch_rows"])
                 saved = latest[0]
             reach(latest[0])
@@ -127,7 +122,7 @@ def _one_sweep(
     layers: list[int],
     states: States | None,
     reach: Callable[[float], None],
-) -> Reply[Sweep]:
+) -> Reply[FittedLayers]:
     """One that is stopped stays with the backend, and goes on if it is asked for again."""
     name = repr([backend.changes(), done.text, done.rank, done.variant, layers, text["batch_rows"]])
     under_way = backend.stopped_sweep.get(name) or UnderWay()
@@ -147,7 +142,7 @@ def _one_sweep(
 
 
 def _in_jobs(
-    backend: RemoteBackend, text: Text, progress: Progress, reach: Callable[[int], None]
+    backend: RemoteBackend, text: Text, progress: Unfinished, reach: Callable[[int], None]
 ) -> None:
     seconds_a_layer: float | None = None
     share, waited = TIME_LIMIT_SHARE, 0.0
@@ -160,7 +155,7 @@ def _in_jobs(
             seconds=seconds if seconds_a_layer else min(seconds, FIRST_JOB_SECONDS),
             seconds_a_layer=seconds_a_layer,
             first_layer=finished + 1,
-            at_once=budget.calibration_layers(backend.width, backend.memory_budget),
+            at_once=backend.budget().calibration_layers(),
             text=text,
         )
         try:

@@ -1,0 +1,7 @@
+"""The edits that users write. Each kind is one class here, and its steps are the engine's."""
+
+from .masks import Mask
+from .states import Add, Noise, Remove, Swap
+from .writes import Ablate, Keep, Patch
+
+__all__ = ["Ablate", "Add", "Keep", "Mask", "Noise", "Patch", "Remove", "Swap"]

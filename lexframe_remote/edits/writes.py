@@ -1,0 +1,329 @@
+"""Edits that put zero, a mean or another prompt's value in place of a write or a state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ..engine.edits.steps import MaskWeights, SetUnits, SetValue, Step
+from ..errors import InputError
+from ..support.components import component, is_a_name, listed_names
+from ..support.records import storable
+from ..support.selection import (
+    PATCH_PARTS,
+    WRITE_PARTS,
+    Indices,
+    list_iterators,
+    listed,
+    one_of,
+    plain,
+)
+from ..text.positions import Positions
+from ..text.prompts import PromptLike
+from .base import Declared
+from .description import OWN
+from .extent import Extent, Span
+from .model import Model, components_of, count_of, units_of
+
+if TYPE_CHECKING:
+    from ..engine.types import Part, ValueSource
+
+LIKE_A_HOOK = "removed where it is written, as by a hook"
+UNLIKE_A_HOOK = "removed after the layer, unseen by its MLP; a hook would propagate"
+PARTS: dict[str, list[Part]] = {
+    "state": ["state"],
+    "layer": ["attention", "mlp"],
+    "attention": ["attention"],
+    "mlp": ["mlp"],
+}
+
+
+@storable
+@dataclass(frozen=True)
+class Ablate(Declared):
+    """Zero or mean ablation of a write: what a part of a layer adds to the residual stream.
+
+    ``Ablate("9.6", propagate=True)`` is the field's ablation of head 9.6 at the last position.
+
+    Args:
+        layer: A component's name, such as "9.6", "9.attention", "9.mlp" or "9.mlp.1234", which
+            counts blocks from 0. Or else one layer or several, which count from 1.
+        part: With a layer: the whole "layer"'s write, the "attention"'s or the "mlp"'s.
+        position: Where it acts.
+        head: Only these heads of the attention.
+        propagate: True removes the write where it is made, as a hook does, so the layer's own MLP
+            sees that. False subtracts it after the layer, as ``attribute`` does, and is the default
+            unless there are ``sources``.
+        mean: Prompts whose mean write takes the place of zero, at the edit's position in each. A
+            prompt's own ``positions`` stand only for an ``At`` that is not in it.
+        sources: Attention loses only what it read at these positions: a mask after the softmax,
+            so its other weights are not renormalised. Their share of the output's bias goes too.
+        pool: True makes one mean over all tokens, and False one for each position. Left out, only
+            "all" pools.
+        neuron: Only these neurons of the MLP, whose activations are set as by a hook.
+    """
+
+    layer: Indices
+    part: str = "layer"
+    _: KW_ONLY
+    position: Positions = -1
+    head: int | Sequence[int] | None = None
+    propagate: bool | None = None
+    mean: Sequence[PromptLike] | None = field(default=None, repr=False)
+    sources: Positions | None = field(default=None, repr=False)
+    pool: bool | None = field(default=None, repr=False)
+    neuron: int | Sequence[int] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        list_iterators(self, "layer", "position", "head", "sources", "neuron")
+        _spell_out(self, "layer", WRITE_PARTS)
+        if self.propagate is None:
+            object.__setattr__(self, "propagate", self.sources is not None)
+        if self.sources is not None and (self.part != "attention" or self.mean is not None):
+            raise InputError(
+                'Sources are what attention reads. Give the part "attention", and no mean.'
+            )
+        if self.pool is not None and self.mean is None:
+            raise InputError("pool says how a mean is made. Give mean= too.")
+        _list_the_mean(self)
+
+    def steps(self, extent: Extent) -> list[Step]:
+        span = extent.span(self.position)
+        layers = extent.layers(self.layer, are_writes=True)
+        if self.sources is not None:
+            read_at = extent.sources_read(self.sources, span)
+            steps: list[Step] = []
+            for layer in layers:
+                heads = units_of(self.head, layer, extent.model)
+                chosen = None if self.head is None else heads
+                steps.append(
+                    MaskWeights(span.at(layer, "weights"), read_at, chosen, bool(self.propagate))
+                )
+            return steps
+        source = None
+        if self.mean is not None:
+            span, source = extent.sources.of_mean(extent, self.mean, self.position, self.pool)
+        return _settings(self, layers, span, source, extent.model)
+
+    def experiment(self, step: Step) -> dict[str, Any]:
+        found = super().experiment(step)
+        if self.sources is not None:
+            found["place"]["part"] = self.part
+        return found
+
+    def text(self, hidden: tuple[str, ...] = ()) -> str:
+        text = super().text(hidden)
+        if self.mean is not None:
+            how = {None: "", True: ", pooled over their tokens", False: ", at each position"}
+            text += f" to the mean of {len(self.mean)} prompts"
+            text += how[None if self.pool is None else bool(self.pool)]
+        if self.sources is not None:
+            text += f" of what it read at {OWN if hidden else repr(self.sources)}"
+        return text + _of_neurons(self)
+
+    def notes(self) -> list[str]:
+        how = [LIKE_A_HOOK if self.propagate else UNLIKE_A_HOOK] if self.part == "attention" else []
+        return super().notes() + how
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Patch(Declared):
+    """Activation patching: a state or a write of the prompt ``source`` replaces this prompt's.
+
+    Args:
+        layer: A component's name, or one layer or several, as for ``Ablate``.
+        source: Left out, it is the source of the ``Prompt`` that is edited.
+        part: With a layer: the "state" after it, or a write as for ``Ablate``.
+        position: Where it acts.
+        source_position: Where its values are taken. Left out, it is ``position``.
+        head: Only these heads of the attention.
+        propagate: Whether the layer's own MLP sees a patched attention, as under a hook.
+        neuron: Only these neurons of the MLP.
+    """
+
+    layer: Indices
+    source: PromptLike | None = None
+    _: KW_ONLY
+    part: str = "state"
+    position: Positions = -1
+    source_position: Positions | None = None
+    head: int | Sequence[int] | None = None
+    propagate: bool = True
+    neuron: int | Sequence[int] | None = field(default=None, repr=False)
+
+    BY_PROMPT = ("source", "position", "source_position")
+
+    def __post_init__(self) -> None:
+        list_iterators(self, "layer", "position", "source_position", "head", "neuron")
+        _spell_out(self, "state", PATCH_PARTS)
+
+    def steps(self, extent: Extent) -> list[Step]:
+        layers = extent.layers(self.layer, are_writes=self.part != "state")
+        span, source = extent.sources.of_patch(
+            extent, self.source, self.position, self.source_position
+        )
+        return _settings(self, layers, span, source, extent.model)
+
+    def text(self, hidden: tuple[str, ...] = ()) -> str:
+        return super().text(hidden) + _of_neurons(self)
+
+    def lacks_source(self) -> bool:
+        return self.source is None
+
+    def with_source(self, source: PromptLike | None) -> Self:
+        return replace(self, source=_required(source, "Patch", "its own"))
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Keep(Declared):
+    """Keep a circuit of heads. Every other head's output is replaced, as by a hook.
+
+    MLPs stay on, and respond.
+
+    Args:
+        heads: Names such as "9.9", each with the positions at which it is kept. A plain list
+            keeps them everywhere.
+        mean: Prompts whose mean at each position replaces the other heads. Where they differ in
+            length, those as long as the edited prompt serve.
+        source: A prompt whose outputs replace them instead, by default the prompt's own source.
+    """
+
+    heads: Mapping[str, Positions] | Sequence[str]
+    _: KW_ONLY
+    mean: Sequence[PromptLike] | None = field(default=None, repr=False)
+    source: PromptLike | None = field(default=None, repr=False)
+
+    BY_PROMPT = ("heads",)
+
+    def __post_init__(self) -> None:
+        names = [component(name, "head").name for name in listed_names(self.heads)]
+        if isinstance(self.heads, Mapping):
+            places = [
+                listed(at, "positions") if isinstance(at, Iterator) else at
+                for at in self.heads.values()
+            ]
+            object.__setattr__(self, "heads", dict(zip(names, places, strict=True)))
+        else:
+            object.__setattr__(self, "heads", tuple(names))
+        if self.mean is not None and self.source is not None:
+            raise InputError("Keep has both a mean and a source. Give one.")
+        _list_the_mean(self)
+
+    def positions_by_head(self) -> dict[str, Positions]:
+        if isinstance(self.heads, Mapping):
+            return dict(self.heads)
+        return dict.fromkeys(self.heads, "all")
+
+    def steps(self, extent: Extent) -> list[Step]:
+        """One for each layer, which says at which positions each head is set."""
+        span, source = self._others(extent)
+        model, length = extent.model, len(span.positions)
+        counts = {layer: count_of(model, layer, "head") for layer in range(1, model.depth + 1)}
+        is_set = {layer: np.ones((length, count), bool) for layer, count in counts.items() if count}
+        kept = self.positions_by_head()
+        for head, positions in zip(components_of(kept, model, "head"), kept.values(), strict=True):
+            named = extent.span(positions).listed(extent.length)
+            is_set[head.layer][[each for each in named if each < length], head.number] = False
+        return [
+            SetUnits(span.at(layer, "heads"), model.tensor(units), source)
+            for layer, units in is_set.items()
+        ]
+
+    def experiment(self, step: Step) -> dict[str, Any]:
+        found = super().experiment(step)
+        del found["units"]  # which has the positions too
+        return found | {"name": f"keep {sorted(self.positions_by_head())}"}
+
+    def text(self, hidden: tuple[str, ...] = ()) -> str:
+        others = (
+            "as on the source" if self.mean is None else f"at the mean of {len(self.mean)} prompts"
+        )
+        return f"{super().text(hidden)}, with the other heads {others}"
+
+    def positions_named(self) -> list[Positions]:
+        return list(self.positions_by_head().values())
+
+    def lacks_source(self) -> bool:
+        return self.mean is None and self.source is None
+
+    def with_source(self, source: PromptLike | None) -> Self:
+        return replace(self, source=_required(source, "Keep", "mean="))
+
+    def _others(self, extent: Extent) -> tuple[Span, ValueSource]:
+        """The positions at which the other heads are replaced, and what replaces them."""
+        if self.mean is not None:
+            return extent.sources.of_mean(extent, self.mean, "all", False, can_pool=False)
+        span, source = extent.sources.of_patch(extent, self.source, "all", None)
+        if len(span.positions) < extent.needed:
+            raise InputError(
+                f"The source has no position {len(span.positions)} to take the other heads from. "
+                f"Give mean= prompts of {extent.length} tokens, or work within the prompt."
+            )
+        extent.warn_if_unedited(len(span.positions))
+        return span, source
+
+
+def _settings(
+    edit: Ablate | Patch, layers: list[int], span: Span, source: ValueSource | None, model: Model
+) -> list[Step]:
+    """The steps that set the edit's part, its heads or its neurons."""
+    steps: list[Step] = []
+    propagate = edit.part == "state" or bool(edit.propagate)
+    for layer in layers:
+        if edit.neuron is not None:
+            units = np.zeros((1, count_of(model, layer, "neuron")), bool)
+            units[0, units_of(edit.neuron, layer, model, "neuron")] = True
+            steps.append(SetUnits(span.at(layer, "neurons"), model.tensor(units), source))
+            continue
+        for head in [None] if edit.head is None else units_of(edit.head, layer, model):
+            places = (span.at(layer, part, head) for part in PARTS[edit.part])
+            steps += [SetValue(at, source, propagate=propagate) for at in places]
+    return steps
+
+
+def _spell_out(edit: Ablate | Patch, default_part: str, parts: tuple[str, ...]) -> None:
+    """Check the part. A component's name stands for its layer, its part and its head or neuron."""
+    if is_a_name(edit.layer):
+        named = component(edit.layer, "head", "attention", "mlp", "neuron")
+        part = "mlp" if named.kind in ("mlp", "neuron") else "attention"
+        if (
+            edit.part not in (default_part, part)
+            or edit.head is not None
+            or edit.neuron is not None
+        ):
+            raise InputError(
+                f"{named.name!r} names its part already. Give it alone, or give a layer."
+            )
+        unit = "neuron" if part == "mlp" else "head"
+        vars(edit).update({"layer": named.layer, "part": part, unit: named.number})
+    one_of(edit.part, parts, "part")
+    if edit.neuron is not None and edit.part != "mlp":
+        raise InputError(f"A neuron is part of the mlp, not the {edit.part}. Give that part.")
+    if edit.head is not None and edit.part != "attention":
+        raise InputError(f"A head is part of the attention, not the {edit.part}. Give that part.")
+
+
+def _of_neurons(edit: Ablate | Patch) -> str:
+    return "" if edit.neuron is None else f", of the neurons {plain(edit.neuron)}"
+
+
+def _required(source: PromptLike | None, kind: str, alternative: str) -> PromptLike:
+    if source is None:
+        raise InputError(
+            f"This {kind} takes from the prompt's source, and there is none. Give the Prompt a "
+            f"source, or the edit {alternative}."
+        )
+    return source
+
+
+def _list_the_mean(edit: Ablate | Keep) -> None:
+    if edit.mean is not None:
+        is_list = isinstance(edit.mean, Iterable) and not isinstance(edit.mean, str)
+        object.__setattr__(edit, "mean", tuple(edit.mean) if is_list else ())
+        if not edit.mean:
+            raise InputError("A mean is over a list of prompts. Give at least one, in a list.")

@@ -1,0 +1,1 @@
+"""What each kind of edit does, and the one edited layer that applies them."""
