@@ -137,7 +137,7 @@ def write(model, ids, layer, part, head=None, hooks=()):
     )
 
 
-def through_layer(model, layer, x, typical=None, ids=None):
+def through_layer(model, layer, x, typical=None, ids=None, edits=()):
     """The model's own layer on [sequence, position, d], or with its typical attention."""
 
     def replace(y, a):
@@ -147,28 +147,38 @@ def through_layer(model, layer, x, typical=None, ids=None):
     hooks = [on_state(model, layer - 1, lambda _: x.clone())]
     if typical and attention(model, layer) is not None:
         hooks.append(on_output(attention(model, layer), replace))
-    return run(model, [ids or [0] * x.shape[1]] * len(x), hooks)[0][layer]
+    return run(model, [ids or [0] * x.shape[1]] * len(x), [*hooks, *edits])[0][layer]
 
 
-def over_prefix(model, layer, own, prefix, ids):
+def over_prefix(model, layer, own, prefix, ids, edits=()):
     """Sequence t is the prefix stream with position t taken from the own stream."""
     is_own = torch.eye(len(own), dtype=torch.bool)[..., None]
-    return through_layer(model, layer, torch.where(is_own, own, prefix), ids=ids).diagonal().T
+    return (
+        through_layer(model, layer, torch.where(is_own, own, prefix), None, ids, edits).diagonal().T
+    )
 
 
-def transport(model, states, start, order, calibration=None, moved=None, ids=None):
+def transport(
+    model, states, start, order, calibration=None, moved=None, ids=None, hooks=lambda *_: ()
+):
     """From the true ``states`` [layer, position, d]. ``moved`` starts the top stream.
 
-    ``ids`` matter only where each layer gets an embedding of its own.
+    ``ids`` matter only where each layer gets an embedding of its own. ``hooks(layer, has_heads)``
+    gives those of an edited layer.
     """
     top = states[start] if moved is None else moved
     streams = [top] if order == "inf" else [states[start]] * order + [top]
     for layer in range(start + 1, len(states)):
         if order == "inf":
-            streams = [over_prefix(model, layer, streams[0], states[layer - 1], ids)]
+            streams = [over_prefix(model, layer, streams[0], states[layer - 1], ids, hooks(layer))]
             continue
-        lowest = through_layer(model, layer, streams[0][None], calibration.maps[layer], ids)[0]
-        higher = [over_prefix(model, layer, streams[i + 1], streams[i], ids) for i in range(order)]
+        lowest = through_layer(
+            model, layer, streams[0][None], calibration.maps[layer], ids, hooks(layer, False)
+        )[0]
+        higher = [
+            over_prefix(model, layer, streams[i + 1], streams[i], ids, hooks(layer))
+            for i in range(order)
+        ]
         streams = [lowest, *higher]
     return streams[-1]
 
