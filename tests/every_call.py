@@ -1,5 +1,7 @@
 """Each call of a frame under some edits, held to plain hooks. Any frame will do, hosted too."""
 
+from unittest import mock
+
 import numpy as np
 import reference
 import torch
@@ -9,6 +11,7 @@ from reference import on_output, on_state
 from tiny_models import DEPTH, VOCABULARY, WIDTH, random_ids
 
 import lexframe_remote as lfr
+from lexframe_remote.engine.programs import ledger
 
 IDS, SOURCE, THIRD = (random_ids(7, seed) for seed in range(3))
 TARGET = lfr.Contrast(5, 6)
@@ -139,10 +142,12 @@ def steers(frame, edited):
 
 
 def keeps_a_ledger(frame, edited):
-    book = frame.ledger(edited.ids, target=5, edits=edited.edits)
+    """With more midpoints than usual, so that the error is of the gradients alone."""
+    with mock.patch.object(ledger, "MIDPOINTS", [(index + 0.5) / 40 for index in range(40)]):
+        book = frame.ledger(edited.ids, target=5, edits=edited.edits)
     finals = torch.stack([edited.transport(k, 0, frame.calibration)[-1] for k in range(DEPTH + 1)])
     close(book.log_probability, reference.probabilities(edited.model, finals)[:, 5].log())
-    assert np.nan_to_num(book.error).max() < 0.05 * max(1, np.abs(book.steps).max())
+    assert np.nan_to_num(book.error).max() < 0.02 * max(1, np.abs(book.steps).max())
 
 
 def patches(frame, edited):

@@ -10,10 +10,12 @@ from unittest import mock
 import numpy as np
 import reference
 import torch
-from hooked_edits import STATE_ORDER, down_projection, on_input, positions_of
+from hooked_edits import down_projection, on_input, positions_of
 from reference import on_output, on_state
 
 import lexframe_remote as lfr
+
+TURNS = {lfr.Patch: 0, lfr.Remove: 1, lfr.Swap: 1, lfr.Add: 2, lfr.Noise: 2}
 
 
 class Edited:
@@ -56,7 +58,7 @@ class Edited:
     def state(self, layer, x):
         """The edits of the state after a layer, on [..., position, d]."""
         edits = [each for each in self.edits if layer in self._layers(each) and _is_state(each)]
-        for edit in sorted(edits, key=lambda each: STATE_ORDER.index(type(each))):
+        for edit in sorted(edits, key=lambda each: TURNS[type(each)]):
             value = self.values[id(edit)][layer]
             if isinstance(edit, lfr.Patch):
                 new = value
@@ -137,7 +139,7 @@ class Edited:
         return self._spread(edit, torch.stack(taken).mean(0))
 
     def _spread(self, edit, rows):
-        rows = torch.as_tensor(np.array(rows))
+        rows = rows if torch.is_tensor(rows) else torch.tensor(rows)
         spread = torch.zeros(len(self.ids), rows.shape[-1])
         spread[self._positions(edit.position)] = rows
         return spread

@@ -1,15 +1,20 @@
 """Features drawn together: a batch must equal a loop, and both must equal plain hooks."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import reference
 import torch
 from conftest import calibrated, in_half
+from every_call import CALLS, EDITS
 from hooked_edits import hooks_for, positions_of, shift
 from hooked_paths import patched_state
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from live_hooks import Edited
 from numpy.testing import assert_allclose
+from pretend_sandbox import sandboxed
 from tiny_models import DEPTH, HEADS, WIDTH, random_ids
 
 import lexframe_remote as lfr
@@ -91,8 +96,9 @@ def edit_lists(draw):
     writes = draw(st.lists(LAYERS, max_size=2, unique=True))
     states = draw(st.lists(st.integers(0, DEPTH), max_size=2, unique=True))
     edits = [draw(write_edit(k)) for k in writes] + [draw(state_edit(k)) for k in states]
-    unread = [edit.layer for edit in edits if getattr(edit, "sources", None) is not None]
-    edits += [each for each in draw(st.lists(inner_edit(), max_size=1)) if each.layer not in unread]
+    with_sources = [edit.layer for edit in edits if getattr(edit, "sources", None) is not None]
+    inner = draw(st.lists(inner_edit(), max_size=1))
+    edits += [each for each in inner if each.layer not in with_sources]
     return draw(st.permutations(edits))
 
 
@@ -234,14 +240,8 @@ def test_sweeps(which, sequences, lists, target):
 def test_studies_of_an_edited_model(which, sequences, edits, target, data):
     frame, model = calibrated(*which)
     layer, head = data.draw(st.integers(1, DEPTH - 1)), data.draw(st.integers(0, HEADS - 1))
-    edits = [
-        e
-        for e in edits
-        if e.layer != layer and not (isinstance(e, lfr.Ablate) and e.sources is not None)
-    ]
-    edits = [
-        edit for edit in edits if not isinstance(edit, lfr.Swap)
-    ]  # its hook knows no other pass
+    # This hook of Swap knows no other pass. test_any_call_under_any_edits has one that does.
+    edits = [edit for edit in edits if edit.layer != layer and not isinstance(edit, lfr.Swap)]
     prompts = [lfr.Prompt(ids, source=ids[::-1], target=target, edits=edits) for ids in sequences]
     patchings = frame.patch_many(prompts, part="attention", layers=layer, positions=-2)
     attributions = frame.attribute_many(prompts, order="inf", heads=True)
@@ -269,6 +269,36 @@ def test_studies_of_an_edited_model(which, sequences, edits, target, data):
     found = frame.paths(ids, source=ids[::-1], target=target, to=to, through_mlps=through)
     x = patched_state(model, ids, ids[::-1], (layer, head), to, through)
     close(found.head_effects[layer - 1, head], value_of(model, x, target) - found.base)
+
+
+def attention_layers(edit):
+    """Those whose attention it sets or masks. Two such edits in one layer may conflict."""
+    if isinstance(edit, lfr.Keep):
+        return list(range(1, DEPTH + 1))
+    is_attention = isinstance(edit, lfr.Mask) or getattr(edit, "part", "") in ("attention", "layer")
+    return np.atleast_1d(edit.layer).tolist() if is_attention else []
+
+
+@st.composite
+def edits_of_every_form(draw):
+    edits, taken = [], set()
+    for name in draw(st.lists(st.sampled_from(list(EDITS)), min_size=2, max_size=4, unique=True)):
+        if taken.isdisjoint(layers := attention_layers(EDITS[name])):
+            edits.append(EDITS[name])
+            taken.update(layers)
+    return edits
+
+
+SEVEN_TOKENS = st.lists(TOKENS, min_size=7, max_size=7)
+
+
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: call.__name__)
+@given(MODELS, SEVEN_TOKENS, edits_of_every_form(), st.booleans())
+@few
+def test_any_call_under_any_edits(call, which, ids, edits, is_sandboxed):
+    frame, model = calibrated(*which)
+    with sandboxed() if is_sandboxed else nullcontext():
+        call(frame, Edited(model, ids, edits))
 
 
 # The share of a result's size by which the layers' own rounding may move it. In these tiny models
@@ -319,7 +349,6 @@ def test_sweeps_in_half_precision(which, dtype, sequences, lists, target):
 @few
 def test_studies_in_half_precision(which, dtype, sequences, edits, target, data):
     half, whole, _ = in_half(*which, dtype)
-    edits = [e for e in edits if not (isinstance(e, lfr.Ablate) and e.sources is not None)]
     prompts = [lfr.Prompt(ids, source=ids[::-1], target=target, edits=edits) for ids in sequences]
     name, options = data.draw(
         st.sampled_from(
@@ -337,6 +366,20 @@ def test_studies_in_half_precision(which, dtype, sequences, edits, target, data)
     for found, expected in zip(*both, strict=True):
         close_in_half(found.head_effects, expected.head_effects, dtype)
         assert expected.noise == 0 <= found.noise < 2 * ROUNDING[dtype]
+
+
+@given(MODELS, HALVES, SEVEN_TOKENS, edits_of_every_form())
+@few
+def test_streams_through_edited_layers_in_half_precision(which, dtype, ids, edits):
+    options = {"order": "inf", "edits": edits, "layers": [1, 2]}
+    readings, readouts, changes = [], [], []
+    for frame in in_half(*which, dtype)[:2]:
+        readings.append(frame.read(ids, track=[5], through_edits=True, **options).coefficient(5))
+        readouts.append(frame.readout(ids, [5], **options).vectors)
+        changes.append(frame.attribute(ids, target=5, order="inf", edits=edits).effects)
+    for found, expected in (readings, changes):
+        close_in_half(found, expected, dtype)
+    close_in_half(*readouts, dtype, size=np.abs(readouts[1]).max())
 
 
 @given(MODELS, HALVES, SOURCES, edit_lists())

@@ -3,6 +3,9 @@
 import ast
 import graphlib
 import re
+import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,8 +17,11 @@ from lexframe_remote.engine import nnsight_internals, torch_internals
 PACKAGE = Path(lfr.__file__).parent
 ENGINE = sorted((PACKAGE / "engine").rglob("*.py"))
 # Each may import only from those before it.
-STAGES = """version errors context engine support methods text edits datasets dictionaries results
-views models backends resolving fitting operations frame studies"""
+STAGES = """version errors context engine support methods directions text edits datasets
+dictionaries results views models backends resolving fitting operations frame studies"""
+ENGINE_STAGES = """types nnsight_internals torch_internals finite compare rows calls budget cpu head
+maps regression writer edits activations protocols network writes passes targets watched routes
+transport checks derivatives steering programs driver"""
 
 
 def imports(path):
@@ -59,17 +65,33 @@ def modules_used_by(path):
                     yield place.with_suffix(".py")
 
 
-def test_imports_run_one_way():
+@pytest.mark.parametrize(
+    "folder, stages",
+    [(PACKAGE, STAGES), (PACKAGE / "engine", ENGINE_STAGES)],
+    ids=["all", "engine"],
+)
+def test_imports_run_one_way(folder, stages):
     def stage(path):
-        return STAGES.split().index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        return stages.split().index(path.relative_to(folder).parts[0].removesuffix(".py"))
 
     uses = {
-        path: set(modules_used_by(path))
-        for path in PACKAGE.rglob("*.py")
-        if path.stem != "__init__"
+        path: set(modules_used_by(path)) for path in folder.rglob("*.py") if path.stem != "__init__"
     }
     assert not [(path, used) for path in uses for used in uses[path] if stage(used) > stage(path)]
     graphlib.TopologicalSorter(uses).prepare()
+
+
+def test_a_class_name_means_one_thing():
+    files = [*PACKAGE.rglob("*.py"), *(PACKAGE.parent / "cli").rglob("*.py")]
+    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_edits_and_stored_results_need_no_torch():
+    stored = Path(__file__).parent / "stored" / "v4" / "edited.result"
+    code = f"import sys, lexframe_remote as l; l.Mask(1, 0); l.load({str(stored)!r})"
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
 
 
 def test_the_private_parts_of_torch_and_nnsight_are_where_we_look(frame):

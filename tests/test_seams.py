@@ -12,11 +12,18 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
+import torch
+from conftest import calibrated
+from every_call import CALLS, IDS
+from live_hooks import Edited
 from numpy.testing import assert_allclose
+from reference import on_output, writer
 
 import lexframe_remote as lfr
 from lexframe_remote import methods
 from lexframe_remote.backends.base import task
+from lexframe_remote.edits.base import Declared
+from lexframe_remote.engine.edits.steps import Step
 from lexframe_remote.engine.programs.vectors import read_states
 from lexframe_remote.engine.transport import methods as carried
 from lexframe_remote.operations.calls import many, one
@@ -130,6 +137,69 @@ def test_a_new_method_is_a_class_and_a_row(frame, monkeypatch):
     )
     found = frame.compare("abc", methods=["logit", "opposite"], track=["a"])
     assert_allclose(found["opposite"].coefficient("a"), -found["logit"].coefficient("a"), atol=1e-5)
+
+
+class Multiply(Step):
+    kind = "multiply"
+
+    def __init__(self, at, factor):
+        Step.__init__(self, at)
+        self.factor = factor
+
+    def changed(self, values, positions):
+        return self.factor * values
+
+
+@storable
+@dataclass(frozen=True)
+class Scale(Declared):
+    layer: int
+    factor: float
+    position: object = -1
+
+    def steps(self, extent):
+        span = extent.span(self.position)
+        layers = extent.layers(self.layer, are_writes=True)
+        return [Multiply(span.at(layer, "mlp"), self.factor) for layer in layers]
+
+
+class ScaledByHooks(Edited):
+    def _value(self, edit):
+        return None
+
+    def state(self, layer, x):
+        return x
+
+    def hooks(self, layer, has_heads=True):
+        (edit,) = self.edits
+        if layer != edit.layer:
+            return []
+        factors = torch.where(self._here(edit), edit.factor, 1.0)
+        return [on_output(writer(self.model, layer, "mlp"), lambda _, write: factors * write)]
+
+
+@pytest.mark.filterwarnings("ignore::lexframe_remote.LexFrameWarning")
+@pytest.mark.parametrize("route", ["auto", "general"])
+def test_a_new_edit_is_a_class_on_each_side_and_every_call_takes_it(route):
+    frame, model = calibrated("llama", route)
+    edited = ScaledByHooks(model, IDS, [Scale(3, -2.0, [3, -1])])
+    for call in CALLS:
+        call(frame, edited)
+
+
+def test_a_new_edit_is_described_stored_and_told_from_others(frame, tmp_path):
+    def read(prompt, *settings):
+        return frame.read(prompt, method="logit", edits=[Scale(3, *settings)])
+
+    assert "Scale(layer=3, factor=2.0, position=-1): block 2" in str(read("abc", 2.0))
+    assert lfr.summarise([read("abc", 2.0), read("abcd", 2.0, 1)]).count == 2
+    with pytest.raises(lfr.InputError, match="edits"):
+        lfr.summarise([read("abc", 2.0), read("abc", 3.0)])
+    assert Scale(3, 2.0).identity() == Scale(3, 2.0).identity() != Scale(3, 2.5).identity()
+    frame.generate("abc", edits=[Scale(3, 9.0)], max_new_tokens=2).save(tmp_path / "reply")
+    reply = lfr.load(tmp_path / "reply")
+    once, twice = (frame.read(reply, method="logit", edits=e) for e in ([], [Scale(3, 9.0, 2)]))
+    assert len(twice.info.edits) == 1 and (once.probs == twice.probs).all()
 
 
 def test_a_context_hears_its_own_thread_alone(frame):

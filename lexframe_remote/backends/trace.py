@@ -126,6 +126,9 @@ def _trace(model: Any, request: Request, backend: Any) -> Any:
             with model.trace(**driver.options()) as tracer:
                 with tracer.invoke(**driver.inputs()):
                     pass
+                if driver.wanted["edits"].functions:
+                    with tracer.invoke():
+                        driver.before_functions()
                 for function in driver.wanted["edits"].functions:
                     with tracer.invoke():
                         function(model)

@@ -12,6 +12,7 @@ from .compare import SHARDED, require
 from .finite import not_finite, require_finite
 from .network import Network
 from .nnsight_internals import module_of
+from .passes.observing import Observer
 from .rows import pad_ids
 from .torch_internals import is_sharded
 
@@ -30,7 +31,8 @@ class Driver:
             "dtype": "",
             "is_sandboxed": self.network.is_sandboxed(),
         }
-        self._steps, self._after_pass = self._run(request), request["after_pass"]
+        self._steps = self._run(request)
+        self._after_pass = request["after_pass"]
         self.wanted: Pass = next(self._steps)
         self.is_done = False
 
@@ -62,6 +64,9 @@ class Driver:
             # copy its weights.
             options["logits_to_keep"] = 0 if self.wanted["logits"] else [0]
         return options
+
+    def before_functions(self) -> None:
+        Observer(self.network, self.wanted).note_outputs()
 
     def advance(self) -> None:
         wanted, after_pass = self.wanted, None

@@ -54,6 +54,7 @@ class Pass(TypedDict):
     past: Past | None
     resumed: Resumed | None
     doubtful: dict[int, list[int]]  # see ``Activations``
+    outputs: dict[int, torch.Tensor]  # of layers, before any function has changed them
 
 
 # Yields the passes that it needs, and is sent the activations of each.

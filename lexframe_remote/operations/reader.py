@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..backends.base import Task, task
-from ..engine.kept import Kept
+from ..engine.programs.kept import Kept
 from ..engine.programs.reading_on import read_on
 from ..fitting.supply import Supplier
 from ..resolving.prompts import naming_origin

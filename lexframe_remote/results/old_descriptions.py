@@ -14,7 +14,8 @@ from ..support.components import head_name, neuron_name
 BY_PROMPT = (
     r"(, source=).*(?=, part=)",
     r"(, sources=).*(?=, position=)",
-    r"(, position=).*(?=, (head|seed)=)",
+    r"(, position=).*?(?=, (source_position|head|seed)=)",
+    r"(, source_position=).*(?=, head=)",
     r"^(Keep\().*(?=\))",
     r"(>, position=).*(?=\)$)",
     r"( of what it read at ).*",

@@ -81,6 +81,12 @@ class Observer:
         self._after_pass()
         return self.found
 
+    def note_outputs(self) -> None:
+        """Run before a user's functions, so that their change to a state is not the MLP's write."""
+        for layer in sorted(self.by_remainder):
+            if self.first_layer < layer <= self.last_layer:
+                self.wanted["outputs"][layer] = first(self.network.layer(layer).output).clone()
+
     def sees_mlp(self, layer: int) -> bool:
         """Whether we know the module whose output is the MLP's write."""
         return self.network.shape(layer)["mlp_writer"] is not None
@@ -201,7 +207,8 @@ class Observer:
         found = self.found
         kept = found.writes["attention"].setdefault(layer, torch.zeros_like(x)).to(x.device)
         seen = found.seen_attention(layer).to(x.device)
-        write = mlp_remainder(self.network, layer, found.states[layer - 1], seen, x)
+        output = self.wanted["outputs"].pop(layer, x).to(x.device)
+        write = mlp_remainder(self.network, layer, found.states[layer - 1], seen, output)
         edited = found.writes["mlp"][layer] = self._edited("mlp", write, edits)
         if edits.of("weights", "attention", "mlp"):
             return x - ((seen - kept) + (write - edited))

@@ -35,6 +35,7 @@ def steered_pass(sequences: list[list[int]], logits: bool = False) -> Pass:
         "past": None,
         "resumed": None,
         "doubtful": {},
+        "outputs": {},
     }
 
 

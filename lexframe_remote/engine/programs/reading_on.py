@@ -8,13 +8,13 @@ import torch
 
 from ..activations import Activations
 from ..edits.layer import Edits
-from ..kept import Kept
 from ..network import Network
 from ..passes.sharing import marks_of
 from ..passes.sources import load_edits
 from ..rows import Rows
 from ..transport.methods import Method, carry, method_named
 from ..watched import Watched
+from .kept import Kept
 from .reading import Reducer, concatenate
 
 if TYPE_CHECKING:

@@ -32,11 +32,11 @@ class WithEdits:
         self.layer = layer
         self.activations = activations
         self.number = layer.number
-        self._edits: list[EditedLayer] = []  # for each stream that has entered
+        self._by_stream: list[EditedLayer] = []  # for each stream that has entered
         self._waiting: list[tuple[torch.Tensor, Attending]] = []  # each with its stand-in
 
     def enter(self, streams: list[tuple[torch.Tensor, Rows]]) -> list[torch.Tensor]:
-        self._edits = [self.activations.edits_at(self.number, rows) for _, rows in streams]
+        self._by_stream = [self.activations.edits_at(self.number, rows) for _, rows in streams]
         self._waiting = []
         return self.layer.enter(streams)
 
@@ -63,13 +63,13 @@ class WithEdits:
         streams = [
             (x, own.output if own else a) for (x, a), own in zip(streams, heads, strict=True)
         ]
-        if not self._edits[0].of("weights", "attention", "neurons", "mlp"):
+        if not self._by_stream[0].of("weights", "attention", "neurons", "mlp"):
             states = self.layer.finish(streams)
-            return [each.apply("state", x) for each, x in zip(self._edits, states, strict=True)]
+            return [each.apply("state", x) for each, x in zip(self._by_stream, states, strict=True)]
         writer = self.layer.writer()
         written: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         unseen: list[torch.Tensor | int] = []
-        for (x, a), edits, own in zip(streams, self._edits, heads, strict=True):
+        for (x, a), edits, own in zip(streams, self._by_stream, heads, strict=True):
             if a is None:
                 written.append((x, None))
                 unseen.append(0)
@@ -78,17 +78,17 @@ class WithEdits:
             seen, kept, _ = edits.attention(writer.write(a.to(x.dtype)), own)
             written.append((x, seen))
             unseen.append(seen - kept)
-        states = self.layer.finish_edited(written, self._edits)
-        finished = zip(self._edits, states, unseen, strict=True)
+        states = self.layer.finish_edited(written, self._by_stream)
+        finished = zip(self._by_stream, states, unseen, strict=True)
         return [edits.apply("state", x - lost) for edits, x, lost in finished]
 
     def finish_from_write(self, x: torch.Tensor, write: torch.Tensor, rows: Rows) -> torch.Tensor:
         """``write`` is the one that the MLP sees. What it did not see in the pass goes here too."""
         self.enter([(x, rows)])
-        (state,) = self.layer.finish_edited([(x, write)], self._edits)
+        (state,) = self.layer.finish_edited([(x, write)], self._by_stream)
         kept = self.activations.writes["attention"][self.number]
         unseen = rows.take(self.activations.seen_attention(self.number) - kept).to(state)
-        return self._edits[0].apply("state", state - unseen)
+        return self._by_stream[0].apply("state", state - unseen)
 
     def _heads(self) -> dict[int, Heads]:
         """Of the streams that wait, after their edits, by the id of each one's stand-in."""

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .activations import Activations, Record
-from .edits.layer import Edits
-from .network import Network
-from .passes.running import can_use_cache, layers_needed_unedited, run_pass
+from ..activations import Activations, Record
+from ..edits.layer import Edits
+from ..network import Network
+from ..passes.running import can_use_cache, layers_needed_unedited, run_pass
 
 if TYPE_CHECKING:
-    from .programs.reading import Readings
-    from .protocols import Past, Work
-    from .types import Prefix
+    from ..protocols import Past, Work
+    from ..types import Prefix
+    from .reading import Readings
 
 
 class KeptPass:
