@@ -8,7 +8,7 @@ NDIF_TESTS := $(BIN)/python -m pytest -o addopts= tests/ndif
 BIOME := npx --yes @biomejs/biome@2.6.11
 TSC := npx --yes --package typescript@7.1.2 tsc
 
-.PHONY: serve demo test test-combinations lint lint-page test-ndif test-ndif-families bench bench-ndif bench-first bench-precision parity zoo server peer
+.PHONY: serve demo test test-combinations lint lint-page test-ndif test-ndif-edits test-ndif-families bench bench-ndif bench-first bench-precision reference outputs parity zoo server peer
 
 serve: $(VENV)/installed
 	$(BIN)/lexframe serve
@@ -38,13 +38,23 @@ lint-page:
 test-ndif: server
 	$(SERVER) -- $(NDIF_TESTS)/test_sandbox.py tests/ndif/test_page.py
 	$(SERVER) -- $(NDIF_TESTS)/test_general.py
-	$(SERVER) -- $(NDIF_TESTS)/test_every_call.py
+	$(SERVER) -- $(NDIF_TESTS)/test_every_call.py -k "MLP or earlier"
 	$(SERVER) --dtype bfloat16 --timeout 25 -- $(NDIF_TESTS)/test_limits.py
+
+# Every call under every form of edit. test-ndif runs a sixth of it.
+test-ndif-edits: server
+	$(SERVER) -- $(NDIF_TESTS)/test_every_call.py
 
 # A server for each few families, since it keeps every model that it has started.
 test-ndif-families: server
 	for some in "olmo or smollm3 or llama" "mistral or mixtral or qwen" "gemma or gpt"; do \
 	    $(SERVER) -- $(NDIF_TESTS)/test_families.py -k "$$some" || exit 1; done
+
+reference: $(VENV)/installed
+	$(BIN)/python docs/write_reference.py
+
+outputs: $(VENV)/installed
+	$(BIN)/python docs/write_outputs.py
 
 zoo: $(VENV)/installed
 	$(BIN)/python tests/zoo.py

@@ -58,16 +58,14 @@ from .text.prompts import PromptLike, Tokenized
 
 
 class LexFrame:
-    """One model, on this machine or on an NDIF server.
-
-    A prompt is a string, token ids, chat messages, a ``Prompt`` or a ``Generation``. A token is
-    an id or a string. Layer 0 is the embedding; negative layers and positions count from the
-    end. ``order=n`` is short for ``method="ordern"``, and the default is order 1.
+    """One model, on this machine or on an NDIF server. Threads may share it, and take turns.
 
     Args:
         model: An alias, a Hub id, a folder, or a loaded transformers or nnsight model.
         tokenizer: Needed with a loaded transformers model. It is copied.
         remote: True for ``NDIF_HOST``, or a server's address.
+        revision: A branch, a tag or a commit on the Hub.
+        dtype: By default float32 on a CPU where that fits, and otherwise the checkpoint's.
         device: A torch device, or "auto" to spread the model over all GPUs.
         calibration: A ``Calibration`` or its file, in place of the default one.
         rank: Of calibrations that this frame makes: "auto", "full" or a number.
@@ -79,6 +77,29 @@ class LexFrame:
         progress: Show notices and progress on standard error.
         route: "general" lets any model run its own layers; "opened" is quicker, for known types.
         structure: Where the layers, mixers and head are, if they are not found by their names.
+
+    Arguments that its calls share:
+        prompt: A string, token ids, chat messages, a ``Prompt`` or a ``Generation``. A last message
+            from the assistant is a prefilled answer.
+        layers: A number, a list, a range or a slice; by default all. Layer 0 is the embedding,
+            layer k is the output of block k - 1, and a negative one counts from the end.
+        position: A number or an ``At``. A negative one counts from the prompt's end.
+        positions: One, a list, a slice, "all", or "generated", which is the prompt's last token and
+            all after it.
+        target: A token, as an id or an exact string; an ``Answer``, a ``Word`` or an ``AnyOf``; or
+            a ``Contrast`` of two. None is the model's top token.
+        method: How a state gets to the head: "logit", "order0", "order1" and so on, "quick",
+            "native", "jacobian", "tuned", "carrier" or "broadcast". The default is "order1".
+        order: Short for a method: a number, or "inf" for "native", which is the model itself.
+        anchors: For "quick": how many layers, or which, carry the prefix.
+        carrier: For "carrier" and "broadcast": your own text to put the state in.
+        top_k: How many of the top tokens are kept.
+        words_only: Leave punctuation and bytes out of the top tokens.
+        edits: A list of edits, such as ``Ablate``, or of functions with nnsight code. They act on
+            the prompt, and not on any source.
+        through_edits: Carry states through the edited layers. By default ``read``, ``compare`` and
+            ``score`` take them from the edited pass and carry them through the unedited layers. All
+            other calls carry through the edited ones.
     """
 
     def __init__(
@@ -194,6 +215,7 @@ class LexFrame:
         return self._supplier.calibrate(texts, rank, sequences, cache)
 
     def use_calibration(self, calibration: Calibration | PathLike) -> None:
+        """Use this one from now on. One of another model is refused."""
         loaded = (
             calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
         )

@@ -92,8 +92,8 @@ def test_an_edited_model_is_steered(frame, model):
     probs = frame.read(IDS, edits=[*edits, found.edit], method="logit").output_probs[0]
     assert_allclose(np.log(probs[0] / probs[1]), 0.1, atol=0.01)
     assert len(found.info.edits) == 2
-    with pytest.raises(lfr.InputError, match="general route"):
-        calibrated("olmo3", "general")[0].steer(IDS, layer=2, edits=edits)
+    general = calibrated("llama", "general")[0].steer(IDS, layer=2, direction="fisher", edits=edits)
+    assert_allclose(general.edit.vector, found.edit.vector, atol=1e-3)
 
 
 def test_a_goal_out_of_reach_says_how_far_it_got(frame, model, tmp_path):

@@ -188,7 +188,7 @@ def _last_error(text: str) -> str:
 
 
 def _users_error(text: str, last: str, host: str, function_files: list[str]) -> Exception | None:
-    """The same built-in exception, where the traceback passes through a user's function."""
+    """The server's built-in exception, where the traceback passes through a user's function."""
     frames = re.findall(r'File "(?:\[[^"]*?\] )?([^"]+)", line (\d+)', text)
     places = [f"{file}, line {line}" for file, line in frames if file in function_files]
     if not places:

@@ -73,7 +73,7 @@ class LocalBackend(Backend):
         return str(self._watch.module.dtype).removeprefix("torch.")
 
     def held_weights(self) -> Iterator[torch.Tensor]:
-        """Those of a model that the caller loaded."""
+        """The weights of a model that the caller loaded."""
         return module_of(self._given).parameters() if self._given else iter(())
 
     def cache_name(self) -> str | None:

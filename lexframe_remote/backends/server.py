@@ -87,7 +87,7 @@ class Server:
         return bool(_key())
 
     def deployments(self, seconds: float = LISTING_SECONDS) -> list[Deployment]:
-        """Those most likely to take an ordinary key's job come first."""
+        """The server's models. First are those most likely to take an ordinary key's job."""
         seconds = min(seconds, self.timeout)
         unlisted, hint = f"{self.host} did not list its models", "Jobs may still run."
         try:

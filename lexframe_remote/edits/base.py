@@ -34,7 +34,7 @@ class Declared:
         raise NotImplementedError
 
     def identity(self) -> str:
-        """The same for two edits only if all that was given is the same. A run resumes by it."""
+        """A digest of all that the edit was given. A stopped run resumes only if it is equal."""
         return digest([type(self).__name__, spelt_out(vars(self))])
 
     def experiment(self, step: Step) -> dict[str, Any]:

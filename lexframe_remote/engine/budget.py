@@ -122,7 +122,7 @@ class Budget:
         return self._bytes // (FLOAT32 * self._width * (3 * cotangents + 2 * self._depth * length))
 
     def copied_cotangents(self, shape: LayerShape, length: int, rows: int) -> int:
-        """Those of one backward pass, where each has its own copy of the rows."""
+        """How many cotangents fit in a backward pass, where each has its own copy of the rows."""
         tokens = 2 if shape["side_by_side"] else max(length, shape["mixer_chunk"])
         mixer = 2 * tokens * shape["mixer_bytes"] + 4 * FLOAT32 * shape["heads"] * length
         kept_by_autograd = 2 * self.row_bytes() + mixer + 4 * FLOAT32 * self._mlp_width

@@ -36,7 +36,7 @@ class Lens:
 
     @property
     def layers(self) -> list[int]:
-        """Those with a map. The last layer needs none."""
+        """The layers that have a map. The last layer needs none."""
         return sorted(self.maps)
 
     @cached_property

@@ -35,9 +35,10 @@ BYTES_PER_WEIGHT = 3 * 4
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionOptions:
-    """The attention weights of some layers, by default all.
+    """Attention patterns: the weights of each head in some layers. Gives an ``Attention``.
 
-    ``heads`` names those to show, such as "9.9", and without ``layers`` only theirs are made.
+    Args:
+        heads: Those to show, such as "9.9". Without ``layers``, only their layers are run.
     """
 
     layers: Indices | None = None

@@ -47,16 +47,22 @@ MOST_NEURONS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class AttributeOptions:
-    """The effect of every write on a target, against zero or against ``source``'s write.
+    """How much the target falls when each write is removed. Gives an ``Attribution``.
 
-    An order gives the effect after later layers have responded; ``method="direct"`` gives what the
-    write itself says to the output. With ``edits``, it is of the edited model.
+    At an order, the later layers respond to the removal. ``method="direct"`` is direct logit
+    attribution, in which none does. The write is removed at ``position``, and the target is read in
+    the prediction made there.
 
-    A write is taken out after its layer, which does not respond. With ``propagate`` it is taken
-    out where it is made, and ``order="inf"`` is then the total effect, as a hook gives it.
-
-    ``neurons=N`` screens all neurons by the linear form, which for "direct" is exact, and measures
-    the N largest as it does the other writes.
+    Args:
+        linear: The readout times the write, in place of really removing it. With a source and
+            ``order="inf"``, this is attribution patching.
+        heads: Also each head's write.
+        source: A prompt whose write replaces this prompt's, in place of zero.
+        source_position: Where that write is taken.
+        neurons: Screen all neurons by the linear form, which for "direct" is exact, and measure
+            this many of the largest as the other writes are.
+        propagate: Remove a write where it is made, as a hook does, so that its own layer responds
+            too. ``order="inf"`` is then the total effect. By default it is removed after its layer.
     """
 
     target: TargetLike | None = None

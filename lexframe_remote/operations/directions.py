@@ -39,7 +39,13 @@ WIDEST_TRAVELLING_GRAM = 1024
 
 @dataclass(frozen=True)
 class ReadoutOptions:
-    """The gradient of each token's coefficient with respect to the state."""
+    """The gradient of each token's coefficient with respect to the state. Gives ``Directions``.
+
+    The prefix is held fixed.
+
+    Args:
+        tokens: Single tokens, as ids or strings. A set of tokens is refused.
+    """
 
     tokens: Sequence[Token]
     _: KW_ONLY
@@ -57,7 +63,13 @@ class ReadoutOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class BasisOptions(ReadoutOptions):
-    """The move that raises a token's coefficient by one, and the others' least."""
+    """The move that raises a token's coefficient by one and the others least. Gives ``Directions``.
+
+    Args:
+        tokens: Single tokens, as ids or strings. A set of tokens is refused.
+        solver: "exact", or "lsmr", which takes 30 steps in float32 as the authors' package does,
+            and gives a different vector.
+    """
 
     solver: Solver = "exact"
     DIRECTION: ClassVar[DirectionName] = "basis"

@@ -50,12 +50,18 @@ UNAPPLIED_SETTINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions:
-    """Continue the prompt. An edit at a negative position stays at that token of the prompt.
+    """Continue the prompt. Gives a ``Generation``.
 
-    Above a temperature of 0, a token is drawn from the ``top_k`` likeliest, and of those from the
-    fewest that hold ``top_p`` of the probability.
+    An edit at a negative position stays at that token of the prompt. A ``repetition_penalty`` and
+    the like in the model's ``generation_config`` are not applied, with a warning.
 
-    A reply ends with the model's end of a text or a turn, or before the first ``stop`` text.
+    Args:
+        max_new_tokens: A reply ends sooner at the model's end of a text, or of a chat's turn.
+        temperature: 0 writes the top token each time.
+        seed: Of the random draws.
+        top_p: Draw from the fewest tokens that hold this much of the probability.
+        top_k: Draw from this many of the likeliest tokens. It acts before ``top_p``.
+        stop: The reply ends before the first of these texts.
     """
 
     edits: Sequence[Edit] = ()
@@ -72,11 +78,14 @@ class GenerateOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SampleOptions(GenerateOptions):
-    """The list is flat: each prompt's ``samples`` in turn.
+    """The list is flat: each prompt's replies in turn.
 
     The same call gives the same replies. Each records a ``seed`` of its own, with which
-    ``generate`` makes the same random draws. Alone the model rounds differently than in a batch,
-    so a close draw may then fall otherwise, above all in half precision.
+    ``generate`` makes the same random draws. Alone the model rounds differently than in a batch, so
+    a close draw may then fall otherwise, above all in half precision.
+
+    Args:
+        samples: How many replies each prompt gets.
     """
 
     samples: int = 1

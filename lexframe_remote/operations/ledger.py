@@ -35,9 +35,13 @@ LARGE_ERROR = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class LedgerOptions:
-    """Which layers raised a target's order-0 log-probability, and from which positions.
+    """Which layers raised a target's order-0 log-probability, and from where. Gives a ``Ledger``.
 
-    With ``edits`` it is of the edited model. A layer in which one head's write is set is unsplit.
+    A layer is left unsplit if an edit sets one head's write there, or ablates sources unseen by its
+    MLP.
+
+    Args:
+        heads: Also split by head.
     """
 
     target: TargetLike | None = None

@@ -52,8 +52,18 @@ if TYPE_CHECKING:
 class PatchOptions(FromSource):
     """Activation patching: put the source's state or write in each place in turn.
 
-    ``window`` layers, centred on each, are patched together. ``edits`` act on the prompt and not on
-    the source, so that ``Noise`` on a prompt that is its own source gives a causal trace.
+    The target is read at the last position. Gives a ``Patching``. ``Noise`` in the ``edits`` of a
+    prompt that is its own source gives a causal trace.
+
+    Args:
+        source: The prompt whose activations are put in.
+        source_positions: Where they are taken, for each of ``positions``. Left out, prompts of one
+            length are paired by position; others by ``At``, or by the tokens that they share at
+            their start and end.
+        part: The "state" after a layer, or the write of the whole "layer", the "attention" or the
+            "mlp".
+        heads: With the attention, also each head's write.
+        window: How many layers, centred on each, are patched together.
     """
 
     part: PatchPart = "state"
@@ -164,7 +174,7 @@ class PatchEach(Operation[PatchOptions, PromptLike, ToPatch, "Patched", Patching
             "alignment": entry.pairing.alignment,
             "window": self.window,
         }
-        return entry.facts() | {"fields": fields}
+        return entry.facts() | {"fields": fields, "through_edits": None}
 
 
 def _is_paired(prompt: Facts) -> np.ndarray:

@@ -42,13 +42,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class PathOptions(FromSource):
-    """Path patching: what each earlier head and MLP sends ``to`` some receivers, from the source.
+    """Path patching: what each earlier head and MLP sends to some receivers. Gives ``Paths``.
 
-    A receiver is a head's query, key or value ("9.9.q"), an MLP ("9.mlp") or the "output". It
-    alone gets the sender's write on the source, and all after it responds. With ``through_mlps``
-    the MLPs on the way respond too, and only the other heads are held. The sender's write is
-    replaced at ``positions``, which are paired with the source's as ``patch`` pairs them. ``edits``
-    act on the prompt, and not on the source.
+    One sender's write comes from the source, at ``positions``. The receivers alone get it, and all
+    after them responds. Each receiver's input is worked out with the other receivers unpatched, so
+    two in different layers are not chained. On the general route, a head's receiver needs separate
+    projections for queries, keys and values.
+
+    Args:
+        source: The prompt from which a sender's write is taken.
+        source_positions: Where it is taken, as for ``patch``.
+        to: The receivers: heads' queries, keys or values ("9.9.q", ".k", ".v"), MLPs ("9.mlp"), or
+            the "output" alone.
+        through_mlps: The MLPs on the way respond too, and only the other heads are held, as in Wang
+            et al. (2022).
     """
 
     to: str | Sequence[str] = ()
@@ -130,7 +137,7 @@ class PatchPaths(Operation[PathOptions, PromptLike, ToFollow, "Edges", Paths]):
             "positions": list(paired := entry.paired()),
             "unpaired": tuple(t for t in entry.resolved.positions if t not in paired),
         }
-        return entry.facts() | {"fields": fields}
+        return entry.facts() | {"fields": fields, "through_edits": None}
 
 
 def _paths(outcome: Outcome[Edges], prompt: Facts, answer: Edges) -> Paths:

@@ -65,11 +65,10 @@ class WhatToRead:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(WhatToRead):
-    """What each layer holds, by one method.
+    """What each layer's state says about the next token, by one method. Gives a ``Reading``.
 
-    ``words_only`` leaves punctuation and bytes out of the top tokens. ``carrier`` is your own text
-    for the methods "carrier" and "broadcast". ``anchors`` is how many layers, or which, carry the
-    prefix of "quick".
+    Args:
+        track: Targets to follow at every layer, whatever their rank.
     """
 
     order: Order = None
@@ -81,7 +80,12 @@ class ReadOptions(WhatToRead):
 
 @dataclass(frozen=True, kw_only=True)
 class CompareOptions(WhatToRead):
-    """``{method: Reading}``, from one run."""
+    """Readings by several methods, from one run. Gives a ``Comparison``.
+
+    Args:
+        methods: Their names.
+        track: Targets to follow at every layer, whatever their rank.
+    """
 
     methods: Sequence[str] = DEFAULT_METHODS
 

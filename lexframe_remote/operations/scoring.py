@@ -29,9 +29,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ScoreOptions:
-    """The log-probability of a whole answer, by default the prompt's target, at each layer.
+    """The log-probability of a whole answer at each layer. Gives a ``Score``.
 
-    A ``Contrast`` gives the difference of two. With None for a prompt, they are whole texts.
+    Args:
+        answer: Text or tokens, by default the prompt's target. A ``Contrast`` gives the difference
+            of two. With None for a prompt they are whole texts, as in minimal pairs.
     """
 
     answer: TargetLike | Sequence[Tracked] | None = None

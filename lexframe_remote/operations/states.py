@@ -48,7 +48,8 @@ class StatesByPositionOptions:
 class StatesOptions(StatesByPositionOptions):
     """The residual stream, [prompt, layer, d]. The last layer's is before the final norm.
 
-    With ``pool="mean"``, ``position`` may be a span, over which each state is the mean.
+    Args:
+        pool: With "mean", ``position`` may be a span, over which each state is the mean.
     """
 
     position: Positions = -1

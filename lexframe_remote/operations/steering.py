@@ -45,14 +45,21 @@ LARGEST_CHANGE = 10**6
 
 @dataclass(frozen=True, kw_only=True)
 class SteerOptions:
-    """Find the smallest move that makes a token, by default the runner-up, the top one.
+    """Find the smallest move of one state that makes a token the top one. Gives a ``Steering``.
 
-    The ``direction`` "fisher" harms the other tokens least, and reaches far ones. The move ends
-    ``margin`` nats past the flip. A margin of 0 takes the first of 25 steps that flips, and is the
-    default except for "fisher", which has 0.1.
+    The method gives the direction, and each step along it is judged by running the real model. No
+    move is longer than the state. With ``edits``, use the result's edit together with them.
 
-    ``changes`` in place of ``toward`` maps tokens to the change in their centred logits. With
-    ``edits``, the edited model is steered: use the result's edit together with them.
+    Args:
+        layer: Whose state is moved.
+        toward: The token, by default the runner-up. Of a set it takes the likeliest.
+        direction: "basis", "readout" or "fisher". The last harms the other tokens least, and
+            reaches far words.
+        solver: As for ``basis``.
+        changes: In place of ``toward``: up to 32 tokens, each with a change to its centred logit.
+        margin: The move ends this many nats past the flip. 0 takes the first of 25 steps, from 0.01
+            to 1 times the state's norm, that flips. That is the default except for "fisher", which
+            has 0.1.
     """
 
     layer: int

@@ -39,10 +39,12 @@ MOST_VARIANTS = 200_000
 
 @dataclass(frozen=True)
 class SweepOptions:
-    """The model's own output at the last position, under each of ``variants``, in one batch.
+    """The model's own output at the last position, under each of many edits. Gives a ``Sweep``.
 
-    They map names to lists of edits. A function in their place is given each prompt, and returns
-    its variants. ``source`` serves those edits that name none.
+    Args:
+        variants: Names, each with an edit or a list of them. Names that are numbers are drawn as a
+            curve. A function in their place is given each prompt, and returns its variants.
+        source: For the edits that need a source and name none.
     """
 
     variants: Variants | Callable[[Any], Variants]

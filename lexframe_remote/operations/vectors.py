@@ -46,10 +46,15 @@ NEUTRAL_PROMPT = "The next part of the text has to do with the"
 
 @dataclass(frozen=True, kw_only=True)
 class VectorOptions:
-    """Add each vector to a state at ``scale`` times |x|, or "replace" the state with it.
+    """The tokens that your own directions promote and suppress. Gives a ``VectorReading``.
 
-    What ``load_vectors`` gives knows its own layer. So do neurons, named as "9.mlp.1234", which
-    stand for what they write at an activation of one. The default prompt is a neutral one.
+    Args:
+        vectors: An array [vector, d]; what ``load_vectors`` gives; or neurons such as "9.mlp.1234",
+            which stand for what they write at an activation of one.
+        layer: Whose state they go into. Neurons, and most files of vectors, know their own.
+        prompt: By default a neutral one.
+        mode: "add" a vector to the state, or "replace" the state with it.
+        scale: The norm of what is added, as a share of the state's.
     """
 
     layer: int | None = None

@@ -33,7 +33,7 @@ class CompiledEdits:
         return sorted({feature for _, step in self.steps for feature in step.needs()})
 
     def experiment(self) -> str | None:
-        """The same for edits that differ only in spelling, positions and sources."""
+        """A digest that edits share if they differ only in spelling, positions and sources."""
         steps = [_spelt(edit.experiment(step)) + _kind_of(step.source) for edit, step in self.steps]
         functions = list(map(describe_edit, self.functions))
         return digest([sorted(steps), functions]) if steps or functions else None
@@ -44,7 +44,7 @@ class CompiledEdits:
 
 
 def sent_edits(batch: Iterable[CompiledEdits] = ()) -> SentEdits:
-    """Those of each sequence of a batch. One that has a function is a batch by itself."""
+    """The edits of a batch, as they travel. A sequence with a function is a batch by itself."""
     sent = [edits.sent(index) for index, edits in enumerate(batch)] or [CompiledEdits().sent()]
     steps = [step for each in sent for step in each["steps"]]
     return {"steps": steps, "functions": sent[0]["functions"], "text": sent[0]["text"]}

@@ -41,7 +41,18 @@ class Measure(NamedTuple):
 @storable
 @dataclass(frozen=True)
 class Info:
-    """How a result was made. The calibration's fields are None where the method needs none."""
+    """How a result was made. A field is None or empty where the method has no use for it.
+
+    Attributes:
+        model, revision, dtype, remote, route, version: What ran, where, and by which release.
+        method, carrier, carrier_scale, anchors: How states got to the head.
+        calibration_rank, calibration_fingerprint, lens_fingerprint: What had been fitted.
+        edits: The text of each edit.
+        through_edits: Whether the layers that carried a state had the edits too.
+        experiment: A digest that edits share if they differ only in positions and sources.
+        derivatives: Where any derivatives came from.
+        logit_cap: The model's soft cap, before which logits are read.
+    """
 
     model: str
     revision: str | None
@@ -56,11 +67,10 @@ class Info:
     version: str = VERSION
     route: str = "opened"
     carrier: str | None = None
-    carrier_scale: float | None = None  # of a broadcast
+    carrier_scale: float | None = None
     anchors: tuple[int, ...] = ()
-    experiment: str | None = None  # the same for edits that differ only in positions and sources
-    logit_cap: float | None = None  # the model's soft cap, before which logits are read
-    # Whether the layers that carry a state have the edits too. None where that does not arise.
+    experiment: str | None = None
+    logit_cap: float | None = None
     through_edits: bool | None = None
 
     def __post_init__(self) -> None:
@@ -88,7 +98,20 @@ class Info:
 
 
 class Result(Frozen):
-    """Subclasses give ``info`` and ``rows``; JSON holds their fields unless they say otherwise."""
+    """What every call gives. It is immutable, and shows as tables in a notebook and by ``print``.
+
+    All but directions, readings of vectors, steerings and generations also have ``plot()``, which
+    gives a matplotlib figure.
+
+    Attributes:
+        info: How it was made.
+        prompt: Its ``text``, ``ids``, ``tokens`` and ``columns``.
+        target: Where there is one, its ``tokens`` and ``ids``.
+        top_id: The model's top token.
+        correct: Under edits, whether the unedited model gets the prompt right.
+        noise: What rounding alone does to an effect, as a root mean square. It is 0 in float32.
+        caption: What the numbers are, and what their sign means.
+    """
 
     info: Info
 
@@ -104,9 +127,11 @@ class Result(Frozen):
         return {**info.to_json(), **made, **jsonable(values), "edits": list(map(str, info.edits))}
 
     def to_pandas(self) -> DataFrame:
+        """A tidy table, one observation a row."""
         return import_extra("pandas", "pandas").DataFrame(self.rows())
 
     def save(self, path: PathLike) -> None:
+        """Write a file that ``load`` opens."""
         save_result(self, path)
 
     @classmethod

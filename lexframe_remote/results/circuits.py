@@ -20,23 +20,32 @@ from .interventions import ByBlock, Effects, Target
 @storable
 @dataclass(frozen=True, eq=False)
 class Sweep(Effects):
-    """A value is the model's own output at the last position, and ``base`` that without edits.
+    """The model's own output at the last position under each variant. Arrays are [variant].
 
-    It is a contrast's logit difference, or else a token's log-probability. Arrays are [variant].
-    A summary of contrasts also has the ``share``: the mean value over the mean base.
+    A summary of contrasts also has the ``share``: a variant's mean value over the mean base. It is
+    1 if the logit difference is whole, and 0 if there is none.
+
+    Attributes:
+        base: A contrast's logit difference, or else a token's log-probability, without edits.
+        values: That number under each variant.
+        effects: Edited minus unedited.
+        probability: Of the target, or of a contrast's first side.
+        kl: From the unedited output to the edited, in nats.
+        names, variants: Each one's name, and the text of its edits.
+        design: A digest that sweeps share if they differ only in positions and sources.
     """
 
     info: Info
     prompt: Tokenized
     target: Target
     names: tuple[Label, ...]
-    variants: tuple[tuple[str, ...], ...]  # each one's edits, described
-    design: str  # the same for variants that differ only in positions and sources
+    variants: tuple[tuple[str, ...], ...]
+    design: str
     base: float
     values: np.ndarray
-    effects: np.ndarray  # the value less the base
-    probability: np.ndarray  # of the target, or of a contrast's first side
-    kl: np.ndarray  # from the unedited output
+    effects: np.ndarray
+    probability: np.ndarray
+    kl: np.ndarray
     top_id: int | None = None
     noise: float = math.nan
 
@@ -90,10 +99,17 @@ class Sweep(Effects):
 @storable
 @dataclass(frozen=True, eq=False)
 class Paths(ByBlock, Effects):
-    """The change at the last position when one sender's edges ``to`` the receivers are patched.
+    """The change at the last position when one sender's edges to the receivers are patched.
 
-    ``base`` and ``source`` are the target's values for the two prompts, unpatched. A sender that
-    comes before no receiver has NaN.
+    Attributes:
+        base, source: The target's value for the prompt and for ``source_prompt``, unpatched.
+        head_effects: Patched minus unpatched, [block, head]. A sender that comes before no receiver
+            has NaN.
+        mlp_effects: [block].
+        layers: 1 to L.
+        positions: At which a sender's write was the source's.
+        unpaired: Chosen positions that have no counterpart in the source.
+        to, through_mlps: As in the call.
     """
 
     info: Info
@@ -102,16 +118,16 @@ class Paths(ByBlock, Effects):
     target: Target
     to: tuple[str, ...]
     through_mlps: bool
-    positions: np.ndarray  # at which a sender's write is the source's
+    positions: np.ndarray
     base: float
     source: float
-    layers: np.ndarray  # 1..L
-    head_effects: np.ndarray  # [block, head]: patched minus base
-    mlp_effects: np.ndarray  # [block]
+    layers: np.ndarray
+    head_effects: np.ndarray
+    mlp_effects: np.ndarray
     top_id: int | None = None
     correct: bool | None = None
     noise: float = math.nan
-    unpaired: tuple[int, ...] = ()  # chosen positions that have no counterpart in the source
+    unpaired: tuple[int, ...] = ()
 
     TITLE: ClassVar = "path patching"
     MEASURES: ClassVar = {
@@ -155,15 +171,17 @@ class Paths(ByBlock, Effects):
 @storable
 @dataclass(frozen=True, eq=False)
 class Attention(Measured):
-    """``attention["9.9"]`` is one head's weights, [query, key]. A mixer without any has NaN.
+    """Attention patterns. ``attention["9.9"]`` is one head's, [query, key].
 
-    Tables, pictures and rows are of the heads that are ``shown``, if some are named.
+    Attributes:
+        weights: [layer, head, query, key], for the ``layers``. A mixer without any has NaN.
+        shown: The heads that tables, pictures and rows are of, if some were named.
     """
 
     info: Info
     prompt: Tokenized
     layers: np.ndarray
-    weights: np.ndarray  # [layer, head, query, key]
+    weights: np.ndarray
     shown: tuple[str, ...] = ()
 
     TITLE: ClassVar = "attention"
@@ -224,7 +242,7 @@ def pattern_of(weights: np.ndarray, layers: np.ndarray, name: str) -> np.ndarray
 
 
 def liveliest_heads(weights: np.ndarray, layers: np.ndarray, count: int) -> list[str]:
-    """Those that put most of the last query's weight on one token between the first and itself."""
+    """The heads whose last query puts most weight on one token between the first and itself."""
     between = weights[:, :, -1, 1:-1] if weights.shape[-1] > 2 else weights[:, :, -1]
     order = np.argsort(-between.max(-1), axis=None)[:count]
     return [

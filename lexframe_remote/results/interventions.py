@@ -145,11 +145,20 @@ def _part_columns(layer: int, part: str, head: int | None) -> JsonObject:
 @storable
 @dataclass(frozen=True, eq=False)
 class Attribution(AtPosition, Effects):
-    """How much each write adds to the target. ``base`` is its value in the prediction made there.
+    """How much each write adds to the target: its value with the write, less that without.
 
-    Direct attribution also has the ``embedding``'s share, and the ``bias`` of the final norm and
-    the head. With the layers' writes, and what edits of later states have ``added``, they add up
-    to ``base``. ``neurons`` are the largest, in the order of their effects' magnitudes.
+    Attributes:
+        base: The target in the prediction made at ``position``: a centred logit, or a logit
+            difference.
+        effects: [layer, part], for the ``layers`` 1 to L and the ``parts`` layer, attention and
+            MLP. So row b is block b.
+        head_effects: [layer, head].
+        neurons, neuron_effects: The largest, in the order of their magnitudes.
+        embedding, bias, added: In direct attribution, the shares of the embedding, of the biases of
+            the final norm and the head, and of what edits added to later states. With the layers'
+            writes they add up to ``base``.
+        source, source_position, alignment: Where the replacing writes came from.
+        position_name, linear, propagate: As in the call.
     """
 
     info: Info
@@ -159,9 +168,9 @@ class Attribution(AtPosition, Effects):
     target: Target
     linear: bool
     base: float
-    layers: np.ndarray  # 1..L
-    effects: np.ndarray  # [layer, part]
-    head_effects: np.ndarray | None  # [layer, head]
+    layers: np.ndarray
+    effects: np.ndarray
+    head_effects: np.ndarray | None
     parts: tuple[str, ...] = WRITE_PARTS
     embedding: float | None = None
     bias: float | None = None
@@ -232,7 +241,16 @@ class Attribution(AtPosition, Effects):
 class Patching(ByBlock, Effects):
     """The change at the last position when one place takes the source's state or write.
 
-    ``base`` and ``source`` are the target's values for the two prompts, unpatched.
+    Attributes:
+        base, source: The target's value for the prompt and for ``source_prompt``, unpatched: a
+            centred logit, or a logit difference.
+        effects: Patched minus unpatched, [layer, position]. The ``layers`` start at 0, so by
+            default row b + 1 is block b. Layer 0 has no write, and so NaN for one.
+        kl: From the unpatched output to the patched, [layer, position].
+        head_effects, head_kl: [layer, position, head].
+        positions, position_names, source_positions, alignment: How the two prompts were paired. A
+            position without a counterpart has NaN, as its effects do.
+        part, window: As in the call.
     """
 
     info: Info
@@ -244,15 +262,15 @@ class Patching(ByBlock, Effects):
     source: float
     layers: np.ndarray
     positions: np.ndarray
-    source_positions: np.ndarray  # NaN where the source has no counterpart, as the effects are
-    effects: np.ndarray  # [layer, position]: patched minus base
-    kl: np.ndarray  # [layer, position]: from the unpatched output to the patched
-    head_effects: np.ndarray | None  # [layer, position, head]
+    source_positions: np.ndarray
+    effects: np.ndarray
+    kl: np.ndarray
+    head_effects: np.ndarray | None
     head_kl: np.ndarray | None
     alignment: str | None = None
     top_id: int | None = None
     position_names: tuple[Label | None, ...] = ()
-    window: int = 1  # the layers, centred on each, that were patched together
+    window: int = 1
     correct: bool | None = None
     noise: float = math.nan
 
@@ -315,7 +333,13 @@ class Patching(ByBlock, Effects):
 @storable
 @dataclass(frozen=True, eq=False)
 class Generation(Result, Continuation):
-    """A continuation. ``text``, ``ids`` and ``tokens`` leave the prompt out."""
+    """A continuation. As a prompt, it stands for the whole text under its edits.
+
+    Attributes:
+        text, ids, tokens: The reply, without the prompt.
+        sample: Its number among the replies to its prompt.
+        edits, temperature, seed, top_p, top_k, stop: As it was made.
+    """
 
     info: Info
     prompt: Tokenized
@@ -327,8 +351,8 @@ class Generation(Result, Continuation):
     seed: int | None
     top_p: float | None = None
     top_k: int | None = None
-    sample: int = 0  # its number among the replies to its prompt
-    stop: tuple[str, ...] = ()  # the texts before which it would end
+    sample: int = 0
+    stop: tuple[str, ...] = ()
 
     def rows(self) -> Iterator[Row]:
         """A row for each token. A reply that a stop text has left empty has one without a token."""

@@ -20,9 +20,16 @@ from .interventions import AtPosition, Target
 class Ledger(AtPosition):
     """The steps of a target's order-0 log-probability, in nats, split by where attention read.
 
-    ``base`` is the log-probability at the model's output; of a contrast, the difference of two.
-    A layer's ``sources`` and ``sinks`` add up to its step, within ``error``. All three are NaN
-    where it is ``unsplit``.
+    Attributes:
+        base: The log-probability at the model's output, at ``position``. Of a contrast it is the
+            difference of two.
+        log_probability: At order 0, [layer 0..L].
+        steps: Its rise in each of the ``layers``, 1 to L.
+        sources: Each step's split, [layer, source position].
+        head_sources: [layer, head, source position].
+        sinks: The share of the weight that goes to no position, [layer].
+        error: By how much the sources and sinks miss the step, [layer].
+        unsplit: The layers whose sources, sinks and error are NaN, [layer].
     """
 
     info: Info
@@ -30,14 +37,14 @@ class Ledger(AtPosition):
     position: int
     target: Target
     base: float
-    layers: np.ndarray  # 1..L
-    log_probability: np.ndarray  # [layer 0..L]
-    steps: np.ndarray  # [layer]
-    sources: np.ndarray  # [layer, source position 0..position]
-    head_sources: np.ndarray | None  # [layer, head, source position]
-    sinks: np.ndarray  # [layer]: the share of weight that goes to no position
-    error: np.ndarray  # [layer]
-    unsplit: np.ndarray  # [layer]
+    layers: np.ndarray
+    log_probability: np.ndarray
+    steps: np.ndarray
+    sources: np.ndarray
+    head_sources: np.ndarray | None
+    sinks: np.ndarray
+    error: np.ndarray
+    unsplit: np.ndarray
     top_id: int | None = None
     correct: bool | None = None
 

@@ -30,43 +30,53 @@ class Standing(NamedTuple):
 @storable
 @dataclass(frozen=True, eq=False, repr=False)
 class Reading(Measured):
-    """One method's reading. Where a lens lacks a layer, numbers are NaN, ids -1 and tokens ""."""
+    """One method's reading. Where a lens lacks a layer, numbers are NaN, ids -1 and tokens "".
+
+    Attributes:
+        layers, positions, position_names: Those that were read.
+        ids, tokens, probs: The top tokens, [layer, position, k]. With ``words_only`` they are words
+            alone, though every number is of all tokens.
+        kl: From the model's output to the reading, in nats, [layer, position].
+        entropy: Of the reading, in nats, [layer, position].
+        next_probability, next_rank: Of the token that follows in the prompt, [layer, position].
+        output_ids, output_tokens, output_probs: The model's own prediction, [position, k].
+        greedy_ids: What a greedy generation writes, [position]. Half precision may round it level
+            with the top token.
+        tracked_ids, tracked_tokens, tracked_names: [tracked]. A name is as the caller spelt it.
+        tracked_probability, tracked_rank, tracked_coefficient: [layer, position, tracked].
+        tracked_first_of: The whole answer, where a tracked token is only its first.
+        tracked_members: The ids of a set, whose first is in ``tracked_ids``.
+        contrasts: Where among the tracked tokens each contrast's two sides begin.
+        has_target: Whether the first tracked token is the prompt's target.
+    """
 
     info: Info
     prompt: Tokenized
     layers: np.ndarray
     positions: np.ndarray
-    # [layer, position, k]
     ids: np.ndarray
     tokens: np.ndarray
     probs: np.ndarray
-    # [layer, position]
     kl: np.ndarray
     entropy: np.ndarray
     next_probability: np.ndarray
     next_rank: np.ndarray
-    # The model's own prediction, [position, k]
     output_ids: np.ndarray
     output_tokens: np.ndarray
     output_probs: np.ndarray
-    # [tracked]; a name is the token as the caller spelt it
     tracked_ids: np.ndarray
     tracked_tokens: np.ndarray
     tracked_names: np.ndarray
-    # [layer, position, tracked]
     tracked_probability: np.ndarray
     tracked_rank: np.ndarray
     tracked_coefficient: np.ndarray
-    # [tracked]: the whole answer, where the token is only its first, and else None
     tracked_first_of: tuple[str | None, ...] = ()
-    # [tracked]: the ids of a set, whose first is in ``tracked_ids``
     tracked_members: tuple[tuple[int, ...], ...] = ()
-    has_target: bool = False  # whether the first tracked token is the prompt's target
-    words_only: bool = False  # whether the top tokens are words alone; numbers are of all tokens
+    has_target: bool = False
+    words_only: bool = False
     position_names: tuple[Label | None, ...] = ()
-    contrasts: tuple[int, ...] = ()  # where among the tracked tokens each one's two sides begin
-    correct: bool | None = None  # of the unedited model, where there is one answer to judge by
-    # [position]: what a greedy generation writes. Half precision may round it level with the top.
+    contrasts: tuple[int, ...] = ()
+    correct: bool | None = None
     greedy_ids: np.ndarray | None = None
 
     MEASURES: ClassVar = {

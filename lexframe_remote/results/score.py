@@ -16,9 +16,15 @@ from .base import Info, Measure, Measured, Row, with_columns
 @storable
 @dataclass(frozen=True, eq=False)
 class Score(Measured):
-    """In nats. Each token of the answer is read after the true ones before it.
+    """An answer's log-probability in nats. Each token is read after the true ones before it.
 
-    Of a contrast, ``log_probability`` and the output's are the answer's less the other's.
+    Attributes:
+        log_probability: Of the whole answer, for each of the ``layers``. Of a contrast it is the
+            answer's less the other's.
+        output_log_probability: That number for the model's own output.
+        ids, tokens, token_log_probability: The answer's tokens, and each one's, [layer, token].
+        against_tokens, against_token_log_probability: Those of a contrast's other side.
+        is_greedy: Whether each token is the model's top one.
     """
 
     info: Info
@@ -26,14 +32,13 @@ class Score(Measured):
     ids: np.ndarray
     tokens: np.ndarray
     layers: np.ndarray
-    log_probability: np.ndarray  # [layer]: of the whole answer
-    token_log_probability: np.ndarray  # [layer, token]
-    output_log_probability: float  # the model's own
-    is_greedy: bool  # whether each token is the model's top one
-
+    log_probability: np.ndarray
+    token_log_probability: np.ndarray
+    output_log_probability: float
+    is_greedy: bool
     against_tokens: np.ndarray | None = None
-    against_token_log_probability: np.ndarray | None = None  # [layer, token]
-    correct: bool | None = None  # of the unedited model
+    against_token_log_probability: np.ndarray | None = None
+    correct: bool | None = None
 
     MEASURES: ClassVar = {
         "log_probability": Measure(("layer",), "log-probability"),

@@ -37,15 +37,26 @@ def _none() -> np.ndarray:
 @storable
 @dataclass(frozen=True, eq=False)
 class Steering(Result):
-    """A sweep of steps, in units of |x|, toward ``target``'s first token and from its second.
+    """A search along one direction, toward ``target``'s first token and from its second.
 
-    ``step`` and ``side`` are those of the flip, and NaN if there is none. ``edit`` makes that
-    move, or else the one that came closest. ``side`` leaves out both tokens. ``kl`` is the edit's
-    KL among all tokens but the one raised, so it counts the old top token's fall too.
-
-    With stated changes, ``changes`` are those achieved, in the order asked. ``side`` and ``kl``
-    then leave out the changed tokens, margins are of the first of them, and ``flipped`` means a
-    new top token.
+    Attributes:
+        edit: The ``Add`` that makes the flip, or else the move that came closest.
+        flipped: Whether the top token changed.
+        step: The norm of the flip's move over the state's. It is NaN without a flip.
+        side: The flip's side effect: the KL among all tokens but the new and the old top one,
+            renormalised. The paper gives no formula for it.
+        kl: The edit's KL among all tokens but the one raised, so it counts the old top token's
+            fall.
+        margin, old_top_probability: After the edit. A margin is the token's log-probability less
+            its best rival's.
+        steps, sides, margins: Of each step that was tried.
+        ids, tokens, probs: The top tokens, [before and after, k].
+        changed_ids, changed_tokens, asked_changes, changes: With stated changes, those asked for
+            and achieved. ``side`` and ``kl`` then leave out the changed tokens, and margins are of
+            the first.
+        least_margin: What a flip needs so that the model's own rounding cannot undo it.
+        rounds: How often the direction was found anew.
+        position, layer, direction, solver, asked_margin: As in the call.
     """
 
     info: Info
@@ -59,26 +70,23 @@ class Steering(Result):
     step: float
     side: float
     edit: Add
-    # [step]; a margin is the token's log-probability minus its best rival's
     steps: np.ndarray
     sides: np.ndarray
     margins: np.ndarray
-    # [before and after, k]
     ids: np.ndarray
     tokens: np.ndarray
     probs: np.ndarray
     kl: float = np.nan
-    old_top_probability: float = np.nan  # after the edit
-    margin: float = np.nan  # after the edit
+    old_top_probability: float = np.nan
+    margin: float = np.nan
     asked_margin: float = 0.0
     rounds: int = 1
-    # [changed token]
     changed_ids: np.ndarray = field(default_factory=_none)
     changed_tokens: np.ndarray = field(default_factory=_none)
     asked_changes: np.ndarray = field(default_factory=_none)
     changes: np.ndarray = field(default_factory=_none)
-    noise: float = np.nan  # what rounding alone does to a margin or a change: 0 in float32
-    least_margin: float = 0.0  # for a flip, which the model's own rounding could otherwise undo
+    noise: float = np.nan
+    least_margin: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

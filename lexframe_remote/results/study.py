@@ -16,7 +16,8 @@ class Study(Plottable):
     """``methods[method][statistic]`` has a "mean" and its 95% interval from "low" to "high".
 
     Most also have "by_layer", with the same three as lists along ``layers``. ``details`` holds
-    what is no mean over layers, such as a fit.
+    what is no mean over layers, such as a fit. ``name`` and ``settings`` say which study ran,
+    and how.
     """
 
     info: Info

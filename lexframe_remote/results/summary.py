@@ -27,12 +27,21 @@ FROM_THE_END = ("position", "query", "key")
 @storable
 @dataclass(frozen=True, eq=False)
 class Summary(Plottable):
-    """``summary[name]`` is the ``Statistic`` of the results' field of that name, in its shape.
+    """Means over prompts. ``summary["effects"]`` has that field's ``mean``, in its shape.
 
-    Of comparisons, ``summary[method]`` is that method's summary. ``count`` of the ``seen`` prompts
-    were used. Where prompts differ in how many positions they have, those are lined up from the
-    last, and ``positions`` has a name for each that is true of every prompt. ``before`` has the
-    same prompts without their edits. Where groups differ in their edits, only they have means.
+    It also has the 95% interval from ``low`` to ``high``, and each cell's ``count``. Of
+    comparisons, ``summary[method]`` is that method's summary.
+
+    Attributes:
+        count, seen, only_correct: How many prompts were used, of how many, and by which rule.
+        kind, part, layers, tracked, contrasts, caption: Those of its results.
+        statistics, methods: What ``summary[name]`` looks up.
+        positions: Lined up from the last, each with a name that is true of every prompt.
+        labels: Along the results' own axes, such as a sweep's variants.
+        tokens: Of attention: at each position, the token that all prompts have.
+        by, groups: The column, and each group's summary. Where groups differ in their edits, only
+            they have means.
+        before: The summary of the same prompts without their edits.
     """
 
     info: Info
@@ -44,16 +53,16 @@ class Summary(Plottable):
     caption: str = ""
     tracked: tuple[str, ...] = ()
     methods: dict[str, Summary] = field(default_factory=dict)
-    part: str | None = None  # of a patching
+    part: str | None = None
     by: str | None = None
     groups: dict[str, Summary] = field(default_factory=dict)
     positions: tuple[Label, ...] = ()
-    contrasts: tuple[int, ...] = ()  # where in ``tracked`` each one's two sides begin
+    contrasts: tuple[int, ...] = ()
     only_correct: bool = False
     before: Summary | None = None
-    labels: dict[str, tuple[Label, ...]] = field(default_factory=dict)  # of the results' own axes
-    tokens: tuple[str | None, ...] = ()  # of attention: at each position, the one that all have
-    noise: float = math.nan  # of a mean effect, where the results know their own
+    labels: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+    tokens: tuple[str | None, ...] = ()
+    noise: float = math.nan
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,7 +122,7 @@ class Summary(Plottable):
             yield from ((group, each) for each in leaves or [summary] if each.statistics)
 
     def tracked_name(self, column: int) -> str:
-        """Those that would share a name are numbered."""
+        """A tracked token's name, with a number if another would have the same."""
         token = self.tracked[column]
         return f"{token} {column + 1}" if self.tracked.count(token) > 1 else token
 

@@ -16,7 +16,12 @@ from .base import Info, Result, Row
 @storable
 @dataclass(frozen=True, eq=False)
 class Directions(Result):
-    """Tokens' readouts, or their basis vectors together with the ``solver`` that made them."""
+    """Tokens' readouts or basis vectors, as ``kind`` says.
+
+    Attributes:
+        vectors: [layer, token, d].
+        layers, ids, tokens, position, solver: As in the call.
+    """
 
     info: Info
     prompt: Tokenized
@@ -26,7 +31,7 @@ class Directions(Result):
     layers: np.ndarray
     ids: np.ndarray
     tokens: np.ndarray
-    vectors: np.ndarray  # [layer, token, d]
+    vectors: np.ndarray
 
     def rows(self) -> Iterator[Row]:
         for i, j in np.ndindex(self.vectors.shape[:2]):
@@ -54,19 +59,28 @@ class TokenChanges(Frozen):
 @storable
 @dataclass(frozen=True, eq=False)
 class VectorReading(Result):
-    """What each vector does to a state's reading. ``kl`` runs from the unmoved reading."""
+    """What each vector does to a state's reading.
+
+    Attributes:
+        promoted, suppressed: The ``tokens`` and ``ids`` whose centred logits rise and fall most,
+            and each one's ``change``, [vector, k].
+        kl: From the unmoved reading to the moved, [vector].
+        names: [vector].
+        before_mlp: Whether the vectors went in where attention writes.
+        layer, position, mode, scale: As in the call. Neurons of several layers have no one layer.
+    """
 
     info: Info
     prompt: Tokenized
     position: int
-    layer: int | None  # None for neurons of several layers
+    layer: int | None
     mode: str
     scale: float | None
     promoted: TokenChanges
     suppressed: TokenChanges
-    kl: np.ndarray  # [vector]
-    names: tuple[str, ...] = ()  # [vector]
-    before_mlp: bool = False  # whether they went in where attention writes
+    kl: np.ndarray
+    names: tuple[str, ...] = ()
+    before_mlp: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

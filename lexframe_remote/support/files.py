@@ -22,7 +22,7 @@ KEPT_CHARACTERS = 50
 
 
 def regular_file_id(file: PathLike | int) -> tuple[int, int] | None:
-    """The same for every name, link and descriptor of one regular file."""
+    """An id that every name, link and descriptor of one regular file shares."""
     with suppress(OSError, ValueError):
         found = os.stat(file if isinstance(file, int) else os.path.expanduser(file))
         return (found.st_dev, found.st_ino) if stat.S_ISREG(found.st_mode) else None

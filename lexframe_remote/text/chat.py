@@ -33,7 +33,7 @@ def template_arguments(template: str, options: Mapping[str, Any]) -> dict[str, A
 
 
 def with_text_content(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The same message, with its parts joined, or with empty text where it only calls tools."""
+    """A message with its parts joined, or with empty text where it only calls tools."""
     if not isinstance(message.get("role"), str):
         raise InputError('Each chat message needs a "role" and a "content", both text.')
     return {**message, "content": "".join(_texts_of(message))}

@@ -82,7 +82,7 @@ def counts_from_the_end(selection: Positions) -> bool:
 
 
 def locate(selection: Positions, prompt: Tokenized, vocabulary: Vocabulary) -> Positions:
-    """The same selection, with numbers in place of names."""
+    """A selection of positions, with numbers in place of names."""
     if not has_names(selection):
         return selection
     located = []

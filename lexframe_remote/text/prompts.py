@@ -17,10 +17,14 @@ from .tokens import MOST_CHARACTERS, Vocabulary
 @storable
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A prompt with options that override the call's.
+    """A prompt with options that override the call's. A call refuses one that it cannot honour.
 
-    ``columns`` are carried into the result, and errors name ``origin``, such as a file's line.
-    ``template_options`` go to the chat template. A call refuses an option that it cannot honour.
+    Args:
+        text: A string, token ids or chat messages.
+        track, positions, source, target, edits: As in the calls.
+        columns: Any data of your own, which is carried into the result.
+        origin: What errors call it, such as a file's line.
+        template_options: Variables of the chat template, such as ``enable_thinking``.
     """
 
     text: Any

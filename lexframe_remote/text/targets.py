@@ -16,7 +16,7 @@ from .tokens import Token, Vocabulary
 @storable
 @dataclass(frozen=True)
 class Word:
-    """A word in each spelling that is one token, by letter case and leading space."""
+    """An ``AnyOf`` of a word's spellings that are one token, by letter case and leading space."""
 
     text: str
 
@@ -37,7 +37,11 @@ class Word:
 @storable
 @dataclass(frozen=True)
 class AnyOf:
-    """Any of these tokens, words or answers. Its coefficient is the logsumexp of theirs."""
+    """Any of these tokens, words or answers.
+
+    Their probabilities add, the best rank counts, and the coefficient is the logsumexp of theirs.
+    Direct attribution weighs them by their share at the output, and counts the rest under ``bias``.
+    """
 
     tokens: Iterable[Any]
 
@@ -61,7 +65,11 @@ Tracked: TypeAlias = Token | Answer | Word | AnyOf
 @storable
 @dataclass(frozen=True)
 class Contrast:
-    """A target: the logit of ``token`` minus that of ``against``."""
+    """A logit difference as a target: the logit of ``token`` minus that of ``against``.
+
+    Where two answers start with the same tokens, those are added to the prompt, and the first
+    tokens that differ are contrasted.
+    """
 
     token: Tracked | Sequence[Tracked]
     against: Tracked | Sequence[Tracked]

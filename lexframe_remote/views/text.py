@@ -74,7 +74,7 @@ def method_title(method: str | None) -> str:
 
 
 def has_probabilities(info: Info) -> bool:
-    """Those of a state in another text are not about this prompt, and nor is its KL."""
+    """False for a state in another text, whose probabilities and KL are not about this prompt."""
     return info.carrier is None
 
 

@@ -12,7 +12,7 @@ from tiny_models import WIDTH, random_sequences, tiny_model
 import lexframe_remote as lfr
 
 pytestmark = pytest.mark.filterwarnings("ignore::lexframe_remote.LexFrameWarning")
-# A request takes about a second, so each form of edit is one of a few that act together.
+# Each request starts a sandbox, which takes seconds, so a few forms of edit act together.
 TOGETHER = [
     ["an MLP", "a head, as a hook", "sources", "noise", "add"],
     ["a layer's mean", "a head", "neurons", "swap"],

@@ -16,12 +16,14 @@ TAKE_MASKS = ("eager", "sdpa")
 
 def hide(network: Network, layer: int, edits: EditedLayer) -> None:
     """The rows of the ``edits`` are [B * T], for at least the sequences that are in the pass."""
-    shape, length = network.shape(layer), edits.rows.length
+    shape = network.shape(layer)
+    length = edits.rows.length
     if shape["mixer_chunk"] > 1 or not shape["mixer"]:
         raise cannot(f"layer {layer} has no attention scores to mask. Choose another layer.")
     module = network.layer(layer, shape["mixer"])
     arguments = as_table(module.inputs)
-    y, mask = arguments[state_key(arguments)], arguments.get(MASK)
+    y = arguments[state_key(arguments)]
+    mask = arguments.get(MASK)
     # A model that we load ourselves names no implementation, and gets one of these.
     is_plain = network.architecture["attention"] in (*TAKE_MASKS, "")
     is_given = mask is not None and mask.dim() == 4
@@ -44,8 +46,10 @@ def hide(network: Network, layer: int, edits: EditedLayer) -> None:
     for at in spans(len(rows), network.budget.scores // (new.shape[1] * length)):
         some = edits.at_rows(rows[at])
         index = torch.tensor(rows[at], device=y.device)
-        sequence, position = index // length, index % length
-        own, hidden = new[sequence, :, position], some.links("scores", shape["heads"], length)
+        sequence = index // length
+        position = index % length
+        own = new[sequence, :, position]
+        hidden = some.links("scores", shape["heads"], length)
         assert hidden is not None
         require_a_source(layer, some, own > torch.finfo(y.dtype).min / 2, hidden.to(y.device))
         new[sequence, :, position] = masked(own, hidden.to(y.device), y.dtype)

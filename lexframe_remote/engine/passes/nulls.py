@@ -27,7 +27,7 @@ VARIANTS_FOR_A_NULL = 6
 
 
 def spread_over(variants: Sequence[Value], count: int | None = None) -> list[Value]:
-    """Those whose places get a null variant: evenly spaced, and repeated if there are few."""
+    """The variants at whose places a null goes: evenly spaced, and repeated if there are few."""
     count = count or min(MOST_NULLS, max(FEWEST_NULLS, len(variants) // VARIANTS_FOR_A_NULL))
     places = ((2 * index + 1) * len(variants) // (2 * count) for index in range(count))
     return [variants[place] for place in places if variants]

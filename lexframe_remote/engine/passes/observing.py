@@ -95,7 +95,8 @@ class Observer:
         self, layer: int, edits: EditedLayer, dropped: torch.Tensor | None
     ) -> torch.Tensor | int:
         """While the mixer runs: its heads, its output, and its write. Returns what is unseen."""
-        network, found = self.network, self.found
+        network = self.network
+        found = self.found
         shape = network.shape(layer)
         edits_heads = any(step.at["part"] != "scores" for step in edits.of_heads())
         if shape["heads"] and (edits_heads or layer in self.record.heads):
@@ -247,7 +248,8 @@ class Observer:
 
     def _after_pass(self) -> None:
         """Take the logits and the KV cache where they are wanted, and refuse NaN."""
-        network, found = self.network, self.found
+        network = self.network
+        found = self.found
         past = self.wanted["past"]
         if self.wanted["logits"] or past is not None:
             output = network.model.output

@@ -57,7 +57,7 @@ def largest_neurons(
     derivatives: Derivatives,
     count: int,
 ) -> tuple[list[Neuron], torch.Tensor]:
-    """Those that the readouts [layer, d] rate highest, and their writes [layer, slot, d].
+    """The neurons that the readouts [layer, d] rate highest, and their writes [layer, slot, d].
 
     With a second pass, that of a source, a write is less the source's. The neurons come by layer,
     and each layer's fill its slots from the first.

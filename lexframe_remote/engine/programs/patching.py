@@ -99,7 +99,8 @@ class ActivationPatcher:
 
     def in_own_pass(self, windows: list[list[int]]) -> Work[EffectsAndNoise]:
         """A patch comes after the prompt's edits of its place, and so replaces them."""
-        network, pairs = self.network, self.pairs
+        network = self.network
+        pairs = self.pairs
         changes: list[tuple[int, list[Step]]] = []
         indices = []  # of each change in the result
         for row, window in enumerate(windows):
@@ -128,7 +129,8 @@ class ActivationPatcher:
 
     def as_streams(self, layers: list[int]) -> Work[EffectsAndNoise]:
         """Each variant runs the rows from its position on."""
-        network, prompt = self.network, self.pairs.prompt
+        network = self.network
+        prompt = self.pairs.prompt
         patched = yield from self._patched_states(layers)
         differing = self._differing_cells()
         embedding = layers.count(0)  # it has no writes, so only its state can be patched
@@ -175,7 +177,8 @@ class ActivationPatcher:
 
     def _differing_cells(self) -> list[int]:
         """Where the source's tokens so far differ, and so its states. The fewest rows first."""
-        prompts, sources = self.pairs.prompt.sequences, self.pairs.source.sequences
+        prompts = self.pairs.prompt.sequences
+        sources = self.pairs.source.sequences
         in_source = (s for each in self.pairs.source_rows.positions for s in each)
         differing = [
             cell
@@ -204,7 +207,9 @@ class ActivationPatcher:
 
     def _patched_states(self, layers: list[int]) -> Work[torch.Tensor]:
         """Each layer's output at the patched rows, under each variant: [layer, variant, N, d]."""
-        network, pairs, part = self.network, self.pairs, self.part
+        network = self.network
+        pairs = self.pairs
+        part = self.part
         states = {}
         for number in layers:
             x = pairs.rows.take(pairs.prompt.states[number])

@@ -118,7 +118,8 @@ def _nulls(
 
     The first has no change at all, and is the baseline.
     """
-    network, prompt = ends.network, ends.activations
+    network = ends.network
+    prompt = ends.activations
     if not (ends.receivers or ends.through_mlps):  # then no layer runs on a change
         twin = yield from rounded_otherwise(network, prompt, record)
         some = sorted(set(spread_over(senders, NULL_WRITES)), key=senders.index)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Receivers:
-    """Those of one prompt. With ``through_mlps``, the MLPs on the way to them respond too.
+    """One prompt's receivers. With ``through_mlps``, the MLPs on the way to them respond too.
 
     Senders come in the model's order, each with its change in ``changes`` [sender, T, d].
     """

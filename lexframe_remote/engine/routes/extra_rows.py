@@ -77,7 +77,8 @@ class ExtraRows:
 
         See ``Mixer.run_in_pass``. The caller must then give the mixer its output.
         """
-        length, size = self.prefixes.shape[1], len(self.positions)
+        length = self.prefixes.shape[1]
+        size = len(self.positions)
         lines = self.prefixes[:, self.positions]  # a slot without a row repeats the prefix's
         lines[:, length] = -self.prefixes[:, 0].flip(-1)
         lines = lines.repeat_interleave(self.lines_each, dim=0)

@@ -63,7 +63,8 @@ def heads_of_streams(mixer: Mixer, streams: list[Attending]) -> list[HeadOutputs
     prefixes: list[torch.Tensor] = []
     by_stream = []
     for stream in streams:
-        y, rows = stream["y"], stream["edits"].rows
+        y = stream["y"]
+        rows = stream["edits"].rows
         prefix = stream["prefix"][0][:, :, : mixer.length]  # [S or 1, B, T, d]
         starts = torch.arange(len(y), device=y.device)[:, None] % len(prefix)
         owners = sum(map(len, prefixes)) + starts * prefix.shape[1] + rows.index("sequence", y)
@@ -95,7 +96,8 @@ def _as_extra_rows(
     extra = ExtraRows(mixer, prefixes, mixer.causal_mask())
     places = []
     for copies, stream in zip(by_stream, streams, strict=True):
-        y, edits = stream["y"], stream["edits"]
+        y = stream["y"]
+        edits = stream["edits"]
         masks = extra.causal[:, edits.rows.index("position", y)].transpose(0, 1)
         if (hidden := edits.links("scores", mixer.shape["heads"], mixer.length)) is not None:
             masks = masked(masks, hidden.to(y.device), y.dtype)
@@ -125,7 +127,8 @@ def _as_sequences(
     mixer: Mixer, prefixes: torch.Tensor, by_stream: list[Copies], streams: list[Attending]
 ) -> list[HeadOutputs]:
     """Each row gets a copy of its prefix to itself, which is right for any causal mixer."""
-    network, edits = mixer.network, streams[0]["edits"]
+    network = mixer.network
+    edits = streams[0]["edits"]
     if edits.of("weights"):
         raise no_weights(mixer.number)
     owners, positions, y = (torch.cat(parts) for parts in zip(*by_stream, strict=True))
@@ -160,7 +163,8 @@ def _weights_of_sources(
     doubtful: list[int] | None,
 ) -> SourceWeights:
     """``copies`` has the rows of the ``edits``, once or several times over."""
-    mixer, count = extra.mixer, len(masks)
+    mixer = extra.mixer
+    count = len(masks)
     chosen = edits.links("weights", mixer.shape["heads"], mixer.length)
     assert chosen is not None
     chosen = chosen.to(masks.device).repeat(count // len(chosen), 1, 1)

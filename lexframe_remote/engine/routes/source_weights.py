@@ -178,7 +178,8 @@ def _one_pass(
         Site(network, number - 1).set(activations.states[number - 1][own].clone(), others)
         mixer = Mixer(network, number, length)
         if mixer.takes_masks():
-            y, causal = mixer.y, mixer.causal_mask()
+            y = mixer.y
+            causal = mixer.causal_mask()
             edits = activations.edits_at(number, rows)
             if (hidden := edits.links("scores", mixer.shape["heads"], length)) is not None:
                 causal = masked(causal, hidden.transpose(0, 1).to(y.device), y.dtype)

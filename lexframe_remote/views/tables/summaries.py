@@ -129,7 +129,7 @@ def shown_measures(summary: Summary, axes: Callable[[tuple[str, ...]], bool]) ->
 
 
 def named_measures(summary: Summary) -> dict[str, str]:
-    """Those along one axis of the results' own, such as a sweep's variants."""
+    """The measures along one axis of the results' own, such as a sweep's variants."""
     return shown_measures(summary, lambda axes: len(axes) == 1 and axes[0] in summary.labels)
 
 
