@@ -20,11 +20,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (long|remote) -->\n)?```(sh|python)\n(.*?)```", re.DOTALL)
 
 
-def stand_in_model(folder):
-    """As deep as SmolLM2-135M, so that the manual's layers exist. Each name is one token."""
-    save_tiny(folder, "llama", num_hidden_layers=30)
+def stand_in_model(folder, **sizes):
+    """As deep as SmolLM2-135M, so that the manual's layers exist. Each target is one token."""
+    save_tiny(folder, "llama", num_hidden_layers=30, **sizes)
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([" Alice", " Tom", " Emma", " Paul", " Kate", " James", " Anna", " Peter"])
+    tokenizer.add_tokens([" great", " terrible"])
     tokenizer.save_pretrained(folder)
     return str(folder)
 
