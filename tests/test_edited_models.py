@@ -107,3 +107,8 @@ def test_edits_are_named_and_averaged_as_by_the_release_that_stored_them(frame):
             assert getattr(now.info.edits[0], name) == getattr(then.info.edits[0], name)
         close(now.probs, then.probs, 1e-5)
         assert lfr.summarise([then, now]).count == 2
+
+
+def test_a_mean_over_draws_of_noise_names_no_one_seed(frame):
+    draws = [frame.read(IDS, method="logit", edits=[lfr.Noise(0, 1, seed=k)]) for k in (3, 4)]
+    assert "seed=<each prompt's own>" in lfr.summarise(draws).info.edits[0]

@@ -43,6 +43,8 @@ class Noise(Declared):
     position: Positions = -1
     seed: int = 0
 
+    BY_PROMPT = ("position", "seed")
+
     def __post_init__(self) -> None:
         list_iterators(self, "layer", "position")
         std = finite_number(self.std, "The standard deviation", 0, LARGEST_DEVIATION)

@@ -16,7 +16,8 @@ BY_PROMPT = (
     r"(, sources=).*(?=, position=)",
     r"(, position=).*?(?=, (source_position|head|seed)=)",
     r"(, source_position=).*(?=, head=)",
-    r"^(Keep\().*(?=\))",
+    r"^(Noise\(.*, seed=)\d+",
+    r"^(Keep\(heads=).*(?=\))",
     r"(>, position=).*(?=\)$)",
     r"( of what it read at ).*",
 )
