@@ -14,6 +14,7 @@ from hooked_edits import hooks_for
 from live_hooks import Edited
 from pretend_sandbox import sandboxed
 from test_any_decoder import calibrated_any
+from tiny_models import random_ids
 
 import lexframe_remote as lfr
 
@@ -112,3 +113,12 @@ def test_edits_are_named_and_averaged_as_by_the_release_that_stored_them(frame):
 def test_a_mean_over_draws_of_noise_names_no_one_seed(frame):
     draws = [frame.read(IDS, method="logit", edits=[lfr.Noise(0, 1, seed=k)]) for k in (3, 4)]
     assert "seed=<each prompt's own>" in lfr.summarise(draws).info.edits[0]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gptj"])
+def test_sources_are_ablated_in_a_prompt_that_leaves_the_mixer_little_room(family):
+    ids, edits = random_ids(100), [lfr.Ablate(2, "attention", sources=[1, 4], position="all")]
+    general, opened = (calibrated(family, route)[0] for route in ("general", "auto"))
+    close(*(frame.states_by_position(ids, edits=edits) for frame in (general, opened)))
+    options = {"layers": 1, "positions": "all", "edits": edits, "through_edits": True}
+    assert general.read(ids, order="inf", **options).kl.max() < 1e-4

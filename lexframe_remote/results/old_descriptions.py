@@ -18,7 +18,7 @@ BY_PROMPT = (
     r"(, source_position=).*(?=, head=)",
     r"^(Noise\(.*, seed=)\d+",
     r"^(Keep\(heads=).*(?=\))",
-    r"(>, position=).*(?=\)$)",
+    r"^((?:Add|Remove|Swap)\(.*>, position=).*(?=\)$)",
     r"( of what it read at ).*",
 )
 

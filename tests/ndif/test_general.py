@@ -15,6 +15,7 @@ EDITS = [
     lfr.Patch(3, SOURCE, part="mlp"),
     lfr.Add(1, np.ones(WIDTH)),
 ]
+WITHIN_MIXERS = [lfr.Ablate(2, "attention", sources=10), lfr.Ablate("2.1"), lfr.Mask(4, 10)]
 EVERYTHING = {"methods": "order0,order1,order2,native", "positions": "all", "top_k": VOCABULARY}
 OPERATIONS = [
     lambda f: list(map(whole_distribution, f.compare(IDS, edits=EDITS, **EVERYTHING).values())),
@@ -33,6 +34,7 @@ OPERATIONS = [
         ).values
     ),
     lambda f: f.paths(IDS, source=SOURCE, to="3.mlp", through_mlps=True).head_effects,
+    lambda f: f.read(IDS, layers=1, edits=WITHIN_MIXERS, through_edits=True).probs,
     lambda f: f.attention(IDS[:6], layers=[1, 2]).weights,
     lambda f: [each.kl for each in f.read_many([IDS, [*IDS[:-1], 5]], positions="all")],
 ]

@@ -110,7 +110,7 @@ def _as_extra_rows(
     if not extra.arrange():
         return None
     # Two control rows take the place of the reference token and of one extra row.
-    tried = extra.positions[mixer.length + 2 :].tolist() or [0]
+    tried = torch.atleast_2d(extra.positions)[0, mixer.length + 2 :].tolist() or [0]
     if not mixer.bears(prefixes[:1].detach(), tried):
         return None
     _, of_rows = extra.run()

@@ -112,6 +112,12 @@ class Mixer:
         is_bounded = "position_embeddings" not in self.arguments
         return not is_bounded or tokens <= self.network.architecture["max_length"]
 
+    def takes(self, slots: torch.Tensor) -> bool:
+        """Positions that differ among the sequences need tables with an axis for those."""
+        tables = ((self.arguments.get(key), axis) for key, axis in TIME_AXES.items())
+        has_axis = (each.dim() > -axis for table, axis in tables for each in tensors_in(table))
+        return slots.dim() == 1 or all(has_axis)
+
     def causal_mask(self) -> torch.Tensor:
         """The model's own mask, as numbers to add to the scores: [H or 1, T, T]."""
         slots = torch.arange(self.length, device=self.y.device)
@@ -255,10 +261,13 @@ class Mixer:
 
 
 def _at_slots(value: object, axis: int, slots: torch.Tensor) -> object:
-    """A table of positions at these slots. A batch has the same for all its sequences."""
+    """A table of positions at the slots [T] of every sequence, or [sequence, T] of each."""
 
     def chosen(table: torch.Tensor) -> torch.Tensor:
         table = table.narrow(axis - 1, 0, 1) if table.dim() > -axis else table
-        return table.index_select(axis, slots.to(table.device))
+        at_slots = table.index_select(axis, slots.flatten().to(table.device))
+        if slots.dim() == 1:
+            return at_slots
+        return at_slots.unflatten(axis, slots.shape).squeeze(axis - 2)
 
     return map_tensors(value, chosen)
