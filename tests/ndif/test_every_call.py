@@ -44,9 +44,14 @@ def test_every_call(folder, route, names):
         call(hosted(folder, route), edited)
 
 
-@pytest.mark.parametrize("call", ["attention", "writes patched", "direct", "earlier"])
+@pytest.mark.parametrize("call", ["writes patched", "direct", "earlier"])
 @pytest.mark.parametrize("route", ["auto", "general"])
 def test_functions(folder, route, call):
     functions = [with_a_vector, without_an_mlp]
     declared = [DECLARED[function] for function in functions]
     close(*(TAKEN[call](hosted(folder, route), edits) for edits in (functions, declared)))
+
+
+def test_weights_under_a_function_are_refused_by_a_server_that_keeps_its_own_kernel(folder):
+    with pytest.raises(lfr.LexFrameError, match="must come from the model itself"):
+        TAKEN["attention"](hosted(folder, "auto"), [without_an_mlp])
