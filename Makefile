@@ -41,7 +41,7 @@ test-ndif: server
 	$(SERVER) -- $(NDIF_TESTS)/test_every_call.py -k "auto-an or general-earlier or kernel"
 	$(SERVER) --dtype bfloat16 --timeout 25 -- $(NDIF_TESTS)/test_limits.py
 
-# Every call under every form of edit. It takes half an hour, so test-ndif runs a part.
+# Every call under every form of edit. It is long, so test-ndif runs a part.
 test-ndif-edits: server
 	$(SERVER) -- $(NDIF_TESTS)/test_every_call.py
 

@@ -14,7 +14,7 @@ MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate
 
 
 class LexFrameError(Exception):
-    """An expected failure."""
+    """The base of this package's errors. Its message names the cause and the fix."""
 
 
 class InputError(LexFrameError, ValueError):

@@ -177,12 +177,12 @@ class LexFrame:
 
     @property
     def calibration(self) -> Calibration:
-        """The one in use. If there is none yet, it is made from the bundled text."""
+        """The calibration in use. If there is none yet, it is made from the bundled text."""
         return self._supplier.current_calibration()
 
     @property
     def fingerprint(self) -> str:
-        """Of the model's configuration, and of its weights or the revision that names them."""
+        """A digest of the model's configuration, and of its weights or their revision."""
         return self._backend.identity().key()
 
     def sequences(
@@ -215,7 +215,7 @@ class LexFrame:
         return self._supplier.calibrate(texts, rank, sequences, cache)
 
     def use_calibration(self, calibration: Calibration | PathLike) -> None:
-        """Use this one from now on. One of another model is refused."""
+        """Use this calibration from now on. One of another model is refused."""
         loaded = (
             calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
         )
@@ -251,7 +251,7 @@ class LexFrame:
         return lens
 
     def use_lens(self, lens: Lens | PathLike) -> None:
-        """Ours, or a file of the jacobian-lens or tuned-lens package."""
+        """Use this lens from now on: ours, or a file of the jacobian-lens or tuned-lens package."""
         self._supplier.use_lens(lens if isinstance(lens, Lens) else Lens.load(lens))
 
     read = one(ReadOptions, Read)

@@ -33,8 +33,9 @@ DECODERS = ("W_dec", "w_dec", BY_COLUMN)
 
 @dataclass(frozen=True, eq=False)
 class Vectors(Frozen):
-    """``layer`` and ``part`` ("state", "attention" or "mlp") are None where no file says them.
+    """Directions from a file, such as an SAE's features, for ``read_vectors``.
 
+    ``layer`` and ``part`` ("state", "attention" or "mlp") are None where no file says them.
     A name is a feature's number in its file. ``is_module`` says that they are of a module's output.
     ``model`` is the name that their package gives to the model that they belong to.
     ``key`` is that of the file's only array, if it is no dictionary's.
@@ -50,7 +51,7 @@ class Vectors(Frozen):
 
 
 def load_vectors(path: PathLike, *, features: Indices | None = None) -> Vectors:
-    """From SAELens, sparsify, Gemma Scope or Llama Scope, or from a plain array [n, d].
+    """Open the features of SAELens, sparsify, Gemma Scope or Llama Scope, or a plain array [n, d].
 
     Give the file or its folder, here or as hf://owner/repo/path. Only the rows of ``features`` are
     read. Block N's output is layer N + 1.

@@ -25,7 +25,9 @@ WITH_HEADS = "regression+heads"
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """``rank`` is the model's width for a full calibration. The ``variant`` "regression+heads" also
+    """Typical attention: each attention's output, as a linear map of a position's own input.
+
+    ``rank`` is the model's width for a full calibration. The ``variant`` "regression+heads" also
     holds a number for each head, and its rank is that of the rest.
 
     ``text`` digests the token ids, and ``passages`` holds a hash of each stretch of them.

@@ -20,7 +20,7 @@ from .calibration import Maps, flatten_maps, freeze_maps, header_of, read_maps
 
 @dataclass(frozen=True, eq=False)
 class Lens:
-    """The head on ``matrix @ x + bias``. ``kind`` is "jacobian" or "tuned".
+    """A "jacobian" or "tuned" lens, as ``kind`` says. It reads a state x as ``matrix @ x + bias``.
 
     ``model`` is None for a file of another package. ``settings`` says how it was fitted, and for
     a tuned lens holds the "losses" [step, layer] in nats.
@@ -60,7 +60,7 @@ class Lens:
 
     @classmethod
     def load(cls, path: PathLike) -> Lens:
-        """Our own file, a jacobian-lens ``.pt`` file, or a tuned-lens folder."""
+        """Open our own file, a jacobian-lens ``.pt`` file, or a tuned-lens folder."""
         from .foreign_lenses import is_foreign, read_foreign
 
         path = fetched(path, in_folder=("config.json", "params.pt"))

@@ -33,7 +33,7 @@ from .spelling import SpellingCheck, without_spelling
 
 @dataclass(frozen=True)
 class Job:
-    """Its record lies in the cache folder, and holds no key."""
+    """A call that was sent to a server. Its record lies in the cache folder, and holds no key."""
 
     id: str
     host: str

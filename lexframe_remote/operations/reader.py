@@ -46,8 +46,8 @@ class Reader:
     """Called with a prompt, it gives what ``read`` does, or with ``methods=`` ``compare``.
 
     It keeps its last text's states, keys and values, and runs from the first token or edit that
-    differs. Options given with a prompt hold for that prompt alone. On a server, under a function
-    edit, and past half of the memory budget, it reads anew.
+    differs. Options given with a prompt hold for that prompt alone. It reads anew on a server, or
+    under a function edit, or past half of the memory budget.
     """
 
     def __init__(self, supplier: Supplier, options: dict[str, Any]) -> None:

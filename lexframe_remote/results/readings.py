@@ -98,11 +98,11 @@ class Reading(Measured):
             object.__setattr__(self, "greedy_ids", self.output_ids[:, 0])
 
     def probability(self, token: Tracked) -> np.ndarray:
-        """Of a tracked token, [layer, position]."""
+        """A tracked token's probability, [layer, position]."""
         return self.tracked_probability[..., self._column(token)]
 
     def rank(self, token: Tracked) -> np.ndarray:
-        """Of a tracked token, [layer, position]. The top token has rank 1."""
+        """A tracked token's rank, [layer, position]. The top token has rank 1."""
         return self.tracked_rank[..., self._column(token)]
 
     @property

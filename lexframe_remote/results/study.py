@@ -13,8 +13,9 @@ from .base import Info, Plottable, Row
 @storable
 @dataclass(frozen=True, eq=False)
 class Study(Plottable):
-    """``methods[method][statistic]`` has a "mean" and its 95% interval from "low" to "high".
+    """What a study measured.
 
+    ``methods[method][statistic]`` has a "mean" and its 95% interval from "low" to "high".
     Most also have "by_layer", with the same three as lists along ``layers``. ``details`` holds
     what is no mean over layers, such as a fit. ``name`` and ``settings`` say which study ran,
     and how.

@@ -20,7 +20,7 @@ DEFAULTS = Defaults(8, ("logit", "order0", "order1"), every_layer=True)
 
 
 def attribution(frame: LexFrame, text: Texts = None, *, states: int = 2, **options: Any) -> Study:
-    """Pearson's correlation over states in each layer, for the model's top token."""
+    """How each method's attributions of the top token correlate with the native ones, by layer."""
     run = Run("attribution", frame, text, Protocol(**options), DEFAULTS)
     positions = [run.positions(index, states) for index in range(run.count)]
     if run.layers[0] == 0:

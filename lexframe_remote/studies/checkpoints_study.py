@@ -32,7 +32,10 @@ def checkpoints(
     frame_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Study:
-    """Each of ``revisions`` is a revision of ``model`` or a folder, and is calibrated anew."""
+    """The studies ``readings`` and ``directions`` over the course of training.
+
+    Each of ``revisions`` is a revision of ``model`` or a folder, and is calibrated anew.
+    """
     revisions = [str(each) for each in revisions]
     if len(set(revisions)) < max(2, len(revisions)):
         raise InputError("This study compares checkpoints. Give two or more different ones.")

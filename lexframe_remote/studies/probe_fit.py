@@ -18,9 +18,10 @@ from ..text.tokens import Token
 def probe(
     frame: LexFrame, tokens: Sequence[Token], text: Texts, *, layers: Indices | None = None
 ) -> np.ndarray:
-    """[layer, token, d], with the ridge cross-validated as a calibration's is.
+    """Linear probes [layer, token, d], from a state to each token's coefficient at the output.
 
-    Position 0 is left out, since its states are often far larger than all others.
+    The ridge is cross-validated as a calibration's is. Position 0 is left out, since its states are
+    often far larger than all others.
     """
     chosen = resolve_layers(layers, frame.depth)
     sequences = [ids for ids in frame.sequences(text) if len(ids) > 1]

@@ -37,7 +37,7 @@ def selectivity(
     solver: Solver = "exact",
     **options: Any,
 ) -> Study:
-    """After a move of 0.1 |x|, how often the intended token gains most in the complete model."""
+    """After a move of 0.1 |x|, how often the intended token gains most in the model's output."""
     run = Run("selectivity", frame, text, Protocol(**options), DEFAULTS)
     _require_every_layer(run)
     chosen, arms = run.spread_tokens(tokens), run.arms()

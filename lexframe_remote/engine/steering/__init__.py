@@ -1,1 +1,1 @@
-"""The search for a move of one state that meets a goal in the complete model."""
+"""The search for a move of one state that meets a goal when the real model runs."""

@@ -1,4 +1,4 @@
-"""What a move is to bring about, and the complete model that judges it."""
+"""What a move is to bring about, and the run of the real model that measures it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Searches for a move. Derivatives at some order propose, and the complete model decides."""
+"""Searches for a move. Derivatives at some order propose, and the real model tries each step."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ REPAIRS_TRIED = (1.0, 0.5, 0.25, 0.0)
 
 
 class Point:
-    """A move [d], and the complete model's logits under it."""
+    """A move [d], and the real model's logits under it."""
 
     def __init__(self, move: torch.Tensor, logits: torch.Tensor) -> None:
         self.move, self.logits = move, logits
