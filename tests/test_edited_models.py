@@ -3,15 +3,16 @@
 import dataclasses
 import json
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
 from conftest import calibrated
-from every_call import CALLS, EDITS, IDS, close
-from hooked_edits import hooks_for
-from live_hooks import Edited
+from every_call import CALLS, EDITS, IDS, TARGET, close, value
+from hooked_edits import hooks_for, shift
+from live_hooks import Edited, weights_dropped
 from pretend_sandbox import sandboxed
 from test_any_decoder import calibrated_any
 from tiny_models import random_ids
@@ -31,6 +32,25 @@ def test_every_call_under_an_edit(which, name):
     with sandboxed() if how == "sandbox" else nullcontext():
         for call in CALLS:
             call(frame, edited)
+
+
+@pytest.mark.parametrize("route", ["auto", "general"])
+def test_a_head_is_not_credited_with_what_it_read_at_ablated_sources(route):
+    frame, model = calibrated("llama", "general") if route == "general" else calibrated("llama")
+    edited = Edited(model, IDS, [EDITS["sources"]])
+    found = frame.attribute(IDS, target=TARGET, order="inf", heads=True, edits=edited.edits)
+    attention, projection = reference.attention(model, 3), reference.projection(model, 3)
+
+    def run_without_sources(_, args, kwargs):
+        with weights_dropped(edited.links(EDITS["sources"])):
+            attention.forward(*args, **kwargs)
+
+    hook = partial(attention.register_forward_pre_hook, run_without_sources, with_kwargs=True)
+    outputs = reference.seen(model, IDS, projection, [hook])[0][0, -1].chunk(edited.heads)
+    for head, weight in enumerate(projection.weight.chunk(edited.heads, dim=1)):
+        left = weight @ outputs[head]
+        without = reference.on_state(model, 3, shift(-1, -left))
+        close(found.head_effects[2, head], value(edited) - value(edited, [without]))
 
 
 @pytest.mark.parametrize("name", ["a head", "sources", "a head's sources", "a mask", "swap"])
