@@ -36,7 +36,7 @@ def test_every_call_under_an_edit(which, name):
 
 @pytest.mark.parametrize("route", ["auto", "general"])
 def test_a_head_is_not_credited_with_what_it_read_at_ablated_sources(route):
-    frame, model = calibrated("llama", "general") if route == "general" else calibrated("llama")
+    frame, model = calibrated("llama", route)
     edited = Edited(model, IDS, [EDITS["sources"]])
     found = frame.attribute(IDS, target=TARGET, order="inf", heads=True, edits=edited.edits)
     attention, projection = reference.attention(model, 3), reference.projection(model, 3)

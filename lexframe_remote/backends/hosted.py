@@ -192,8 +192,10 @@ def collect(
 def function_files(all_arguments: Iterable[Mapping[str, Any]]) -> list[str]:
     """The source files of the user's edit functions. In a sweep, each variant has its own."""
     holders = (each for task in all_arguments for each in (task, *task.get("variants", ())))
-    edits = (holder[name] for holder in holders for name in holder if name.endswith("edits"))
-    functions = [each for sent in edits if isinstance(sent, dict) for each in sent["functions"]]
+    edits = (
+        holder[name] for holder in holders for name in ("edits", "source_edits") if name in holder
+    )
+    functions = [each for sent in edits for each in sent["functions"]]
     codes = [
         getattr(getattr(function, "func", function), "__code__", None) for function in functions
     ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..context import warn
+from ..engine.edits.steps import step_at
 from ..errors import InputError
 from ..support.selection import Indices, resolve_index, resolve_indices, whole_number
 from ..text import positions as places
@@ -27,14 +28,7 @@ class Span:
 
     def at(self, layer: int, part: Part = "state", head: int | None = None) -> StepAt:
         """Where a step acts that has these positions."""
-        return {
-            "layer": layer,
-            "part": part,
-            "head": head,
-            "sequence": 0,
-            "positions": self.positions,
-            "onward": self.onward,
-        }
+        return {**step_at(layer, part, self.positions, head), "onward": self.onward}
 
     def listed(self, stop: int) -> list[int]:
         return sorted([*self.positions, *(() if self.onward is None else range(self.onward, stop))])

@@ -109,9 +109,8 @@ class SourceFinder:
         """The prompts that give each position its own mean, and how many positions they serve."""
         lengths = list(map(len, self.means.at(given, "all", extent.prompt.appended_ids()).ids))
         own = len(extent.prompt)
-        fewest = (
-            FEW_FOR_A_MEAN if can_pool else 1
-        )  # a pooled mean would serve better than a poor one
+        # A pooled mean would serve better than a poor one.
+        fewest = FEW_FOR_A_MEAN if can_pool else 1
         if len(set(lengths)) > 1 and lengths.count(own) >= fewest and extent.needed <= own:
             given = tuple(
                 each for each, length in zip(given, lengths, strict=True) if length == own

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +65,13 @@ def ratio_of(
         return Statistic(mean[:-1] / mean[-1], low, high, np.full(len(unknown), len(cells)), axes)
 
 
+@contextmanager
+def undefined_is_quiet() -> Iterator[None]:
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore", RuntimeWarning)
+        yield
+
+
 def bootstrap(
     statistic: Callable[[np.ndarray], Any], count: int | list[int], resamples: int, seed: int
 ) -> JsonObject:
@@ -73,10 +81,7 @@ def bootstrap(
     """
     counts, random = np.atleast_1d(count), np.random.default_rng(seed)
     draws = np.hstack([np.vstack(list(_draws(random, each, resamples))) for each in counts])
-    with (
-        np.errstate(all="ignore"),
-        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
-    ):
+    with undefined_is_quiet():
         mean = np.asarray(statistic(np.hstack(list(map(np.arange, counts)))), dtype=float)
         bounds = np.full((2, mean.size), np.nan)
         if counts.max() > 1:

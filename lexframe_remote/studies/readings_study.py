@@ -10,6 +10,7 @@ import numpy as np
 
 from ..frame import LexFrame
 from ..resolving.corpus import Texts
+from ..results.bootstrap import undefined_is_quiet
 from ..results.readings import Reading
 from ..results.study import Study
 from ..support.records import JsonObject
@@ -106,7 +107,7 @@ def _depth_statistics(run: Run, measured: list[Measured], name: str) -> tuple[An
 def _by_position(run: Run, measured: list[Measured], name: str) -> list[dict[str, Any]]:
     length = run.settings["length"]
     edges = [edge for edge in POSITION_EDGES if edge < length] + [length]
-    with statistics.undefined_is_quiet():
+    with undefined_is_quiet():
         means = [np.nanmean(sample[f"{name}/kl"][run.inner], axis=0) for sample in measured]
     return [
         {"from": start, "to": end} | _pooled(run, [mean[start:end] for mean in means])

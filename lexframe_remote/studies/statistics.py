@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 from scipy import optimize, stats
 
@@ -13,13 +9,6 @@ CALIBRATION_BINS = 15
 EXIT_AGREEMENT = 0.95
 THRESHOLDS_TRIED = 400
 RATES = (-0.5, 0.9)
-
-
-@contextmanager
-def undefined_is_quiet() -> Iterator[None]:
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore", RuntimeWarning)
-        yield
 
 
 def calibration_gaps(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:

@@ -117,7 +117,7 @@ def recall(path: Path, load: Callable[[Path], Stored]) -> Stored | None:
 
 
 class Resumable(Generic[Stored]):
-    """The one way in which long work resumes: what is done so far, in a file of the cache.
+    """What long work has done so far, in a file of the cache, so that it can resume.
 
     Without a ``path`` nothing is kept. ``seconds`` is the time between two saves that are due.
     """

@@ -268,7 +268,7 @@ class MaskWeights(CutsLinks):
 
 
 def step_at(layer: int, part: Part, positions: Iterable[int], head: int | None = None) -> StepAt:
-    """For a step that the engine makes itself, in the first sequence."""
+    """Where a step acts that has just these positions, in the first sequence."""
     place: Place = {"layer": layer, "part": part, "head": head}
     return {**place, "sequence": 0, "positions": list(positions), "onward": None}
 

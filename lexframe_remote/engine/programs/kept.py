@@ -38,9 +38,8 @@ class KeptPass:
     ) -> Work[Activations]:
         earlier, past = self.activations, self.past
         if earlier is not None and earlier.sequences == [ids]:
-            yield from run_pass(
-                network, [ids[:1]], Record(layers)
-            )  # one token shows the devices and the dtype
+            # One token shows the devices and the dtype.
+            yield from run_pass(network, [ids[:1]], Record(layers))
             return earlier
         self.activations = self.past = None  # a pass that is stopped leaves its cache half made
         if not _can_go_on(network, edits):

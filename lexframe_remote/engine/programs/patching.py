@@ -151,9 +151,8 @@ class ActivationPatcher:
         for at, batch in batches:
             cells = [cell for cell, _ in batch]
             variants = [variant for _, variant in batch]
-            rows = Rows(
-                [self._onward(cell) for cell in cells], [self.cells[cell][0] for cell in cells]
-            )
+            onward = [list(self._onward(cell)) for cell in cells]
+            rows = Rows(onward, [self.cells[cell][0] for cell in cells])
             found = yield from carried.measure(layers[at], rows, patched[at, variants, cells])
             measured[at, variants, cells] = found
         if not network.is_half():
@@ -187,10 +186,10 @@ class ActivationPatcher:
         ]
         return sorted(differing, key=lambda cell: len(self._onward(cell)))
 
-    def _onward(self, cell: int) -> list[int]:
+    def _onward(self, cell: int) -> range:
         """The positions that a patch at this cell can change."""
         sequence, position = self.cells[cell]
-        return list(range(position, len(self.pairs.prompt.sequences[sequence])))
+        return range(position, len(self.pairs.prompt.sequences[sequence]))
 
     def _batches(self, variants: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
         """Of (cell, variant), the fewest rows first. One of several rows also holds a prefix."""
@@ -218,9 +217,8 @@ class ActivationPatcher:
             elif number > 0 and part != "attention":
                 x = x + pairs.change_of_write(number, "mlp")
                 x = x + pairs.change_of_write(number, "attention") if part == "layer" else x
-            states[number] = x.repeat(
-                1 + len(self.heads), 1, 1
-            )  # the client blanks layer 0's writes
+            # The client blanks layer 0's writes.
+            states[number] = x.repeat(1 + len(self.heads), 1, 1)
 
         # The rest of its layer sees a changed attention.
         redone = [number for number in layers if number > 0 and (self.heads or part == "attention")]

@@ -72,9 +72,10 @@ def heads_of_streams(mixer: Mixer, streams: list[Attending]) -> list[HeadOutputs
         by_stream.append((owners.flatten(), positions, y.flatten(0, 1)))
         padding = (0, 0, 0, mixer.length - prefix.shape[2])
         prefixes.append(torch.nn.functional.pad(prefix.flatten(0, 1), padding))
-    found = _as_extra_rows(mixer, torch.cat(prefixes), by_stream, streams)
+    all_prefixes = torch.cat(prefixes)
+    found = _as_extra_rows(mixer, all_prefixes, by_stream, streams)
     if found is None:
-        found = _as_sequences(mixer, torch.cat(prefixes), by_stream, streams)
+        found = _as_sequences(mixer, all_prefixes, by_stream, streams)
     shaped_outputs: list[HeadOutputs] = []
     for stream, (mixed, dropped) in zip(streams, found, strict=True):
         size = stream["y"].shape[:2]

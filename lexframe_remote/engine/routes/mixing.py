@@ -34,8 +34,12 @@ if TYPE_CHECKING:
 TIME_AXES = {"position_embeddings": -2, "position_ids": -1, "cache_position": -1}
 # Beside a short prefix, more rows than this would make the mask cost more than the projections.
 ROWS_BESIDE = 256
-# In the pass, a line takes this many or half its prefix, so a long prompt needs no more lines.
 LEAST_ROWS_IN_A_LINE = 512
+
+
+def rows_in_a_line(length: int) -> int:
+    """Extra rows after a prefix. They grow with it, so that a long prompt needs no more lines."""
+    return max(LEAST_ROWS_IN_A_LINE, length // 2)
 
 
 class Mixer:
@@ -125,7 +129,7 @@ class Mixer:
 
     def room_in_a_line(self, taken: int, length: int) -> int:
         """How many extra rows may follow a prefix of ``length``, with ``taken`` slots filled."""
-        room = max(LEAST_ROWS_IN_A_LINE, length // 2)
+        room = rows_in_a_line(length)
         spare = self.network.architecture["max_length"] - taken - 1
         return room if self.has_room(taken + 1 + room) else spare
 

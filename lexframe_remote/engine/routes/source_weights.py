@@ -25,7 +25,7 @@ from ..passes.running import steered_pass
 from ..passes.site import Site
 from ..rows import Rows, spans
 from .extra_rows import ExtraRows
-from .mixing import LEAST_ROWS_IN_A_LINE, Mixer
+from .mixing import Mixer, rows_in_a_line
 
 if TYPE_CHECKING:
     from ..protocols import Work
@@ -133,7 +133,7 @@ def weights_by_masks(
     """What each of n readers in one sequence reads at its source, in the layers that can tell."""
     layers = [k for k in layers if network.has_heads(k) and network.shape(k)["side_by_side"]]
     length = int(readers.max()) + 1
-    room = max(LEAST_ROWS_IN_A_LINE, length // 2)
+    room = rows_in_a_line(length)
     pieces: dict[int, list[Attended]] = {number: [] for number in layers}
     for at in spans(len(readers), room // 2) if layers else ():
         links = (readers[at], sources[at])
