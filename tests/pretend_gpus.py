@@ -12,6 +12,9 @@ CPU = torch.device("cpu")
 # These take only the shape of their second tensor, or copy from wherever it is.
 ACROSS_DEVICES = {"copy_", "view_as", "expand_as", "reshape_as", "grad", "backward", "__set__"}
 ACROSS_DEVICES |= {"_has_compatible_shallow_copy_type"}
+# CUDA multiplies half precision into float32, and torch has no such kernel for a CPU.
+KERNELS = torch.library.Library("aten", "IMPL")
+KERNELS.impl("mm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
 
 
 def storage_of(tensor):
@@ -77,7 +80,9 @@ class PretendGpus(TorchFunctionMode):
             device = require_one_device(name, tensors)
         if kwargs.get("generator") is not None and device != CPU:
             raise RuntimeError(f"Expected a {device.type} generator in {name}")
-        result = func(*args, **kwargs)
+        if name == "mm" and "out_dtype" in kwargs and device.type != "cuda":
+            raise NotImplementedError(f"Could not run 'aten::mm.dtype' on {device.type}")
+        result = self.run(device, func, args, kwargs)
         if name == "grad":
             return tuple(
                 each if each is None else tagged(each.clone(), device_of(leaf))
@@ -89,6 +94,9 @@ class PretendGpus(TorchFunctionMode):
             if not each.is_meta and not hasattr(storage_of(each), "pretend_device"):
                 tagged(each, device)
         return result
+
+    def run(self, device, func, args, kwargs):
+        return func(*args, **kwargs)
 
     def attribute(self, get, name, tensor):
         if name == "device":

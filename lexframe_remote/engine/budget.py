@@ -19,7 +19,11 @@ STREAMS_IN_A_BUDGET = 3
 # Products gain nothing from more, and larger arrays leave the cache and cost page faults. A GPU or
 # a sandbox pays for each call instead, so there only memory limits a batch.
 ROWS_ON_A_CPU = 2560
-LARGEST_BATCH_TOKENS = 2048
+# Batches and windows have their usual sizes under this budget, and grow with a larger one.
+USUAL_MEMORY = 2 * 10**9
+USUAL_BATCH_TOKENS = 2048
+# CUDA's fused attention takes no more.
+MOST_SEQUENCES = 65_535
 
 
 class Budget:
@@ -42,6 +46,7 @@ class Budget:
         self._bytes = max(1, (calls if runs_whole_layers else free) // STREAMS_IN_A_BUDGET)
         self._most_rows = ROWS_ON_A_CPU if memory["on_own_cpu"] else free
         self._weight_numbers = max(1, calls // (16 * 8))
+        self.growth = max(1, min(memory["own"], memory["calls"]) // USUAL_MEMORY)
         self.scores = max(1, free // (16 * 8))
         self.mlp_rows = max(1, calls // (3 * FLOAT32 * self._mlp_width * 12))
         self.head_rows = max(1, calls // (5 * FLOAT32 * architecture["vocabulary"] * 3))
@@ -53,7 +58,7 @@ class Budget:
     def batch_tokens(self, arrays: int) -> int:
         """The arrays of a state's size that a batch keeps for each layer, ``arrays`` a token."""
         fitting = self._memory["own"] // 8 // self.state_bytes(1)
-        return max(1, min(arrays * LARGEST_BATCH_TOKENS, fitting))
+        return max(1, min(arrays * self.growth * USUAL_BATCH_TOKENS, fitting, MOST_SEQUENCES))
 
     def replies(self) -> int:
         """Each has its logits, and a few copies of them while a token is drawn."""
@@ -100,7 +105,8 @@ class Budget:
         """The sequences of one pass of the model's own, of which some layers' states are kept."""
         row = self.row_bytes() + FLOAT32 * (3 * self._mlp_width + kept_states * self._width)
         scores = 3 * FLOAT32 * self._heads * length
-        return max(1, min(self._bytes // (row + scores), self._most_rows) // length)
+        rows = min(self._bytes // (row + scores), self._most_rows)
+        return max(1, min(rows // length, MOST_SEQUENCES))
 
     def weight_rows(self, width: int) -> int:
         """The rows of a weight that are recovered, or widened to float32, at once."""
@@ -115,7 +121,7 @@ class Budget:
     def mixer_sequences(self, shape: LayerShape, length: int) -> int:
         """The sequences that one call of the model's own mixer takes."""
         fitting = self._bytes // self.mixer_sequence_bytes(shape, length)
-        return max(1, min(fitting, self._most_rows // length))
+        return max(1, min(fitting, self._most_rows // length, MOST_SEQUENCES))
 
     def taped_starts(self, cotangents: int, length: int) -> int:
         """The starting layers of one reverse pass, which keeps every layer's keys and values."""

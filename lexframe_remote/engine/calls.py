@@ -31,6 +31,10 @@ def is_readable(envoy: Envoy) -> bool:
     return type(module.weight) is torch.nn.Parameter and not module.weight.is_meta
 
 
+def is_from_transformers(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.")
+
+
 def compact(x: torch.Tensor) -> torch.Tensor:
     """A view would cross the sandbox with its whole storage."""
     is_view = not x.requires_grad and x.untyped_storage().nbytes() > x.numel() * x.element_size()

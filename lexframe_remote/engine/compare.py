@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
-from .finite import require_finite
+from .finite import not_finite
 
 # The client looks for these words, since a server's errors come back as text.
 MISMATCH = "LexFrame does not match this model:"
@@ -47,10 +49,11 @@ def is_unchanged(
 
 
 def require_close(dtype: torch.dtype, errors: dict[str, torch.Tensor]) -> None:
-    for name, error in errors.items():
-        require_finite(error, dtype)
-        if float(error) > REBUILT_TOLERANCE[dtype.itemsize]:
-            raise RuntimeError(f"{MISMATCH} {name} differs by {float(error):.2g} of its size")
+    for name, error in zip(errors, map(float, errors.values()), strict=True):
+        if not math.isfinite(error):
+            raise not_finite(dtype)
+        if error > REBUILT_TOLERANCE[dtype.itemsize]:
+            raise RuntimeError(f"{MISMATCH} {name} differs by {error:.2g} of its size")
 
 
 def require(premise: bool, otherwise: str) -> None:

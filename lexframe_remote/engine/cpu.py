@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .calls import is_from_transformers
 from .nnsight_internals import module_of
 from .rows import spans
 from .torch_internals import has_onednn, is_hooked, is_intel, onednn_product
@@ -80,30 +81,13 @@ def _is_plain_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
     return is_matrix and x.numel() > 0 and has_onednn()
 
 
-def quicker_part(role: str, envoy: Envoy, mlp: MlpSettings) -> Function | None:
-    if role == "mlp":
-        return gated_mlp(envoy, mlp)
-    return rms_norm(envoy) if role.endswith("norm") else projection(envoy)
-
-
-def rms_norm(envoy: Envoy) -> Function | None:
-    """One new array for the module's three. Gemma's differs, and has no ``variance_epsilon``."""
-    module = module_of(envoy)
-    is_usual = _is_from_transformers(module) and type(module).__name__.endswith("RMSNorm")
-    epsilon = getattr(module, "variance_epsilon", None)
-    gain = _plain_weight(module) if is_usual and epsilon is not None else None
-    if gain is None or epsilon is None:
-        return None
-    rounds_last = type(module).__name__.startswith("Olmo")
-
-    def norm(x: torch.Tensor) -> torch.Tensor:
-        wide = x.float()
-        mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1]
-        scale = (mean_square + epsilon).rsqrt()
-        scaled = wide * scale if wide is x or x.requires_grad else wide.mul_(scale)
-        return scaled.mul_(gain).to(x.dtype) if rounds_last else scaled.to(x.dtype).mul_(gain)
-
-    return norm
+def rms_norm(x: torch.Tensor, gain: torch.Tensor | None, epsilon: float) -> torch.Tensor:
+    """As torch's own, which on a CPU makes three new arrays for this one."""
+    wide = x.float()
+    mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1]
+    scale = (mean_square + epsilon).rsqrt()
+    scaled = wide * scale if wide is x or x.requires_grad else wide.mul_(scale)
+    return (scaled if gain is None else scaled.mul_(gain)).to(x.dtype)
 
 
 def projection(envoy: Envoy) -> Function | None:
@@ -115,7 +99,7 @@ def projection(envoy: Envoy) -> Function | None:
 
 def gated_mlp(envoy: Envoy, settings: MlpSettings) -> Function | None:
     module = module_of(envoy)
-    is_usual = _is_from_transformers(module) and not settings["experts"]
+    is_usual = is_from_transformers(module) and not settings["experts"]
     if not is_usual or settings["activation"] != "silu" or any(map(is_hooked, module.modules())):
         return None
     held = [_held_weight(getattr(module, name)) for name in settings["parts"]]
@@ -166,10 +150,6 @@ def _plain_weight(module: torch.nn.Module) -> torch.Tensor | None:
     if type(weight) is not torch.nn.Parameter or weight.dtype not in DTYPES:
         return None
     return weight.detach() if weight.device.type == "cpu" and not is_hooked(module) else None
-
-
-def _is_from_transformers(module: torch.nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.")
 
 
 def gains_from_our_product(device: torch.device, dtype: torch.dtype) -> bool:

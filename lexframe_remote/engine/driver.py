@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from .activations import Activations
 from .compare import SHARDED, require
-from .finite import not_finite, require_finite
+from .delivery import delivered
+from .finite import not_finite
 from .network import Network
 from .nnsight_internals import module_of
 from .passes.observing import Observer
@@ -18,7 +19,7 @@ from .torch_internals import is_sharded
 
 if TYPE_CHECKING:
     from .protocols import Pass, Reply, Request, Work
-    from .types import Envoy
+    from .types import Architecture, Envoy
 
 
 class Driver:
@@ -90,7 +91,7 @@ class Driver:
 
     def _run(self, request: Request) -> Work[None]:
         network, report, count = self.network, request["on_progress"], len(request["programs"])
-        known_derivatives = len(network.architecture["derivatives"])
+        known = _learnt(network.architecture)
         if (check := request["check"]) is not None:
             require(not is_sharded(module_of(network.layer(1))), SHARDED)
             yield from check(network)
@@ -102,21 +103,16 @@ class Driver:
 
             network.on_share = on_share
             result = yield from program(network, **arguments)
-            self.reply["results"].append(_delivered(result, network.dtype))
-        if check or len(network.architecture["derivatives"]) > known_derivatives:
+            self.reply["results"].append(delivered(result, network.dtype))
+        if check or _learnt(network.architecture) > known:
             self.reply["architecture"] = network.architecture
         if request["means"] is not None:
-            self.reply["means"] = _delivered(network.means, network.dtype)
+            self.reply["means"] = delivered(network.means, network.dtype)
         if network.noted_states:
-            self.reply["lenses"] = _delivered(network.noted_states, network.dtype)
+            self.reply["lenses"] = delivered(network.noted_states, network.dtype)
         self.reply["dtype"] = str(network.dtype).removeprefix("torch.")
 
 
-def _delivered(value: object, model_dtype: torch.dtype) -> Any:
-    """Finite, and copied to the CPU, since a view would travel with its whole storage."""
-    if isinstance(value, torch.Tensor):
-        require_finite(value, model_dtype)
-        return value.detach().to("cpu", copy=True)
-    if isinstance(value, dict):
-        return {key: _delivered(item, model_dtype) for key, item in value.items()}
-    return value
+def _learnt(architecture: Architecture) -> int:
+    """How many things have been checked at their first use."""
+    return len(architecture["derivatives"]) + len(architecture["repeated_layers"])

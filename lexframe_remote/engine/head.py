@@ -20,6 +20,7 @@ from .budget import Budget
 from .calls import call, is_readable
 from .compare import is_close, relative_error
 from .nnsight_internals import module_of
+from .products import float32_product
 from .rows import spans
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class Head:
         y = self.normed(x, dtype)
         if self.is_readable:
             product = cpu.head(self.module, y, buffers)
-            return self._scaled(self._widened_product(y) if product is None else product)
+            return self._scaled(self._by_weight(y) if product is None else product)
         return self._scaled(self._calls(y, dtype).product(y, anchors))
 
     def anchors(
@@ -101,14 +102,11 @@ class Head:
             self._by_calls = ByCalls(self.module, y.reshape(-1, y.shape[-1]), dtype, self.budget)
         return self._by_calls
 
-    def _widened_product(self, y: torch.Tensor) -> torch.Tensor:
-        """No float32 copy of the whole weight is made."""
+    def _by_weight(self, y: torch.Tensor) -> torch.Tensor:
         module = module_of(self.module)
         weight = module.weight if type(module) is torch.nn.Linear else module.weight.T
-        rows = y.to(weight.device)
-        product = rows.new_empty(*rows.shape[:-1], len(weight))
-        for at in spans(len(weight), self.budget.weight_rows(weight.shape[1])):
-            product[..., at] = rows @ weight[at].float().T
+        at_once = self.budget.weight_rows(weight.shape[1])
+        product = float32_product(y.to(weight.device), weight, at_once)
         return (product if module.bias is None else product.add_(module.bias)).to(y.device)
 
     def _scaled(self, product: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from .budget import Budget
 from .calls import shaped
 from .finite import require_finite
 from .head import Head
+from .maps import for_dtype
 from .nnsight_internals import module_of
 from .rows import Rows
 from .torch_internals import is_hooked
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from .calls import Output
     from .head import Buffers
     from .protocols import Request
-    from .types import Envoy, LayerShape
+    from .types import Affine, Envoy, LayerShape
 
 
 class Network:
@@ -32,7 +33,7 @@ class Network:
         self.depth, self.width = self.architecture["depth"], self.architecture["width"]
         self.route = request["route"](self)
         self.budget = Budget(request["memory"], self.architecture, self.route.runs_whole_layers)
-        self.methods, self.typical = request["methods"], request["typical"]
+        self.methods, self._typical = request["methods"], request["typical"]
         self.cache_name = request["cache_name"]
         # Learnt from activations: in the sandbox the model's own attributes are wrong.
         self.dtype = torch.float32
@@ -83,6 +84,12 @@ class Network:
         centres = self.architecture["norm_centres"]
         projection = self.layer(number, neurons["projection"])
         return Writer(projection, norm, centres, neurons["count"], self.shape(number)["gain"])
+
+    def typical(self, number: int) -> Affine | None:
+        """A layer's typical attention, if the request has brought it."""
+        if number not in self._typical:
+            return None
+        return for_dtype(self._typical[number], self.dtype, self.devices[number])
 
     def head(self) -> Envoy:
         return self.model.get(self.architecture["head"])

@@ -190,7 +190,7 @@ class Route(Protocol):
     def weights(
         self, activations: Activations, layers: list[int], sequence: int
     ) -> Work[dict[int, torch.Tensor]]:
-        """[H, query, key] on the CPU, for those layers that have weights. NaN cannot be told."""
+        """[H, query, key], for those layers that have weights. NaN cannot be told."""
 
     def received(
         self,

@@ -117,6 +117,8 @@ def fit(
 ) -> dict[str, torch.Tensor]:
     """The map in the form of ``maps``, full or compact, with its "a_mean" and "ridge".
 
+    A full one also has "y_mean", on which it is centred for half precision.
+
     ``own`` asks for head shares: it has V [heads, width, d] and its bias, then O and its bias.
     """
     matrix, ridge, both = solve(even, odd)
@@ -130,6 +132,7 @@ def fit(
     if rank is None:
         stored = {"matrix": matrix.float().contiguous()}
         at_mean = stored["matrix"].to(matrix) @ both.y_mean
+        extras["y_mean"] = both.y_mean
     else:
         directions = torch.linalg.eigh(matrix @ both.yy @ matrix.T)[1][:, -rank:].flip(1).T
         up, up_scale = quantise(directions)

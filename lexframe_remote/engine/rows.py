@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 
 
@@ -28,16 +30,18 @@ class Rows:
             "position": table[2],
             "first": (table[2] == 0).nonzero()[:, 0],
         }
-        self._placed: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._placed: dict[torch.device, dict[str, torch.Tensor]] = {}
+        # What every layer needs of these rows, such as a mask, and so is made once.
+        self.made: dict[Hashable, tuple[torch.Tensor, ...]] = {}
         self._by_place: dict[tuple[int, int], list[int]] = {}
+        self._with_prefixes: Rows | None = None
         self._groups: list[tuple[list[int], torch.Tensor, Rows]] = []
 
     def index(self, name: str, like: torch.Tensor) -> torch.Tensor:
         """Each row's "sequence", "slot" or "position", or the rows at the "first" position."""
-        key = (name, like.device)
-        if key not in self._placed:
-            self._placed[key] = self._indices[name].to(like.device)
-        return self._placed[key]
+        if like.device not in self._placed:
+            self._placed[like.device] = uploaded(self._indices, like.device)
+        return self._placed[like.device][name]
 
     def at(self, source: int, positions: list[int]) -> tuple[list[int], list[int]]:
         """The rows at these positions of a true sequence, and the position of each."""
@@ -100,12 +104,17 @@ class Rows:
 
     def repeated(self, count: int) -> Rows:
         """Each row ``count`` times in a run."""
+        if count == 1:
+            return self
         positions = [[t for t in places for _ in range(count)] for places in self.positions]
         return Rows(positions, self.sources)
 
     def with_prefixes(self) -> Rows:
         """Every position up to the last of these rows, in each sequence."""
-        return Rows([list(range(max(places) + 1)) for places in self.positions], self.sources)
+        if self._with_prefixes is None:
+            positions = [list(range(max(places) + 1)) for places in self.positions]
+            self._with_prefixes = Rows(positions, self.sources)
+        return self._with_prefixes
 
     def select(self, packed: torch.Tensor, subset: Rows) -> torch.Tensor:
         """[S, N, ...] -> the rows of ``subset``. These rows must be whole sequences."""
@@ -162,6 +171,16 @@ def distinct(rows: Rows, nodes: list[list[int]]) -> Rows:
         return rows
     shared = SharedRows(rows, nodes)
     return shared if 8 * shared.count <= 7 * rows.count else rows
+
+
+def uploaded(tensors: dict[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+    """Small tensors of one dtype go to a device in one copy, since the host waits for each."""
+    if device.type == "cpu":
+        return tensors
+    together = torch.cat([each.flatten() for each in tensors.values()]).to(device)
+    pieces = together.split([each.numel() for each in tensors.values()])
+    shaped = (piece.view(each.shape) for piece, each in zip(pieces, tensors.values(), strict=True))
+    return dict(zip(tensors, shaped, strict=True))
 
 
 def whole_rows(lengths: list[int]) -> Rows:

@@ -150,6 +150,7 @@ class Architecture(TypedDict):
     lacks: dict[Feature, str]  # with the reason
     attention: str  # transformers' name for its implementation
     derivatives: dict[str, DerivativeSource]  # what has proved true, by where the engine ran
+    repeated_layers: list[str]  # that a backward pass has run again, with the same result
 
 
 class Allowance(TypedDict):

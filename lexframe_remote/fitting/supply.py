@@ -29,7 +29,7 @@ from .lens import Lens, cached_lens
 from .settings import MethodNotes, Settings
 
 # What the engine reads of a map. The rest stays on this machine.
-SENT_FIELDS = ("bias", "matrix", "down", "up", "scale", "head_shares")
+SENT_FIELDS = ("bias", "matrix", "down", "up", "scale", "head_shares", "y_mean")
 _IS_CALIBRATING = ContextVar("is_calibrating", default=False)
 
 

@@ -87,6 +87,7 @@ def _opened(config: PretrainedConfig, settings: OpenedSettings) -> Architecture:
         "lacks": {} if shape["neurons"] else {"neurons": NO_NEURONS},
         "attention": config._attn_implementation or "",
         "derivatives": {},
+        "repeated_layers": [],
     }
 
 
@@ -130,6 +131,7 @@ def _general(model: PreTrainedModel, config: PretrainedConfig, given: Structure)
         "lacks": lacks,
         "attention": config._attn_implementation or "eager",
         "derivatives": {},
+        "repeated_layers": [],
     }
 
 

@@ -18,14 +18,13 @@ from ..engine.compare import relative_error
 from ..engine.torch_internals import global_hook_tables, hook_tables
 from ..errors import first_line, is_out_of_memory
 from ..support.storage import digest
+from .checksums import Checksums
 from .identity import weight_hashes
 from .structure import unreadable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# A prime, so that no swap of rows or columns leaves every sum as it was.
-SUMS_PER_TENSOR = 4099
 # Relative changes of the logits: above what reruns differ by, and above rounding to bfloat16.
 RERUN_NOISE, ROUNDING_NOISE = 1e-5, 0.05
 # Its mode, weights, children and hooks, which do not count or are stamped apart.
@@ -45,27 +44,27 @@ class Watch:
         )
         self.modules = self._modules()
         self._stamp: Any = None
-        self._sums: Any = None
+        self._sums: Checksums | None = None
         self._first_logits: dict[str, torch.Tensor] = {}
         self._altered: tuple[torch.Tensor, str] | None = None
 
     def look(self, nnsight_edits: int) -> None:
         self.modules = self._modules()
-        tensors = self.module.state_dict(keep_vars=True).values()
-        distinct = {id(each): each for each in tensors}  # a tied weight is read once
-        sums_by_id = {key: _sums_of(each) for key, each in distinct.items()}
-        sums = [sums_by_id[id(each)] for each in tensors]
+        tensors = list(self.module.state_dict(keep_vars=True).values())
+        held = set(map(id, tensors))
+        # Such as rotary frequencies, which no checkpoint holds.
+        others = [each for each in self.module.buffers() if id(each) not in held]
+        settings = [_settings(each, others) for each in self.module.modules()]
+        sums = Checksums(tensors, others)
         hooks = [list(table) for table in self._hook_tables()]
         # What a hook does can change with a variable of the caller's, which no stamp shows.
         hooked = self._logits() if any(hooks) else None
-        settings = [_settings(each) for each in self.module.modules()]
         config = repr(vars(self.module.config))
-        # Such as rotary frequencies, which no checkpoint holds.
-        buffers = [_sums_of(each) for each in self.module.buffers() if id(each) not in distinct]
-        stamp = [self.modules, settings, config, sums, buffers, hooks, nnsight_edits, _hash(hooked)]
-        if stamp == self._stamp:
+        stamp = [self.modules, settings, config, hooks, nnsight_edits, _hash(hooked)]
+        has_same_weights, has_same_others = sums.equal(self._sums)
+        if stamp == self._stamp and has_same_weights and has_same_others:
             return
-        if sums != self._sums:
+        if not has_same_weights:
             self._hashes = weight_hashes(self.module)
         self._fingerprint(hooked)
         self._stamp, self._sums, self.changes = stamp, sums, self.changes + 1
@@ -166,23 +165,11 @@ def _nothing_inherited() -> Iterator[None]:
         yield
 
 
-def _sums_of(tensor: Any) -> bytes | None:
-    """Exact sums over a tensor's bits, since a write through ``.data`` shows nowhere else."""
-    tensor = tensor.detach() if isinstance(tensor, torch.Tensor) else tensor
-    if type(tensor) is not torch.Tensor or tensor.is_meta or tensor.is_quantized:
-        return None
-    raw = tensor.reshape(-1).view(torch.uint8)
-    aligned = raw.storage_offset() % 4 == 0
-    whole = len(raw) // (4 * SUMS_PER_TENSOR) * (4 * SUMS_PER_TENSOR) if aligned else 0
-    content = hashlib.sha1(raw[whole:].cpu().numpy().data)
-    if whole:
-        rows = raw[:whole].view(torch.int32).view(-1, SUMS_PER_TENSOR)
-        content.update(rows.sum(0, dtype=torch.int32).cpu().numpy().data)
-    return content.digest()
+def _settings(module: PreTrainedModel, tensors: list[torch.Tensor]) -> list[Any]:
+    """Its plain attributes, such as a scale or which adapter is on, and its own ``forward``.
 
-
-def _settings(module: PreTrainedModel) -> list[Any]:
-    """Its plain attributes, such as a scale or which adapter is on, and its own ``forward``."""
+    Those that are tensors are named here, and added to ``tensors``.
+    """
     found: list[Any] = [vars(module).get("forward")]
     for name, value in vars(module).items():
         if name in MODULES_OWN:
@@ -191,7 +178,8 @@ def _settings(module: PreTrainedModel) -> list[Any]:
         if all(isinstance(item, Plain) for item in items):
             found.append((name, repr(value)))
         elif isinstance(value, torch.Tensor) and value.dim() < 2:  # larger ones are what hooks keep
-            found.append((name, _sums_of(value)))
+            found.append(name)
+            tensors.append(value)
     return found
 
 

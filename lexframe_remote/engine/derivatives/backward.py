@@ -63,12 +63,17 @@ class LayerStep:
         self.rows, self.x, self.after = rows, x, after
 
     def again(self, network: Network, layer: Layer, copies: int) -> Function:
-        """The function on copies of each row. It must give what it gave the first time."""
+        """The function on copies of each row. At first use it must give what it gave before."""
+        checked = network.architecture["repeated_layers"]
+        # A layer's mixer is run only where it sees more than one position.
+        name = f"{self.number} {'with' if self.length > 1 else 'without'} its mixer"
 
         def function(x: torch.Tensor) -> torch.Tensor:
             value = self.function(layer, self.rows.repeated(copies), x)
-            error = relative_error(value.detach()[:, ::copies], self.after)
-            require_close(network.dtype, {f"the plain copy of layer {self.number}": error})
+            if name not in checked:
+                error = relative_error(value.detach()[:, ::copies], self.after)
+                require_close(network.dtype, {f"the plain copy of layer {self.number}": error})
+                checked.append(name)
             return value
 
         return function
@@ -165,7 +170,7 @@ class Backward(Derivatives):
                 stream.reads = Stream(rows)
                 stream.reads.prefix = prefix
             stream.x = x
-            step(layer, [stream], self.network.typical.get(number))
+            step(layer, [stream], self.network.typical(number))
             return stream.x
 
         begun = pulled[:, : len(x)]

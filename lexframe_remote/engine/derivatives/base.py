@@ -11,7 +11,7 @@ import torch
 
 from ..activations import Activations
 from ..network import Network
-from ..rows import spans
+from ..products import float32_product
 from ..transport.methods import Method
 from .weights import weight_and_bias
 
@@ -61,12 +61,10 @@ class Derivatives:
 
 
 def by_weight(network: Network, weight: torch.Tensor, device: torch.device) -> Function:
-    """``cotangents @ weight`` in float32. The weight is widened a piece at a time."""
-    chunks = spans(len(weight), network.budget.weight_rows(weight.shape[1]))
+    """``cotangents @ weight`` in float32."""
+    at_once = network.budget.weight_rows(len(weight))
 
     def product(cotangents: torch.Tensor) -> torch.Tensor:
-        cotangents = cotangents.to(weight.device)
-        pieces = [cotangents[:, at] @ weight[at].float() for at in chunks]
-        return torch.stack(pieces).sum(0).to(device)
+        return float32_product(cotangents.to(weight.device), weight.T, at_once).to(device)
 
     return product

@@ -1,4 +1,4 @@
-"""Plain float32 copies of a known family's modules, which autograd can see through."""
+"""Plain copies of a known family's modules, in float32, which autograd can see through."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from ..calls import call, is_readable
 from ..compare import relative_error, require_close
 from ..network import Network
 from ..nnsight_internals import module_of
+from ..products import float32_product, gives_float32
 from ..routes.block import Block, open_block, settings_of
 from ..routes.mlp import PLAIN_ACTIVATIONS, TANH_GELUS, mlp_halves
 from ..routes.norms import plain_norm
 from ..routes.with_edits import with_edits
-from ..rows import spans
 from ..torch_internals import is_hooked
 from .weights import weight_and_bias
 
@@ -63,12 +63,10 @@ class Copier:
         """The final norm and the head. No float32 copy of the whole head is kept."""
         network, norm = self.network, self.final_norm()
         weight, bias = self._matrix(network.head(), network.width, network.devices[network.depth])
-        chunks = spans(len(weight), network.budget.weight_rows(network.width))
+        at_once = network.budget.weight_rows(network.width)
 
         def logits(x: torch.Tensor) -> torch.Tensor:
-            normed = norm(x)
-            pieces = [_product_without_copy(normed, weight[at]) for at in chunks]
-            product = torch.cat(pieces, dim=-1) + (0 if bias is None else bias.float())
+            product = _with_bias(float32_product(norm(x), weight, at_once), bias)
             return product * network.architecture["logit_scale"]
 
         return logits
@@ -91,8 +89,7 @@ class Copier:
             else:
                 inputs = heads_width if role == "output" else self.network.width
                 parts[role] = self._linear(envoy, inputs, device)
-        rotary = block.rotary and (block.rotary[0].float(), block.rotary[1].float())
-        copy = Block(number, parts, self.settings, rotary, block.budget, lambda: halves)
+        copy = Block(number, parts, self.settings, block.rotary, block.budget, lambda: halves)
         return with_edits(copy, activations)
 
     def _matrix(
@@ -109,8 +106,10 @@ class Copier:
             if not held:
                 with torch.no_grad():
                     weight, bias = self._matrix(envoy, inputs, device)
-                    held.append((weight.float(), None if bias is None else bias.float()))
-            return torch.nn.functional.linear(x, *held[0])
+                    # Where it must be widened, that is done once for all cotangents.
+                    held.append((weight if gives_float32(weight) else weight.float(), bias))
+            weight, bias = held[0]
+            return _with_bias(float32_product(x, weight, len(weight)), bias)
 
         return product
 
@@ -160,7 +159,5 @@ def _in_turn(first: Function, second: Function) -> Function:
     return lambda x: second(first(x))
 
 
-def _product_without_copy(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """``x @ weight.T`` in float32. Autograd keeps the weight as it is, and widens it again."""
-    with torch.autograd.graph.saved_tensors_hooks(lambda _: weight, lambda kept: kept.float().T):
-        return x @ weight.float().T
+def _with_bias(product: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return product if bias is None else product + bias

@@ -93,6 +93,8 @@ class ThroughCopies(Backward):
             def backward(cotangent: torch.Tensor) -> torch.Tensor:
                 return torch.autograd.grad(value, leaf, cotangent, retain_graph=True)[0]
 
+            if len(cotangents) == 1:
+                return backward(cotangents[0].to(x.device))[None]
             chunk = network.budget.batched_cotangents(len(x), step.length, step.rows.count)
             return torch.vmap(backward, chunk_size=chunk)(cotangents.to(x.device))
 

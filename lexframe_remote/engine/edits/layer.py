@@ -21,6 +21,7 @@ import torch
 
 from ..rows import Rows
 from ..writer import Writer
+from .joining import joined
 from .steps import CutsLinks, Step
 
 if TYPE_CHECKING:
@@ -128,10 +129,9 @@ class EditedLayer:
         """The values of a part, once its steps have acted on them."""
         if steps := self.of(part):
             values = values.clone()
-        for step in steps:
-            rows, positions = self._rows_of(step)
-            if rows:
-                values[..., rows, :] = step.changed(values[..., rows, :], positions)
+        for step, rows, positions in joined([(step, *self._rows_of(step)) for step in steps]):
+            at = _as_index(rows, values.device)
+            values[..., at, :] = step.changed(_copy_of(values, at), positions)
         return values
 
     def links(self, part: Part, heads: int, length: int) -> torch.Tensor | None:
@@ -196,18 +196,17 @@ class EditedLayer:
             assert heads is not None
             chosen = {head for step in steps if (head := step.at["head"]) is not None}
             shares = heads.shares(sorted(chosen), rows)
-        for step in steps:
-            rows, positions = self._rows_of(step)
-            if step.at["part"] == "weights" or not rows:
-                continue
+        of_write = [(step, *self._rows_of(step)) for step in steps if step.at["part"] != "weights"]
+        for step, rows, positions in joined(of_write):
+            at = _as_index(rows, write.device)
             if (head := step.at["head"]) is None:
-                write[..., rows, :] = step.changed(write[..., rows, :], positions)
+                write[..., at, :] = step.changed(_copy_of(write, at), positions)
                 for share in shares.values():
                     share[..., rows, :] = 0
             else:
                 old = shares[head][..., rows, :].to(write)
                 new = step.changed(old, positions)
-                write[..., rows, :] += new - old
+                write[..., at, :] += new - old
                 shares[head][..., rows, :] = new.to(shares[head])
         return write, heads
 
@@ -218,6 +217,18 @@ class EditedLayer:
         """The rows that a step changes, and the position of each."""
         sequence = step.at["sequence"]
         return self.rows.at(sequence, step.positions_before(self.lengths[sequence]))
+
+
+def _as_index(rows: list[int], device: torch.device) -> slice | torch.Tensor:
+    """Rows in a run need no upload, and others one for both reading and writing."""
+    if rows == list(range(rows[0], rows[-1] + 1)):
+        return slice(rows[0], rows[-1] + 1)
+    return torch.tensor(rows, device=device)
+
+
+def _copy_of(values: torch.Tensor, rows: slice | torch.Tensor) -> torch.Tensor:
+    """A step may give back a view of what it is given."""
+    return values[..., rows, :].clone() if isinstance(rows, slice) else values[..., rows, :]
 
 
 def _needs_heads(step: Step) -> bool:

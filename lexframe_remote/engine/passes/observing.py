@@ -226,7 +226,7 @@ class Observer:
         expected = (len(self.rows.positions), shape["heads"], self.rows.length, self.rows.length)
         for given in tensors_in(output[1:] if length_of(output) else ()):
             if given.shape == expected and _are_weights(given):
-                self.found.weights[layer] = given.cpu()
+                self.found.weights[layer] = given.clone()
 
     def _require_write_of_heads(self, layer: int, write: torch.Tensor) -> None:
         writer = self.network.attention_writer(layer)
@@ -271,7 +271,6 @@ def mlp_remainder(
 
 def _are_weights(given: torch.Tensor) -> bool:
     """And not scores, or a bias of the same shape."""
-    is_causal = not given.triu(1).any()
-    return bool(
-        is_causal and given.min() >= 0 and given.float().sum(-1).max() <= 1 + WEIGHTS_ROUNDING
-    )
+    is_causal = ~given.triu(1).any()
+    is_in_range = (given.min() >= 0) & (given.float().sum(-1).max() <= 1 + WEIGHTS_ROUNDING)
+    return bool(is_causal & is_in_range)

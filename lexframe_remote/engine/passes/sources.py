@@ -57,7 +57,8 @@ def _mean_values(
         neurons=[each["layer"] for each in places if each["part"] == "neurons"],
     )
     sums: dict[str, torch.Tensor] = {}
-    for at in spans(len(prompts), TOKENS_IN_A_PASS // max(map(len, prompts))):
+    at_once = network.budget.growth * TOKENS_IN_A_PASS // max(map(len, prompts))
+    for at in spans(len(prompts), at_once):
         activations = yield from run_pass(network, prompts[at], record, may_share=False)
         for name, (place, source) in wanted.items():
             rows = Rows(source["positions"][at])

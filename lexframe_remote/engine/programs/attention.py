@@ -61,6 +61,8 @@ def attention(
         rows = Rows([list(range(length))], [sequence])
         for layer, each in found.items():
             ablated = activations.edits_at(layer, rows).links("weights", len(each), length)
-            found[layer] = each if ablated is None else each.masked_fill(ablated.transpose(0, 1), 0)
-        weights[sequence] = {layer: each.nan_to_num(UNKNOWN) for layer, each in found.items()}
+            if ablated is not None:
+                each = each.masked_fill(ablated.transpose(0, 1).to(each.device), 0)
+            found[layer] = each.nan_to_num(UNKNOWN)
+        weights[sequence] = found
     return {"weights": weights}

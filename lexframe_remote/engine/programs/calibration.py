@@ -120,17 +120,21 @@ def calibrate(
         yield steered_pass([ids for ids, _ in batch])
         rows = whole_rows([len(ids) for ids, _ in batch])
         sides = torch.tensor([side for _, half in batch for side in half])
+        by_half = {side: (sides == side).nonzero()[:, 0] for side in sides.unique().tolist()}
         if states is not None:
             network.skip(range(1, layers[0]), len(batch), rows.length)
             site = Site(network, layers[0] - 1)
             site.set(states[index].to(site.x, copy=True))
         for layer in [each for each in mixing if each not in so_far.added]:
             y, a = _input_and_output(network, layer, rows, projections.get(layer))
-            require_finite(a, network.dtype)
             pair = moments.setdefault(layer, (Moments(), Moments()))
-            for side in sides.unique().tolist():
-                pair[side].update(y[sides == side], a[sides == side])
+            for side, chosen in by_half.items():
+                chosen = by_half[side] = chosen.to(y.device)
+                pair[side].update(y[chosen], a[chosen])
             so_far.added.add(layer)
+        if mixing:  # NaN in any layer so far has come to the last
+            even, odd = moments[mixing[-1]]
+            require_finite(even.a_mean + odd.a_mean, network.dtype)
         if keeps_states and layers[-1] < network.depth:
             so_far.after[index] = Site(network, layers[-1]).x
         so_far.batches, so_far.added, so_far.share = index + 1, set(), (index + 1) / len(batches)

@@ -30,7 +30,7 @@ from ..transport.scheduling import Transport
 if TYPE_CHECKING:
     from ..protocols import Layer, Work
     from ..targets import OfTargets
-    from ..types import Attended, Link, SentEdits, TargetSets
+    from ..types import Attended, SentEdits, TargetSets
 
     class Book(OfTargets):
         log_probability: torch.Tensor  # [layer 0..L, B]
@@ -73,9 +73,11 @@ def ledger(
 
     links = [(b, len(ids) - 1, s) for b, ids in enumerate(sequences) for s in range(len(ids))]
     mixing = [k for k in layers if network.shape(k)["mixer"]]
-    owners = torch.tensor([link[0] for link in links], device="cpu")
-    by_head = torch.zeros(network.depth, max(1, network.architecture["heads"]), len(links))
-    sinks = torch.zeros(network.depth, len(sequences))
+    device = network.devices[network.depth]
+    table = torch.tensor(links, device=device)
+    most_heads = max(1, network.architecture["heads"])
+    by_head = torch.zeros(network.depth, most_heads, len(links), device=device)
+    sinks = torch.zeros(network.depth, len(sequences), device=device)
     sinks[[number - 1 for number in mixing]] = torch.nan
     if slopes is not None:
         for number, found in (
@@ -84,14 +86,16 @@ def ledger(
             typical = path.typical[number][:: len(path.fractions)]
             own = activations.edits_at(number, rows)
             shares, sink = _split(
-                derivatives, number, found, links, slopes[number - 1], typical, own
+                derivatives, number, found, table, slopes[number - 1], typical, own
             )
             # A head's write that is set, or that the MLP saw otherwise, is no function of z.
             steps = (e for e in own.of_heads() if e.at["part"] == "attention" or not e.propagate)
-            sink[own.rows_under(steps)] = torch.nan
-            by_head[number - 1, : len(shares)], sinks[number - 1] = shares, sink
+            if unsplit := own.rows_under(steps):
+                sink[unsplit] = torch.nan
+            by_head[number - 1, : len(shares)] = shares
+            sinks[number - 1] = sink
     is_split = sinks.isfinite()
-    by_head = by_head.where(is_split[:, None, owners], 0)
+    by_head = by_head.where(is_split[:, None, table[:, 0]], 0)
     return {
         **(yield from targets.judged(activations)),
         "log_probability": targets.log_probabilities(ends, targets.each),
@@ -122,13 +126,14 @@ class Interpolation:
         """Final states [layer, N, d]. ``nudges`` [layer, N, d] are added to the mixers' outputs."""
         network, activations, rows = self.network, self.activations, self.rows
         layers, begun = list(range(1, network.depth + 1)), []
+        fractions = torch.tensor(self.fractions * len(rows.positions))[:, None]
         for layer in (yield from network.route.layers(activations, layers, 1)):
             x = self._state_before(layer, rows)
             y = layer.enter([(x, rows)])[0]
-            typical = typical_output(layer, network.typical[layer.number], y, rows)
+            typical = typical_output(layer, network.typical(layer.number), y, rows)
             real = activations.attention.get(layer.number)
             gap = 0 if real is None else rows.take(real).to(typical) - typical
-            fractions = torch.tensor(self.fractions * len(rows.positions)).to(typical)[:, None]
+            fractions = fractions.to(typical)
             z = typical + fractions * gap
             if nudges is not None:
                 z = z + nudges[layer.number - 1].to(z)
@@ -212,7 +217,7 @@ def _split(
     derivatives: Derivatives,
     number: int,
     found: Attended,
-    links: list[Link],
+    links: torch.Tensor,
     slope: torch.Tensor,
     typical: torch.Tensor,
     edits: EditedLayer,
@@ -224,7 +229,7 @@ def _split(
     """
     network = derivatives.network
     weight, values = found
-    owners, _, sources = torch.tensor(links, device=values.device).T
+    owners, _, sources = links.to(values.device).T
     slope, inputs, heads = slope.to(values), values[0].numel(), weight.shape[1]
     projection = network.layer(number, network.shape(number)["projection"])
     pulled = derivatives.transposed(projection, inputs, values.device)(slope)

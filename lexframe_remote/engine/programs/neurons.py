@@ -73,10 +73,10 @@ def largest_neurons(
             ]
         )
         .sum(0)
-        .cpu()
+        .to(readouts.device)
         for k in layers
     ]
-    every = torch.cat(scores)
+    every = torch.cat(scores).cpu()
     is_chosen = torch.zeros_like(every, dtype=torch.bool)
     is_chosen[every.abs().topk(min(count, len(every))).indices] = True
     by_layer = [each.nonzero()[:, 0].tolist() for each in is_chosen.split(list(map(len, scores)))]

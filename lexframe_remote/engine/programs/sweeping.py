@@ -15,6 +15,7 @@ from ..passes.running import layers_needed_unedited, run_pass, with_unedited
 from ..passes.sources import load_edits
 from ..passes.variants import measure_variants, run_baseline, start_of
 from ..targets import Targets, divergence, of_members
+from ..transport.later_rows import measure_later_rows, saves_rows
 
 if TYPE_CHECKING:
     from typing import TypedDict
@@ -41,9 +42,15 @@ def sweep(
     every_step = (
         yield from load_edits(network, {"steps": sent, "functions": [], "text": []})
     ).steps
-    starts = [start_of(network, steps) for steps in _by_variant(every_step, variants)]
+    given = _by_variant(every_step, variants)
+    starts = [start_of(network, steps) for steps in given]
     is_anywhere = not all(variant["edits"]["steps"] for variant in variants)  # as a function may be
-    record = Record([*starts, *layers_needed_unedited(every_step), *([0] if is_anywhere else [])])
+    together = [i for i, variant in enumerate(variants) if not variant["edits"]["functions"]]
+    by_later_rows = saves_rows(network, sequences, [(owners[i], given[i]) for i in together])
+    starts += [0] if is_anywhere else []
+    if by_later_rows:
+        starts += range(min(starts), network.depth)
+    record = Record([*starts, *layers_needed_unedited(every_step)])
     activations = yield from run_baseline(network, sequences, record)
     steps = _by_variant(with_unedited(every_step, activations), variants)
     rows = activations.last_rows()
@@ -61,10 +68,10 @@ def sweep(
 
     measured = log_base.new_zeros(len(variants), 3)
     of_nulls = measured[:0]
-    together = [i for i, variant in enumerate(variants) if not variant["edits"]["functions"]]
     nulls = null_changes(network, activations, list(zip(owners, steps, strict=True)))
     if changes := [(owners[i], steps[i]) for i in together] + nulls:
-        both = yield from measure_variants(network, activations, changes, of_states)
+        measure = measure_later_rows if by_later_rows else measure_variants
+        both = yield from measure(network, activations, changes, of_states)
         measured[together], of_nulls = both.split([len(together), len(nulls)])
     for index, (variant, owner) in enumerate(zip(variants, owners, strict=True)):
         if functions := variant["edits"]["functions"]:  # which may change the logits too

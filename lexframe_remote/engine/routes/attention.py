@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..budget import MOST_SEQUENCES
 from ..passes.masking import still_seen
 from ..rows import Rows, spans
 
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
         score_cap: float | None
 
 
-# With fewer rows a sequence, copying the prefix for the fused kernel costs more than it saves.
+# With fewer rows a sequence, copying the prefix for a CPU's fused kernel costs more than it saves.
 FUSED_FROM_ROWS = 24
+# With more rows, the scores that a mask throws away cost a GPU more than wider copies do.
+MOST_ROWS_AFTER_A_PREFIX = 256
 # Sequences with very different numbers of rows go apart, if that spares this many.
 PADDING_WORTH_A_CALL = 32
 # Fused kernels want a head width that is a multiple of eight.
@@ -57,7 +60,10 @@ def attend(
     keys, values = (part[:, :, : rows.length].transpose(2, 3) for part in prefix)
     positions = rows.pad(rows.index("position", q)[None])[0]
     is_plain = layer["score_cap"] is None and hidden is None and only is None
-    if rows.most >= FUSED_FROM_ROWS and is_plain and not q.requires_grad:
+    may_fuse = is_plain and not q.requires_grad
+    if may_fuse and not q.is_cpu and rows.most <= MOST_ROWS_AFTER_A_PREFIX:
+        mixed = _after_prefix(q, k, v, prefix, rows, layer)
+    elif may_fuse and rows.most >= FUSED_FROM_ROWS:
         causal = rows.is_whole and (layer["window"] or rows.length) >= rows.length
         mixed = _fused(q, k, v, keys, values, None if causal else positions, layer)
     else:
@@ -156,6 +162,51 @@ def _explicit(
     weights = weights if kept is None else weights * kept
     mixed = (weights[..., :-1].flatten(3, 4) @ values.float()).unflatten(3, q.shape[3:5])
     return (mixed + weights[..., -1:] * v).transpose(2, 3)
+
+
+def _after_prefix(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    prefix: tuple[torch.Tensor, ...],
+    rows: Rows,
+    layer: Scoring,
+) -> torch.Tensor:
+    """Attention in one fused kernel, with the rows' own keys after the prefix, behind a mask.
+
+    The heads that share a key become further rows, since CUDA's kernel for masks shares none.
+    """
+    starts, batch, count, _, group, _ = q.shape
+    keys, values = (
+        torch.cat([part[:, :, : rows.length].expand(starts, -1, -1, -1, -1), own[..., 0, :]], dim=2)
+        .flatten(0, 1)
+        .transpose(1, 2)
+        for part, own in zip(prefix, (k, v), strict=True)
+    )
+    queries = q.transpose(2, 3).flatten(3, 4).flatten(0, 1)
+    mask = _mask_after_prefix(rows, layer["window"], group, q)
+    mask = mask.expand(starts, *mask.shape).flatten(0, 1)
+    pieces = [
+        torch.nn.functional.scaled_dot_product_attention(
+            queries[at], keys[at], values[at], mask[at], scale=layer["scale"]
+        )
+        for at in spans(len(queries), MOST_SEQUENCES)
+    ]
+    mixed = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    return mixed.unflatten(0, (starts, batch)).unflatten(3, (count, group)).transpose(2, 3)
+
+
+def _mask_after_prefix(rows: Rows, window: int | None, group: int, q: torch.Tensor) -> torch.Tensor:
+    """[B, 1, rows * group, T + rows], to add to the scores. All layers of one window share it."""
+    key = (window, group, q.device, q.dtype)
+    if key not in rows.made:
+        positions = rows.pad(rows.index("position", q)[None])[0]
+        is_own = torch.eye(rows.most, dtype=torch.bool, device=q.device)
+        visible = _visible(positions, rows.length, window)
+        seen = torch.cat([visible, is_own.expand(len(positions), -1, -1)], dim=-1)
+        mask = q.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
+        rows.made[key] = (mask.repeat_interleave(group, dim=1)[:, None],)
+    return rows.made[key][0]
 
 
 def _fused(

@@ -14,18 +14,18 @@ import torch
 
 from ..budget import Budget
 from ..calls import call
-from ..cpu import quicker_part
+from ..cpu import gated_mlp, projection
 from ..edits.layer import EditedLayer
 from ..network import Network
 from ..rows import Rows, spans
 from ..writer import Writer
 from .attention import attend, read_through
 from .mlp import mlp_halves
-from .norms import plain_norm
+from .norms import fused_norm, plain_norm
 
 if TYPE_CHECKING:
     from ..protocols import Attending, HeadOutputs
-    from ..types import Function, OpenedSettings, Prefix
+    from ..types import Envoy, Function, OpenedSettings, Prefix
     from .attention import Scoring
 
 GPTJ_ROTARY_BASE = 10_000.0
@@ -202,17 +202,22 @@ class Block:
     def _rotate(self, x: torch.Tensor, rows: Rows) -> torch.Tensor:
         if self.rotary is None:
             return x
-        cos, sin = (table[rows.index("position", table), None] for table in self.rotary)
+        key = self.rotary[0]  # a tensor is known by its identity
+        if key not in rows.made:
+            rows.made[key] = tuple(each[rows.index("position", each), None] for each in self.rotary)
+        cos, sin = rows.made[key]
         width = cos.shape[-1]
         turned = x[..., :width]
         if self.settings["rotary_pairs"]:
             partner = turned.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
         else:
             partner = turned.roll(width // 2, dims=-1)
-        if x.requires_grad or x.dtype != torch.float32:  # rounded as the model rounds it
+        if x.requires_grad or cos.dtype != torch.float32:  # rounded as the model rounds it
             turned = (turned * cos + partner * sin).to(x.dtype)
-        else:
+        elif x.dtype == torch.float32:
             turned = partner.mul_(sin).addcmul_(turned, cos)
+        else:
+            turned = torch.addcmul(turned * cos, partner, sin, out=partner)
         return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
 
 
@@ -234,7 +239,7 @@ def open_block(network: Network, number: int, length: int, bare: bool = False) -
         elif role.endswith("norm") and is_sandboxed:  # a copy spares the socket half of its bytes
             parts[role] = plain_norm(network, settings, envoy, role, device)
         else:
-            parts[role] = quicker_part(role, envoy, settings["mlp"]) or envoy
+            parts[role] = _quicker_part(role, envoy, settings) or envoy
     tables = None
     if (kind := settings["layers"][number - 1]["rotary"]) is not None:
         tables = network.rotary_tables.get((kind, device))
@@ -247,6 +252,12 @@ def open_block(network: Network, number: int, length: int, bare: bool = False) -
         return mlp_halves(mlp, settings, lambda envoy, _: lambda x: call(envoy, x))
 
     return Block(number, parts, settings, tables, network.budget, halves)
+
+
+def _quicker_part(role: str, envoy: Envoy, settings: OpenedSettings) -> Function | None:
+    if role == "mlp":
+        return gated_mlp(envoy, settings["mlp"])
+    return fused_norm(envoy) if role.endswith("norm") else projection(envoy)
 
 
 def _rotary_tables(

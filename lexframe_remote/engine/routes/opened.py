@@ -25,7 +25,7 @@ from .with_edits import with_edits
 
 if TYPE_CHECKING:
     from ..protocols import HeadOutputs, Layer, Pass, Work
-    from ..types import Attended, HeadInput, Link, Part, Prefix
+    from ..types import Attended, HeadInput, Link, OpenedSettings, Part, Prefix
 
 
 class Opened:
@@ -69,11 +69,7 @@ class Opened:
             projection = network.layer(number, shape["projection"])
             mixed = projection.input.clone()
             for chosen, own, prefix, some in _attention_inputs(block, y, edits, "scores"):
-                hidden = some.links("scores", shape["heads"], some.rows.length)
-                assert hidden is not None
-                positions = some.rows.index("position", y)
-                visible = readable(positions, some.rows.length, block.scoring()["window"])
-                require_a_source(number, some, visible[:, None], hidden.to(y.device))
+                require_sources(number, some, block.settings)
                 mixed.flatten(0, 1)[chosen] = block.masked_heads(own, prefix, some)[0]
             projection.input = mixed
         if not edits.of("weights"):
@@ -97,7 +93,15 @@ class Opened:
         self, activations: Activations, layers: list[int], links: list[Link]
     ) -> Work[dict[int, Attended]]:
         yield from ()
-        return {number: self._of_links(activations, number, links) for number in layers}
+        readers = {pair: row for row, pair in enumerate(dict.fromkeys(each[:2] for each in links))}
+        owners = sorted({sequence for sequence, _ in readers})
+        rows = Rows([[t for b, t in readers if b == owner] for owner in owners], owners)
+        table = torch.tensor([(readers[link[:2]], link[2]) for link in links])
+        found = {}
+        for number in layers:
+            table = table.to(self.network.devices[number])
+            found[number] = self._of_links(activations, number, rows, table)
+        return found
 
     def weights(
         self, activations: Activations, layers: list[int], sequence: int
@@ -111,7 +115,7 @@ class Opened:
                 rows.count, self.network.budget.scores // (queries.shape[2] * rows.length)
             ):
                 some = Rows([rows.positions[0][at]], rows.sources)
-                pieces.append(self._weights(activations, number, some, queries[:, at], keys).cpu())
+                pieces.append(self._weights(activations, number, some, queries[:, at], keys))
             found[number] = torch.cat(pieces).transpose(0, 1)
         return found
 
@@ -140,16 +144,13 @@ class Opened:
             )
         return outputs
 
-    def _of_links(self, activations: Activations, number: int, links: list[Link]) -> Attended:
-        readers = {
-            reader: row for row, reader in enumerate(dict.fromkeys(link[:2] for link in links))
-        }
-        owners = sorted({sequence for sequence, _ in readers})
-        rows = Rows([[t for b, t in readers if b == owner] for owner in owners], owners)
+    def _of_links(
+        self, activations: Activations, number: int, rows: Rows, links: torch.Tensor
+    ) -> Attended:
+        """``links`` [n, 2] has one of the rows, and a source."""
         queries, keys, values = self._projected(activations, number, rows)
         weights = self._weights(activations, number, rows, queries, keys)
-        reader = torch.tensor([readers[link[:2]] for link in links], device=keys.device)
-        source = torch.tensor([link[2] for link in links], device=keys.device)
+        reader, source = links.T
         weights = weights[reader, :, source]
         values = values[rows.index("sequence", keys)[reader], source]
         values = values.repeat_interleave(weights.shape[1] // values.shape[1], dim=1)
@@ -176,6 +177,16 @@ class Opened:
         y = block.enter([(x, whole)])[0]
         keys, values = (whole.pad(part)[0] for part in block.project(y, whole))
         return block.queries(whole.select(y, rows), rows), keys, values
+
+
+def require_sources(number: int, edits: EditedLayer, settings: OpenedSettings) -> None:
+    """Refuse masks that leave a row nothing to read. It is told on the CPU, so nothing waits."""
+    rows = edits.rows
+    hidden = edits.links("scores", settings["heads"], rows.length)
+    assert hidden is not None
+    window = settings["layers"][number - 1]["window"]
+    visible = readable(rows.index("position", hidden), rows.length, window)
+    require_a_source(number, edits, visible[:, None], hidden)
 
 
 def _attention_inputs(

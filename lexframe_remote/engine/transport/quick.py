@@ -102,12 +102,13 @@ class Between(Stream):
             row[columns.index(below)] = 1 - share
 
     def offer(self, starts: int) -> Prefix:
+        self.shares = self.shares.to(self.true.x.device)
         begun, shares = len(self.anchored.prefix[0]), self.shares[:starts]
         shares = torch.cat([shares[:, :begun], shares[:, begun:].sum(1, keepdim=True)], dim=1)
         blends = []
         for pair in zip(self.anchored.prefix, self.true.prefix, strict=True):
             # Stored by head, as attention reads them, which spares a copy of every blend.
             part = torch.cat([each.transpose(2, -2) for each in pair])
-            blend = torch.tensordot(shares.to(part.device), part.float(), 1)
+            blend = torch.tensordot(shares, part.float(), 1)
             blends.append(blend.to(part.dtype).transpose(2, -2))
         return tuple(blends)

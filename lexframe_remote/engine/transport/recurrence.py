@@ -35,6 +35,8 @@ class Stream:
         self.x = torch.empty(0)  # no start has joined it yet
         self.prefix: Prefix = ()
         self.is_read, self.goes_on = False, True
+        # In place: which of the read stream's sequences each of its own is. By default, its source.
+        self.owners: torch.Tensor | None = None
         self.complete: Callable[[Prefix], None] | None = None  # fills in what a reader has kept
 
     def offer(self, starts: int) -> Prefix:
@@ -59,17 +61,19 @@ def step(layer: Layer, streams: list[Stream], typical: Affine | None = None) -> 
             outputs.append(
                 layer.mix(y, own, _prefix_for(stream, own), stream.rows, stream.in_place)
             )
-        elif stream.goes_on and typical is not None:
+        elif stream.goes_on:
             outputs.append(typical_output(layer, typical, y, stream.rows))
         else:
-            assert not stream.goes_on, "order 0 needs a calibration"
             outputs.append(None)
     states = layer.finish([(stream.x, a) for stream, a in zip(streams, outputs, strict=True)])
     for stream, x in zip(streams, states, strict=True):
         stream.x = x
 
 
-def typical_output(layer: Layer, typical: Affine, y: torch.Tensor, rows: Rows) -> torch.Tensor:
+def typical_output(
+    layer: Layer, typical: Affine | None, y: torch.Tensor, rows: Rows
+) -> torch.Tensor:
+    assert typical is not None, "order 0 needs a calibration"
     a = apply_map(typical, y).to(y.dtype)
     first = rows.index("first", y)
     if "head_shares" in typical:
@@ -86,7 +90,10 @@ def _prefix_for(stream: Stream, own: Prefix) -> Prefix:
     rows, starts = stream.rows, len(stream.x)
     if not stream.in_place:
         return stream.reads.offer(starts)
-    owners = [stream.reads.rows.sources.index(source) for source in rows.sources]
+    if stream.owners is None:
+        slots = {source: slot for slot, source in enumerate(stream.reads.rows.sources)}
+        stream.owners = torch.tensor([slots[source] for source in rows.sources])
+    owners = stream.owners = stream.owners.to(stream.x.device)
     copies = [part.expand(starts, *part.shape[1:])[:, owners] for part in stream.reads.prefix]
     for copy, part in zip(copies, own, strict=True):
         copy[:, rows.index("sequence", part), rows.index("position", part)] = part

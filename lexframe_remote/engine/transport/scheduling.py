@@ -166,7 +166,7 @@ class Transport:
         # A copy, since x may be a view that would keep the whole prefix stream alive.
         entering = top.x.clone() if self.tape is not None else top.x
         if streams:
-            step(layer, streams, self.network.typical.get(number))
+            step(layer, streams, self.network.typical(number))
         if self.tape is not None and len(entering):
             self.tape[number] = (entering, top.reads.offer(len(entering)) if top.reads else None)
         for stream in streams:
