@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .results.ledger import Ledger
     from .results.readings import Comparison, Reading
     from .results.score import Score
+    from .results.shards import Shard
     from .results.steering import Steering
     from .results.study import Study
     from .results.summarising import summarise
@@ -54,6 +55,7 @@ _MODULES = {
     "results.ledger": ["Ledger"],
     "dictionaries.files": ["Vectors", "load_vectors"],
     "results.score": ["Score"],
+    "results.shards": ["Shard"],
     "results.summary": ["Summary"],
     "results.summarising": ["summarise"],
     "models.structure": ["Structure"],
@@ -107,6 +109,7 @@ __all__ = [
     "RemoteError",
     "Remove",
     "Score",
+    "Shard",
     "Steering",
     "Stopped",
     "Structure",

@@ -10,7 +10,9 @@ WITHIN_A_CALL = (
     "A frame was called from within another call, as from on_progress or an edit function. Call it "
     "once that has returned, or from another thread."
 )
-MEMORY_SIGNS = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.I)
+MEMORY_SIGNS = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|can't allocate memory|STATUS_ALLOC_FAILED", re.I
+)
 
 
 class LexFrameError(Exception):

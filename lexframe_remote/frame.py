@@ -48,6 +48,7 @@ from .operations.steering import Steer, SteerOptions
 from .operations.streams import Prompts
 from .operations.sweeping import SweepEdits, SweepOptions
 from .operations.vectors import ReadVectors, VectorOptions
+from .operations.windows import resolve_shard
 from .resolving.corpus import Texts, sequences_of
 from .results.readings import Comparison
 from .support.files import PathLike
@@ -70,7 +71,8 @@ class LexFrame:
         calibration: A ``Calibration`` or its file, in place of the default one.
         rank: Of calibrations that this frame makes: "auto", "full" or a number.
         lenses: Jacobian and tuned lenses, or their files.
-        memory_budget: What a call may use beside the model, in bytes or as "2GB".
+        memory_budget: What a call may use beside the model, in bytes or as "2GB". By default 2 GB
+            on a CPU, and on a GPU most of what is free there.
         upload_budget: What the default remote calibration may weigh.
         timeout: The longest wait for one remote job, in seconds.
         force: Load a model that seems too large for this machine.
@@ -246,7 +248,9 @@ class LexFrame:
     ) -> Lens:
         """Fit the "jacobian" or the "tuned" lens and use it. An interrupted fit resumes."""
         with self._backend.turn():
-            lens = fit_lens(self._backend, kind, texts, sequences, length, layers, steps, seed)
+            lens = self._backend.within_memory(
+                lambda: fit_lens(self._backend, kind, texts, sequences, length, layers, steps, seed)
+            )
         self.use_lens(lens)
         return lens
 
@@ -296,15 +300,19 @@ class LexFrame:
         *,
         start: int = 0,
         skip_bad: bool = False,
+        shard: tuple[int, int] = (0, 1),
         **options: Any,
     ) -> Iterator[Any]:
         """Each prompt's result in turn, of "read" or any other call that has a ``_many`` form.
 
         Memory stays constant. A list is checked whole before the model runs. ``skip_bad`` warns of
         a bad prompt and leaves it out. ``start`` leaves out that many prompts, to resume a run.
+
+        ``shard=(2, 8)`` gives the third of eight consecutive parts of about equal work, for one of
+        several processes. In their order they make the whole, and ``start`` counts within one.
         """
         checked = Prompts(self._operation(operation, options), prompts, skip_bad)
-        return checked.stream(whole_number(start, "start", 0))
+        return checked.stream(whole_number(start, "start", 0), resolve_shard(shard))
 
     def iter_compare(self, prompts: Iterable[PromptLike], **options: Any) -> Iterator[Comparison]:
         """``stream("compare", prompts)``."""

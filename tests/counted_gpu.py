@@ -87,7 +87,17 @@ class CountingGpu(PretendGpus):
             self.counts_kernels = False
 
 
-class Kernels(TorchDispatchMode):
+class SummedInFloat32(TorchDispatchMode):
+    """Products of bfloat16 as a GPU makes them. Many CPUs would take far longer."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_half = func.overloadpacket in PRODUCTS and args[0].dtype == torch.bfloat16
+        if not is_half or func is aten.mm.dtype:
+            return func(*args, **(kwargs or {}))
+        return func(*(each.float() for each in args), **(kwargs or {})).bfloat16()
+
+
+class Kernels(SummedInFloat32):
     """Sees each kernel of a call, those of a backward pass too."""
 
     def __init__(self, gpu):
@@ -96,7 +106,7 @@ class Kernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kind = func.overloadpacket
-        result = by_float32(func, args, kwargs or {})
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         if not self.gpu.counts_kernels or func.is_view or kind in NO_KERNEL:
             return result
         if kind in PRODUCTS:
@@ -109,14 +119,6 @@ class Kernels(TorchDispatchMode):
         else:
             self.gpu.launch(args, result)
         return result
-
-
-def by_float32(func, args, kwargs):
-    """A product of bfloat16 as a GPU makes it: summed in float32. Many CPUs take far longer."""
-    is_half = func.overloadpacket in PRODUCTS and args[0].dtype == torch.bfloat16
-    if not is_half or func is aten.mm.dtype:
-        return func(*args, **kwargs)
-    return func(*(each.float() for each in args), **kwargs).bfloat16()
 
 
 def _is_indexed_from_host(name, args):

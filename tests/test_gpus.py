@@ -1,4 +1,4 @@
-"""Every operation on pretend GPUs, against the same on the CPU; and what only a GPU would show."""
+"""Every operation on pretend GPUs and on any real one, against the CPU; and what only they show."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from any_model import tiny_any
-from conftest import calibrated
+from conftest import calibrated, in_half
 from numpy.testing import assert_allclose
 from pretend_gpus import PretendGpus, place
 from pretend_sandbox import sandboxed
@@ -19,6 +19,7 @@ import lexframe_remote as lfr
 from lexframe_remote.engine import maps
 from lexframe_remote.models import loading
 
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU is here")
 IDS, SOURCE = random_ids(9), random_ids(9, seed=1)
 ALIKE = [random_ids(40, seed=2) + random_ids(2 + seed, seed) for seed in range(3)]
 CONTRAST = lfr.Contrast(lfr.AnyOf([5, 6]), 7)
@@ -128,6 +129,47 @@ def test_an_operation_gives_the_cpus_numbers(name, route, layout, tmp_path, monk
         assert frame.model.device.type == ("mps" if layout == "mps" else "cuda")
         found = OPERATIONS[name](frame)
     assert_allclose(found, expected, atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::lexframe_remote.LexFrameWarning")
+@pytest.mark.parametrize("route", ["auto", "general"])
+@pytest.mark.parametrize("name", OPERATIONS)
+@needs_a_gpu
+def test_an_operation_on_a_real_gpu(name, route, home):
+    calibration = calibrated("olmo3", route)[0].calibration
+    options = {"tokenizer": tiny_tokenizer(), "route": route, "progress": False}
+    frame = lfr.LexFrame(tiny_model("olmo3").cuda(), calibration=calibration, **options)
+    assert_allclose(OPERATIONS[name](frame), on_the_cpu(name, route), atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::lexframe_remote.LexFrameWarning")
+@pytest.mark.parametrize("gpu", ["pretend", pytest.param("real", marks=needs_a_gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["olmo3", "llama", "gpt2"])
+def test_half_precision_on_a_gpu_errs_no_more_than_on_a_cpu(family, dtype, gpu):
+    """Fused norms and attention, and products in two halves, against float32 of those weights."""
+
+    def measured(frame):
+        late = {k: lfr.Ablate(k, "mlp", propagate=True) for k in (1, 2, 3, 4)}
+        return [
+            frame.read(IDS, positions="all").kl,
+            np.stack([each.kl for each in frame.read_many([*ALIKE, IDS], order=2)]),
+            frame.sweep(IDS, late, target=CONTRAST).effects,
+            frame.ledger(IDS, target=5, heads=True).head_sources,
+            frame.readout(IDS, [5, 6]).vectors,
+            frame.basis(IDS, [5], layers=[3]).vectors,
+        ]
+
+    half, whole, _ = in_half(family, "auto", dtype)
+    options = {"tokenizer": tiny_tokenizer(), "calibration": half.calibration, "progress": False}
+    true = measured(whole.with_calibration(half.calibration) if dtype == torch.bfloat16 else whole)
+    model = tiny_model(family).to(dtype)
+    model = model.cuda() if gpu == "real" else place(model, "cuda")
+    with nullcontext() if gpu == "real" else PretendGpus():
+        on_a_gpu = measured(lfr.LexFrame(model, **options))
+    for found, on_a_cpu, expected in zip(on_a_gpu, measured(half), true, strict=True):
+        floor = 4 * torch.finfo(dtype).eps * np.linalg.norm(expected)
+        assert np.linalg.norm(found - expected) < 2 * np.linalg.norm(on_a_cpu - expected) + floor
 
 
 @pytest.mark.filterwarnings("ignore::lexframe_remote.LexFrameWarning")
@@ -300,6 +342,6 @@ def test_running_out_of_memory_is_called_that(error, passes_before, route):
             raise error
 
     model.model.embed_tokens.register_forward_hook(fail)
-    frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer(), route=route)
-    with pytest.raises(lfr.LexFrameError, match=r"ran out of memory\. Lower"):
+    frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer(), route=route, memory_budget="40kB")
+    with pytest.raises(lfr.LexFrameError, match="ran out of memory, even for the smallest"):
         frame.generate(IDS)

@@ -53,7 +53,7 @@ def test_a_mean_is_made_once(folder, is_remote):
 
     frame = lfr.LexFrame(folder, remote=is_remote, progress=False)
     with pretend_server(lfr.LexFrame(folder).model), pytest.MonkeyPatch.context() as patched:
-        patched.setitem(lfr.operations.streams.WINDOW_PROMPTS, "remote", 30)
+        patched.setitem(lfr.operations.windows.WINDOW_PROMPTS, "remote", 30)
         assert work(240) < 4.4 * work(60)
 
 

@@ -19,9 +19,9 @@ ENGINE = sorted((PACKAGE / "engine").rglob("*.py"))
 # Each may import only from those before it.
 STAGES = """version errors context engine support methods directions text edits datasets
 dictionaries results views models backends resolving fitting operations frame studies"""
-ENGINE_STAGES = """types nnsight_internals torch_internals finite compare rows calls budget cpu
-products head maps regression writer edits activations protocols network writes passes targets
-watched routes transport checks derivatives steering programs delivery driver"""
+ENGINE_STAGES = """types nnsight_internals torch_internals finite delivery compare rows calls
+budget cpu products head maps regression writer edits activations protocols network writes passes
+targets watched routes transport checks derivatives steering programs driver"""
 
 
 def imports(path):

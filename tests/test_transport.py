@@ -21,8 +21,8 @@ from tiny_models import (
 
 import lexframe_remote as lfr
 from lexframe_remote.engine import cpu as products
-from lexframe_remote.engine import cpu as shortcuts
 from lexframe_remote.engine.routes import block as opened
+from lexframe_remote.engine.routes.norms import fused_norm
 
 EVERYTHING = {"positions": "all", "top_k": VOCABULARY}
 ORDERS = ["order0", "order1", "order2"]
@@ -234,5 +234,5 @@ def test_the_quicker_norm_rounds_as_the_models_does(family):
     model = tiny_model(family).bfloat16()
     norm, x = lfr.LexFrame(model, tokenizer=tiny_tokenizer()).model.model.norm, torch.randn(99, 32)
     with torch.no_grad():
-        ours, own = shortcuts.rms_norm(norm)(x.bfloat16()), model.model.norm(x.bfloat16())
+        ours, own = fused_norm(norm)(x.bfloat16()), model.model.norm(x.bfloat16())
     assert (ours == own).float().mean() > 0.99

@@ -22,15 +22,21 @@ SECONDS_BEFORE_A_SAVE = 0.2
 
 
 class Journal:
-    """``name`` tells a run by its files, and ``settings`` are all that decides its results."""
+    """``name`` tells a run by its files, and ``settings`` are all that decides its results.
 
-    def __init__(self, name: list[str], settings: list[Any], resumes: bool, quiet: bool) -> None:
+    One that ``stays`` is kept when its run ends, for another process to read.
+    """
+
+    def __init__(
+        self, name: list[str], settings: list[Any], resumes: bool, quiet: bool, stays: bool = False
+    ) -> None:
         from lexframe_remote.support import cache, progress, storage
 
         self.folder = cache.place("runs", storage.digest(name))
         self.prefix, self.resumes = storage.digest([name[0], settings]), resumes
         self.reporter = progress.Reporter(not quiet)
         self.lock = cache.locked(self.folder, self.reporter)
+        self.stays = stays
         self.count = 0
         self.unsaved: list[Group] = []
         self._saving = threading.Lock()
@@ -45,8 +51,8 @@ class Journal:
             if self._timer:
                 self._timer.cancel()
                 self._timer.join()
-            if failure is None:
-                self._discard()
+            if failure is None and not self.stays:
+                self.discard()
             else:
                 self._save()
         self.lock.__exit__(None, None, None)
@@ -60,15 +66,20 @@ class Journal:
                 "--resume out to start anew."
             )
         if not self.resumes:
-            self._discard()
-        while self.resumes and (groups := self._resumable().recall()):
-            self.count += len(groups)
-            yield from (Group(*group) for group in groups)
+            self.discard()
         if self.resumes:
+            yield from self.stored()
             self.reporter.say(f"Resuming: {self.count:,} prompts are done.")
         for group in groups_from(self.count):
             self._keep(group)
             yield group
+
+    def stored(self) -> Iterator[Group]:
+        """What has been saved, from the first result on."""
+        self.count = 0
+        while groups := self._resumable().recall():
+            self.count += len(groups)
+            yield from (Group(*group) for group in groups)
 
     def _keep(self, group: Group) -> None:
         """Another thread saves it, since this one may by then be deep in the next prompts."""
@@ -102,7 +113,7 @@ class Journal:
                     first.parent.rmdir()
                 return
 
-    def _discard(self) -> None:
+    def discard(self) -> None:
         """Its own results alone: a stopped run with other settings may still be resumed."""
         from lexframe_remote.support.cache import discard
 

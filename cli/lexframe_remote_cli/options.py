@@ -61,7 +61,9 @@ class ModelOptions:
     )
     rank: Annotated[str, Option(help="Of the calibration: N, N+heads, full or auto.")] = "auto"
     lens: Annotated[list[Path] | None, Option(help="A Jacobian or tuned lens. Repeatable.")] = None
-    memory_budget: Annotated[str | None, Option(help="Beside the model, such as 2GB.")] = None
+    memory_budget: Annotated[
+        str | None, Option(help="Beside the model, such as 2GB. On a GPU, 60% of what is free.")
+    ] = None
     upload_budget: Annotated[str, Option(help="For a remote calibration.")] = "40MB"
     timeout: Timeout = None
     force: Annotated[bool, Option("--force", help="Load a model that seems too large.")] = False

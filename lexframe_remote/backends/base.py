@@ -134,6 +134,14 @@ class Backend:
         """One call's hold on the model, during which it is taken not to change."""
         return nullcontext()
 
+    def within_memory(self, work: Callable[[], Returned]) -> Returned:
+        """Do work that plans by the budget. A device that runs out of memory gets it in pieces."""
+        return work()
+
+    def growth(self) -> int:
+        """How many times their usual size a stream's windows have. A request's size is fixed."""
+        return 1
+
     def identity(self) -> Identity:
         files = self.source.files_digest() if self.source else None
         return Identity(self.name, self.revision, self.architecture["configuration"], None, files)

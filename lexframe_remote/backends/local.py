@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +20,7 @@ from ..engine.protocols import Reply, Request
 from ..engine.torch_internals import is_sharded
 from ..engine.types import Architecture, Feature
 from ..errors import InputError, LexFrameError, first_line, is_out_of_memory
-from ..models import hub, loading
+from ..models import hub, limits, loading
 from ..models.architecture import describe
 from ..models.caches import reliable_cache
 from ..models.identity import Identity, first_broken_weight
@@ -27,9 +28,17 @@ from ..models.routes import route_of
 from ..models.structure import unreadable
 from ..models.watch import Watch
 from ..support.progress import Reporter
+from ..support.selection import size_text
 from . import trace
-from .base import Backend, FrameOptions
+from .base import Backend, FrameOptions, Returned
 from .faults import engine_verdict
+
+OUT_OF_MEMORY = (
+    "The device ran out of memory, even for the smallest pieces of this work. Free some, give a "
+    "shorter prompt or a smaller --dtype, or use --remote."
+)
+# A budget for the states of fewer tokens cuts the work no finer.
+LEAST_TOKENS = 16
 
 
 class LocalBackend(Backend):
@@ -37,6 +46,7 @@ class LocalBackend(Backend):
         self._given: Any = None
         self._turns = 0
         self._has_looked = False
+        self._devices: set[torch.device] = set()  # of the weights, when the budget was planned
         self._cache: tuple[int, str | None] = (-1, None)
         if isinstance(model, str | os.PathLike):
             source = hub.locate(os.fspath(model), options.revision)
@@ -55,12 +65,15 @@ class LocalBackend(Backend):
                 force=options.force,
                 reporter=reporter,
             )
+            is_on_gpu = self._placement.device != "cpu"
+            self._plan_memory(self._placement.spare_bytes if is_on_gpu else None)
             return
         if options.tokenizer is None:
             options = replace(options, tokenizer=getattr(model, "tokenizer", None))
         self._given = loading.unwrapped(model)
         module = _causal_model(self._given, options)
         super().__init__(None, module.config, _describe_loaded(module, options), options, reporter)
+        self._plan_memory(self._spare_beside(module))
 
     @property
     def model(self) -> Any:
@@ -99,15 +112,45 @@ class LocalBackend(Backend):
             try:
                 yield
             except Exception as error:
-                if not is_out_of_memory(error):
+                if self._turns > 1 or not is_out_of_memory(error):
                     raise
-                raise LexFrameError(
-                    "The device ran out of memory. Lower --memory-budget (memory_budget=), "
-                    "or use --remote."
-                ) from None
+                raise LexFrameError(OUT_OF_MEMORY) from None
             finally:
                 self._turns -= 1
                 self._has_looked = self._has_looked and self._turns > 0
+
+    def within_memory(self, work: Callable[[], Returned]) -> Returned:
+        """The budget is halved until the work fits, and later calls keep the one that did."""
+        before, least = None, self.budget().state_bytes(LEAST_TOKENS)
+        try:
+            while True:
+                try:
+                    done = work()
+                    break
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                if self.memory_budget <= least:
+                    raise LexFrameError(OUT_OF_MEMORY)
+                before = before or self.memory_budget
+                self._use_memory(self.memory_budget // 2)
+                gc.collect()  # the failed trace holds its tensors in cycles
+                torch.cuda.empty_cache()
+        except BaseException:
+            self._use_memory(before or self.memory_budget)
+            raise
+        if before is not None:
+            warn(
+                f"The device ran out of memory with a budget of {size_text(before)}, so the work "
+                f"went on in smaller pieces, with {size_text(self.memory_budget)}. To start with "
+                "that, give --memory-budget (memory_budget=)."
+            )
+        return done
+
+    def growth(self) -> int:
+        if not self._watch.changes:  # a GPU's budget is known once the weights are there
+            self.changes()
+        return self.budget().growth
 
     def identity(self) -> Identity:
         """Follows the model if it changes, after which it is no longer that of its files."""
@@ -176,12 +219,27 @@ class LocalBackend(Backend):
             if _sizes(architecture) != _sizes(self.architecture):
                 raise InputError("The model's size has changed. Make a new LexFrame for it.")
             self.architecture, self.checked = architecture, None
+            if (devices := {each.device for each in watch.module.parameters()}) != self._devices:
+                self._plan_memory(self._spare_beside(watch.module))
+                self._devices = devices
         if watch.modules != self._wrapped_modules:
             self._model = loading.wrap(watch.module, self.vocabulary.copy_of_tokenizer())
             self._wrapped_modules = watch.modules
         if changes == 0:
             self._weights_when_loaded = watch.weights
         self._has_looked = True
+
+    def _spare_beside(self, module: Any) -> int | None:
+        free = loading.free_beside(module)
+        return None if free is None else free - limits.calibration_bytes(self.architecture)
+
+    def _plan_memory(self, spare: int | None) -> None:
+        """``spare`` is what a GPU has free. On a CPU, larger pieces of work are no quicker."""
+        default = limits.DEFAULT_MEMORY if spare is None else limits.device_budget(spare)
+        self._use_memory(self.options.memory_budget or default)
+
+    def _use_memory(self, budget: int) -> None:
+        self.memory_budget = self.call_budget = budget
 
 
 def _sizes(architecture: Architecture) -> tuple[int, ...]:

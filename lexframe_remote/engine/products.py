@@ -15,8 +15,16 @@ from .rows import spans
 
 # In float16 a row is scaled to have this as its largest number, clear of both ends of the range.
 LARGEST_FLOAT16_INPUT = 1024.0
-_GIVES_FLOAT32: dict[tuple[torch.device, torch.dtype], bool] = {}
-_DIFFERENTIABLE: list[Any] = []
+
+
+class OfThisProcess(dict[object, Any]):
+    """A table that arrives empty at a server, whose torch and devices are others."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return dict, ()
+
+
+_KNOWN = OfThisProcess()
 
 
 def float32_product(x: torch.Tensor, weight: torch.Tensor, rows_at_once: int) -> torch.Tensor:
@@ -36,16 +44,16 @@ def gives_float32(weight: torch.Tensor) -> bool:
     if not weight.is_cuda or weight.dtype.itemsize != 2:
         return False
     key = (weight.device, weight.dtype)
-    if key not in _GIVES_FLOAT32:
+    if key not in _KNOWN:
         square = weight.new_zeros(8, 8)
         try:
             torch.mm(square, square, out_dtype=torch.float32)
-            _GIVES_FLOAT32[key] = True
+            _KNOWN[key] = True
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError):
-            _GIVES_FLOAT32[key] = False
-    return _GIVES_FLOAT32[key]
+            _KNOWN[key] = False
+    return bool(_KNOWN[key])
 
 
 def _product(
@@ -75,7 +83,7 @@ def _in_halves(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def _differentiable() -> Any:
     """Made at first use, since torch's own additions to such a class could not travel."""
-    if not _DIFFERENTIABLE:
+    if "product" not in _KNOWN:
 
         class Product(torch.autograd.Function):
             forward = staticmethod(_product)
@@ -83,8 +91,8 @@ def _differentiable() -> Any:
             backward = staticmethod(_backward)
             vmap = staticmethod(_of_a_batch)
 
-        _DIFFERENTIABLE.append(Product)
-    return _DIFFERENTIABLE[0]
+        _KNOWN["product"] = Product
+    return _KNOWN["product"]
 
 
 def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

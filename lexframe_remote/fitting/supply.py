@@ -62,7 +62,9 @@ class Supplier:
         before = _IS_CALIBRATING.set(True)
         try:
             with self.backend.turn():
-                calibration = calibrate(self.backend, ids, chosen, cache)
+                calibration = self.backend.within_memory(
+                    lambda: calibrate(self.backend, ids, chosen, cache)
+                )
         finally:
             _IS_CALIBRATING.reset(before)
         self.use_calibration(calibration)

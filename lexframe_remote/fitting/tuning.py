@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..backends.base import Backend, task
-from ..engine.programs.lenses import tuned_gradients
+from ..engine.programs.lenses import tuned_losses
 from ..engine.programs.vectors import read_states
 from ..engine.regression import ridge_regression
 from ..resolving.edits import sent_edits
@@ -29,6 +29,8 @@ LEARNING_RATE = 0.3
 SECONDS_BETWEEN_SAVES = 20
 LEARNT = ("matrix", "bias")
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+# The start, the correction and its two moments, the map, and a gradient of each of those two.
+MATRICES_A_LAYER = 7
 
 
 def fit_tuned(backend: Backend, ids: list[list[int]], settings: JsonObject, partial: Path) -> Maps:
@@ -40,6 +42,8 @@ def fit_tuned(backend: Backend, ids: list[list[int]], settings: JsonObject, part
         state = {name: torch.tensor(array) for name, array in stored.items()}
     else:
         losses, state = [], _start(backend, ids[:REGRESSION_SEQUENCES], layers)
+    device = _optimisers_device(backend, len(layers))
+    state = {name: tensor.to(device) for name, tensor in state.items()}
     names = [f"{layer}.{name}" for layer in layers for name in LEARNT]
     optimiser = torch.optim.Adam([state[name] for name in names], betas=(0.9, 0.99))
     if losses:
@@ -52,24 +56,36 @@ def fit_tuned(backend: Backend, ids: list[list[int]], settings: JsonObject, part
     with backend.reporter.bar("Fitting the tuned lens", steps, len(losses)) as reach:
         for step in range(len(losses), steps):
             batch = [ids[index] for index in _batch_of(step, len(ids), settings["seed"])]
-            work = task(
-                tuned_gradients, sequences=batch, maps={k: _map_of(state, k) for k in layers}
-            )
-            (result,) = backend.run([work.sized(sum(map(len, batch)))])["results"]
-            for layer, value in result["gradients"].items():  # Adam ignores constant factors
+            maps = {k: _map_of(state, k) for k in layers}
+            gradients = {
+                k: {name: torch.zeros_like(maps[k][name]) for name in LEARNT} for k in layers
+            }
+            work = task(tuned_losses, sequences=batch, maps=maps, gradients=gradients)
+            (by_layer,) = backend.run([work.sized(sum(map(len, batch)))])["results"]
+            for layer, value in gradients.items():  # Adam ignores constant factors
                 centred = value["matrix"].addr(value["bias"], -state[f"{layer}.mean"])
                 state[f"{layer}.matrix"].grad = centred / state[f"{layer}.spread"]
                 state[f"{layer}.bias"].grad = value["bias"]
             optimiser.param_groups[0]["lr"] = LEARNING_RATE / backend.width * (1 - step / steps)
             optimiser.step()
-            losses.append([result["losses"][layer] for layer in layers])
+            losses.append([float(by_layer[layer]) for layer in layers])
             if so_far.is_due():
                 for index, adam in optimiser.state_dict()["state"].items():
                     state |= {f"{names[index]}.{kind}": adam[kind] for kind in ADAM_MOMENTS}
-                so_far.save((losses, {name: tensor.numpy() for name, tensor in state.items()}))
+                so_far.save((losses, _as_arrays(state)))
             reach(step + 1)
     settings["losses"] = losses
-    return {k: {name: value.numpy() for name, value in _map_of(state, k).items()} for k in layers}
+    return {k: _as_arrays(_map_of(state, k)) for k in layers}
+
+
+def _optimisers_device(backend: Backend, layers: int) -> torch.device:
+    """The model's, if the matrices fit in half of the budget, and else the CPU."""
+    size = MATRICES_A_LAYER * layers * 4 * backend.width**2
+    return torch.device(backend.model.device if 2 * size <= backend.memory_budget else "cpu")
+
+
+def _as_arrays(tensors: dict[str, torch.Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
 
 def _map_of(state: dict[str, torch.Tensor], layer: int) -> dict[str, torch.Tensor]:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..engine.budget import USUAL_MEMORY
 from ..errors import InputError
 
 if TYPE_CHECKING:
     from ..engine.types import Architecture
 
-DEFAULT_MEMORY = 2 * 10**9
+DEFAULT_MEMORY = USUAL_MEMORY
+# Of what a GPU has free beside the model and its calibration. The allocator wastes some too.
+DEVICE_SHARE = 0.6
+LEAST_DEVICE_MEMORY = 10**8
 DEFAULT_UPLOAD = 40 * 10**6
 # The server holds 512 MB; the rest is left for code, ids and framing.
 LARGEST_REQUEST = 480 * 10**6
@@ -20,6 +24,17 @@ SERVER_SAFETY = 0.7
 SANDBOX_MEMORY = 4 * 10**9
 # Its id, text and probability, as arrays and then as JSON.
 BYTES_PER_TOP_TOKEN = 200
+
+
+def calibration_bytes(architecture: Architecture) -> int:
+    return 4 * architecture["depth"] * architecture["width"] ** 2
+
+
+def device_budget(spare: int) -> int:
+    """The default on a GPU. It moves in steps, so that like runs plan alike and round alike."""
+    share = int(DEVICE_SHARE * spare)
+    step = DEFAULT_MEMORY if share >= DEFAULT_MEMORY else LEAST_DEVICE_MEMORY
+    return max(LEAST_DEVICE_MEMORY, share // step * step)
 
 
 def server_spare(architecture: Architecture) -> int:

@@ -18,10 +18,12 @@ from ..engine import torch_internals
 from ..engine.nnsight_internals import module_of
 from ..engine.types import Architecture
 from ..errors import InputError, LexFrameError, first_line, is_out_of_memory
+from ..support.launcher import launched
 from ..support.progress import Reporter
 from ..support.selection import DTYPES, one_of, size_text
 from .checkpoint import Checkpoint
 from .hub import Source, explain_hub_error
+from .limits import calibration_bytes
 from .structure import unreadable
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Placement:
     dtype: str
     needed_bytes: int
     download_bytes: int
+    spare_bytes: int  # on each device, beside the weights and a calibration
 
 
 def dtype_name(dtype: Any) -> str | None:
@@ -89,18 +92,20 @@ def place(
     reporter: Reporter,
 ) -> Placement:
     """Refuse a model that cannot fit, before its download."""
-    device = choose_device(device)
+    device = _own_gpu(choose_device(device))
     count = architecture["parameters"]
     checkpoint = Checkpoint(source, config, count)
     stored = checkpoint.dtype()
     # Without a GPU's kernels, transformers unpacks quantised weights.
     stays_packed = checkpoint.is_quantised and device not in ("cpu", "mps")
-    calibration = 4 * architecture["depth"] * architecture["width"] ** 2
+    calibration = calibration_bytes(architecture)
     available = memory_of(device)
 
+    def weights(name: str) -> int:
+        return checkpoint.size() if stays_packed else count * getattr(torch, name).itemsize
+
     def needed(name: str) -> int:
-        weights = checkpoint.size() if stays_packed else count * getattr(torch, name).itemsize
-        return weights + calibration + min(budget, weights)
+        return weights(name) + calibration + min(budget, weights(name))
 
     if dtype is None:
         dtype = "float32" if device == "cpu" and needed("float32") <= available else stored
@@ -114,7 +119,25 @@ def place(
             f"{device} device has {size_text(available)}. Use --remote (remote=True) to run it on "
             "NDIF, or --force (force=True) to try anyway."
         )
-    return Placement(device, dtype, needed(dtype), download)
+    devices = torch.cuda.device_count() if device == "auto" else 1
+    spare = (available - weights(dtype) - calibration) // devices
+    return Placement(device, dtype, needed(dtype), download, spare)
+
+
+def _own_gpu(device: str) -> str:
+    """Under a launcher, each process of a machine takes its own, unless it was given one alone."""
+    if device != "cuda" or (process := launched()) is None:
+        return device
+    return f"cuda:{process.local_rank % torch.cuda.device_count()}"
+
+
+def free_beside(module: PreTrainedModel) -> int | None:
+    """What is free on the fullest of a loaded model's GPUs. None without one that can tell."""
+    devices = {str(weight.device) for weight in module.parameters()}
+    with suppress(AssertionError, AttributeError, RuntimeError):
+        gpus = (each for each in devices if each.startswith(("cuda", "mps")))
+        return min(map(memory_of, gpus), default=None)
+    return None
 
 
 def load(source: Source, placement: Placement, reporter: Reporter) -> Any:

@@ -14,6 +14,7 @@ from ..edits.base import Edit
 from ..edits.model import components_of
 from ..engine.programs.attention import UNKNOWN, attention
 from ..errors import InputError
+from ..models.limits import DEFAULT_MEMORY
 from ..models.routes import route_of
 from ..resolving.edits import sent_edits
 from ..resolving.prompts import resolve
@@ -70,12 +71,13 @@ class ReadAttention(Operation[AttentionOptions, PromptLike, Studied, "Weights", 
         backend = self.backend
         resolved = resolve(given, backend, edits=self.options.edits, target=None, source=None)
         count = len(self.layers) * backend.architecture["heads"] * len(resolved.prompt) ** 2
-        if count * BYTES_PER_WEIGHT > backend.memory_budget:
+        budget = backend.options.memory_budget or max(backend.memory_budget, DEFAULT_MEMORY)
+        if count * BYTES_PER_WEIGHT > budget:
             raise InputError(
                 f"The weights of {len(self.layers)} layers over {len(resolved.prompt):,} tokens "
                 f"need "
                 f"{size_text(count * BYTES_PER_WEIGHT)}, and the memory budget is "
-                f"{size_text(backend.memory_budget)}. Choose fewer layers or heads, or raise it."
+                f"{size_text(budget)}. Choose fewer layers or heads, or raise it."
             )
         return Studied(
             resolved, [], count, studied_edits(resolved, backend, self.sources), NO_EDITS

@@ -158,7 +158,8 @@ class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generatio
         )
 
     def in_turns(self, entries: list[ToContinue]) -> Iterator[list[ToContinue]]:
-        most = REPLIES_AT_ONCE["remote" if self.backend.is_remote else "local"]
+        place = "remote" if self.backend.is_remote else "local"
+        most = self.backend.growth() * REPLIES_AT_ONCE[place]
         singles = [replace(each, samples=range(n, n + 1)) for each in entries for n in each.samples]
         return (singles[first : first + most] for first in range(0, len(singles), most))
 

@@ -31,36 +31,47 @@ def run(
     means: dict[str, torch.Tensor] | None = None,
 ) -> list[Result]:
     """``means`` holds the values of mean ablations from earlier runs, and gets this one's."""
-    supplier, backend = operation.supplier, operation.backend
     if not entries:
         return []
-    with backend.turn():
-        plan = operation.plan(entries)
-        backend.require(plan.needs)
-        _refuse_before_calibrating(plan, supplier)
-        supplies, notes = supplier.supply(plan.settings, plan.layers)
-        requests = _requests(plan) if backend.is_remote else [_tasks(plan)]
-        if means is None and len(requests) > 1:
-            means = {}
-        answers = []
-        for tasks in requests:
-            sent = without_large_lenses(plan.needs, tasks, {**supplies, "means": means}, supplier)
-            try:
-                reply = backend.run(tasks, sent, operation.title)
-            except RemoteError as error:
-                if len(requests) > 1 or not isinstance(backend, RemoteBackend):
-                    raise
-                kind = _job_kind(operation.kind, is_many)
-                raise _recoverable(error, kind, plan, backend, notes) from None
-            answers += reply["results"]
-            if means is not None and reply.get("means"):
-                means.clear()
-                means.update(reply["means"])
-        answers = without_spelling(answers, plan.spelling, backend.vocabulary)
-        if plan.keep is not None:
-            plan.keep(answers)
-    info = backend.info(reply["dtype"])
-    return operation.assemble(Outcome(answers, plan.facts, backend.vocabulary, info, notes))
+    with operation.backend.turn():
+        outcome = operation.backend.within_memory(
+            lambda: _outcome(operation, entries, is_many, means)
+        )
+    return operation.assemble(outcome)
+
+
+def _outcome(
+    operation: Operation[Options, Given, Entry, Returned, Result],
+    entries: list[Entry],
+    is_many: bool,
+    means: dict[str, torch.Tensor] | None,
+) -> Outcome[Returned]:
+    supplier, backend = operation.supplier, operation.backend
+    plan = operation.plan(entries)
+    backend.require(plan.needs)
+    _refuse_before_calibrating(plan, supplier)
+    supplies, notes = supplier.supply(plan.settings, plan.layers)
+    requests = _requests(plan) if backend.is_remote else [_tasks(plan)]
+    if means is None and len(requests) > 1:
+        means = {}
+    answers = []
+    for tasks in requests:
+        sent = without_large_lenses(plan.needs, tasks, {**supplies, "means": means}, supplier)
+        try:
+            reply = backend.run(tasks, sent, operation.title)
+        except RemoteError as error:
+            if len(requests) > 1 or not isinstance(backend, RemoteBackend):
+                raise
+            kind = _job_kind(operation.kind, is_many)
+            raise _recoverable(error, kind, plan, backend, notes) from None
+        answers += reply["results"]
+        if means is not None and reply.get("means"):
+            means.clear()
+            means.update(reply["means"])
+    answers = without_spelling(answers, plan.spelling, backend.vocabulary)
+    if plan.keep is not None:
+        plan.keep(answers)
+    return Outcome(answers, plan.facts, backend.vocabulary, backend.info(reply["dtype"]), notes)
 
 
 def submit(

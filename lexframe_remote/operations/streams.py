@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import compress, groupby, islice
 from typing import Generic
 
 import torch
@@ -14,13 +14,10 @@ from ..context import warn
 from ..errors import InputError
 from ..resolving.prompts import listed_prompts, naming_origin
 from ..support.progress import SECONDS_BETWEEN_LINES, duration_text
-from ..text.positions import common_start
 from . import runner
 from .operation import Entry, Given, Operation, Options, Result
+from .windows import FULL_LOAD, Loads, equal_parts, even_windows
 
-# A window is run before the next is begun. A remote one is a request, with its own upload.
-WINDOW_PROMPTS = {"local": 64, "remote": 512}
-WINDOW_TOKENS = {"local": 1024, "remote": 16_384}
 ALL_SKIPPED = "Every prompt was skipped. Mend the causes above."
 
 
@@ -70,20 +67,27 @@ class Prompts(Generic[Options, Given, Entry, Returned, Result]):
             raise InputError(ALL_SKIPPED)
         return kept
 
-    def stream(self, start: int) -> Iterator[Result]:
-        """The results from prompt number ``start`` on. A list is checked whole, at once."""
+    def stream(self, start: int, shard: tuple[int, int] = (0, 1)) -> Iterator[Result]:
+        """A shard's results, from its prompt number ``start`` on. A list is checked at once."""
+        if shard[1] > 1:  # the shares depend on all prompts
+            self.prompts = list(self.prompts)
         if not isinstance(self.prompts, Sequence):
-            return self._results(start, None)
-        total = sum(1 for _ in self.checked())
-        if self.prompts and not total:
+            return self._results(self._full_windows(tells=True), start, None)
+        of_prompts = Loads(self.operation)
+        loads = [of_prompts.of(entry) for _, entry in self.checked()]
+        if self.prompts and not loads:
             raise InputError(ALL_SKIPPED)
-        return self._results(start, total)
+        is_own = [part == shard[0] for part in equal_parts(loads, shard[1])]
+        if self.backend.is_remote and shard[1] == 1:  # in the fewest requests
+            return self._results(self._full_windows(tells=False), start, len(loads))
+        return self._results(self._even_windows(loads, is_own), start, sum(is_own))
 
-    def _results(self, start: int, total: int | None) -> Iterator[Result]:
-        """Windows do not depend on ``start``, so neither do results."""
+    def _results(
+        self, windows: Iterator[list[Entry]], start: int, total: int | None
+    ) -> Iterator[Result]:
         began = said = time.monotonic()
         done = 0
-        for window in self._windows(entry for _, entry in self.checked(tells=total is None)):
+        for window in windows:
             if done + len(window) > start:
                 results = (
                     each for part in self.operation.in_turns(window) for each in self._run(part)
@@ -102,20 +106,24 @@ class Prompts(Generic[Options, Given, Entry, Returned, Result]):
                 self._means, self._changes = {}, changes
             return runner.run(self.operation, entries, is_many=True, means=self._means)
 
-    def _windows(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-        place = "remote" if self.backend.is_remote else "local"
+    def _even_windows(self, loads: list[int], is_own: list[bool]) -> Iterator[list[Entry]]:
+        """Of the prompts that are this shard's own."""
+        numbers = even_windows(loads, self.backend.growth())
+        entries = (entry for _, entry in self.checked(tells=False))
+        own = compress(zip(numbers, entries, strict=True), is_own)
+        for _, window in groupby(own, key=lambda pair: pair[0]):
+            yield [entry for _, entry in window]
+
+    def _full_windows(self, tells: bool) -> Iterator[list[Entry]]:
+        """Each is filled before the next is begun, so the prompts need not be known beforehand."""
+        of_prompts = Loads(self.operation)
         window: list[Entry] = []
-        tokens = numbers = 0
-        for entry in entries:
-            ids = entry.resolved.ids
-            # What a prompt shares with the one before costs little, but still travels and is held.
-            shared = common_start(ids, window[-1].resolved.ids) * 7 // 8 if window else 0
+        load = 0
+        for _, entry in self.checked(tells):
             window.append(entry)
-            tokens += len(ids) - shared
-            numbers += entry.numbers
-            is_full = len(window) >= WINDOW_PROMPTS[place] or tokens >= WINDOW_TOKENS[place]
-            if is_full or numbers >= self.operation.window_numbers[place]:
+            load += of_prompts.of(entry)
+            if load >= self.backend.growth() * FULL_LOAD:
                 yield window
-                window, tokens, numbers = [], 0, 0
+                window, load = [], 0
         if window:
             yield window

@@ -13,7 +13,7 @@ import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
 
 from ..command import without
-from ..experiment import Experiment, ExperimentOptions
+from ..experiment import Experiment, ExperimentOptions, Portion
 from ..input_options import ABOUT_ANSWERS, InputOptions, unescaped
 from ..options import ChatOptions, ModelOptions, OnePrompt, check_indices
 from ..output import Group, ReadingOutput, print_tables
@@ -74,7 +74,7 @@ def generate(
         "stop": list(map(unescaped, stop or [])),
     }
 
-    def groups_from(frame: lfr.LexFrame, start: int) -> Iterator[Group]:
+    def groups_from(frame: lfr.LexFrame, portion: Portion) -> Iterator[Group]:
         from lexframe_remote.operations.generation import require_few_replies
 
         require_few_replies(len(prompts) * samples)
@@ -89,7 +89,8 @@ def generate(
         replies = frame.stream(
             "generate",
             prompts,
-            start=start // samples,
+            start=portion.start // samples,
+            shard=portion.shard,
             skip_bad=given.skip_bad_rows,
             edits=edits + added,
             **options,
@@ -106,7 +107,7 @@ def generate(
             reading = reader(own, positions="generated" if len(reply.ids) else -1)
             return Group([reading], {key: reply.to_json()[key] for key in OF_THE_REPLY})
 
-        return map(group_of, islice(replies, start % samples, None))
+        return map(group_of, islice(replies, portion.start % samples, None))
 
     numbers = vectors and vectors.vectors
     settings = (options, edits, numbers, layers, position, scale, reads, shown)

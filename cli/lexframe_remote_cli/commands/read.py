@@ -16,6 +16,7 @@ from ..command import complain, without
 from ..experiment import (
     Experiment,
     ExperimentOptions,
+    GroupsFrom,
     before_and_after,
     each_alone,
     with_its_before,
@@ -51,7 +52,7 @@ def read(
     """Show what each layer holds about the next token."""
     options, edits = what.keywords(source), ablating.edits(-1)
 
-    def groups_from(prompts: list[PromptLike]) -> Callable[[lfr.LexFrame, int], Iterator[Group]]:
+    def groups_from(prompts: list[PromptLike]) -> GroupsFrom:
         if edits:
             return before_and_after("compare", source, prompts, edits, options, shows_before=True)
         return each_alone("compare", source, prompts, **options)

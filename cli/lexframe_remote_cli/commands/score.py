@@ -65,7 +65,7 @@ def score(
     is_sentence = prompt is None and given.input is None and against is not None
     prompts = [None] if is_sentence else given.prompts(prompt, chatting, [], takes_sentences=True)
     experiment = Experiment(many, given, chatting, where, output, "score", (options, edits))
-    if many.summary and edits:
+    if edits and (many.summary or many.shard):  # shards may be summarised when they are merged
         experiment.run(
             prompts, before_and_after("score", given, prompts, edits, options, shows_before=False)
         )

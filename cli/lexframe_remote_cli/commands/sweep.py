@@ -15,7 +15,7 @@ from lexframe_remote.errors import InputError
 from lexframe_remote.support.selection import finite_number, resolve_indices, window_around
 
 from ..command import without
-from ..experiment import Experiment, ExperimentOptions, each_alone
+from ..experiment import Experiment, ExperimentOptions, Portion, each_alone
 from ..input_options import InputOptions
 from ..options import ChatOptions, ModelOptions, OnePrompt, TargetOptions, check_indices
 from ..output import Group, Output
@@ -120,11 +120,11 @@ def sweep(
     if given.at_column:  # it says where the edits act
         prompts = [replace(each, positions=None) for each in prompts]
 
-    def groups_from(frame: lfr.LexFrame, start: int) -> Iterator[Group]:
+    def groups_from(frame: lfr.LexFrame, portion: Portion) -> Iterator[Group]:
         def of(prompt: PromptLike) -> dict[Label, Edit]:
             return variants.of(prompt, frame.depth)
 
-        return each_alone("sweep", given, prompts, variants=of, target=target)(frame, start)
+        return each_alone("sweep", given, prompts, variants=of, target=target)(frame, portion)
 
     numbers = variants.vectors and variants.vectors.vectors.tobytes()
     settings = (aim, ablating, what, numbers)

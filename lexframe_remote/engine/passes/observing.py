@@ -226,7 +226,7 @@ class Observer:
         expected = (len(self.rows.positions), shape["heads"], self.rows.length, self.rows.length)
         for given in tensors_in(output[1:] if length_of(output) else ()):
             if given.shape == expected and _are_weights(given):
-                self.found.weights[layer] = given.clone()
+                self.found.weights[layer] = given.cpu()
 
     def _require_write_of_heads(self, layer: int, write: torch.Tensor) -> None:
         writer = self.network.attention_writer(layer)
@@ -257,6 +257,8 @@ class Observer:
             if past is not None:
                 past["cache"] = output[network.cache_name]
                 past["length"] = len(found.sequences[0])
+        if found.offset and self.rows.most == 1:  # a new token's output is tested when it is read
+            return
         unpadded = whole_rows([len(ids) - found.offset for ids in found.sequences])
         require_finite(unpadded.take(found.states[self.last_layer]), network.dtype)
 

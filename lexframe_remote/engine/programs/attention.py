@@ -8,6 +8,7 @@ import torch
 
 from ..activations import Record
 from ..compare import cannot
+from ..delivery import delivered
 from ..network import Network
 from ..passes.running import run_pass
 from ..passes.sources import load_edits
@@ -64,5 +65,5 @@ def attention(
             if ablated is not None:
                 each = each.masked_fill(ablated.transpose(0, 1).to(each.device), 0)
             found[layer] = each.nan_to_num(UNKNOWN)
-        weights[sequence] = found
+        weights[sequence] = delivered(found, network.dtype)  # which frees the device for the next
     return {"weights": weights}

@@ -18,14 +18,8 @@ from ..rows import spans, whole_rows
 from ..targets import divergence
 
 if TYPE_CHECKING:
-    from typing import TypedDict
-
     from ..protocols import Work
     from ..types import Affine
-
-    class Losses(TypedDict):
-        losses: dict[int, float]
-        gradients: dict[int, Affine]
 
 
 # Attention sinks make the first positions unlike the rest, so the Jacobian lens skips them.
@@ -62,21 +56,25 @@ def mean_jacobians(
         count = at.stop - at.start
         cotangents = torch.nn.functional.pad(identity[at], (0, 0, 0, copies - count))
         gradients = torch.autograd.grad(total, sources, cotangents, retain_graph=True)
-        pieces.append([g[:count, SKIPPED_POSITIONS:-1].float().mean(1).cpu() for g in gradients])
+        means = (g[:count, SKIPPED_POSITIONS:-1].float().mean(1) for g in gradients)
+        pieces.append(torch.stack([each.to(total.device) for each in means]).cpu())
         on_progress(at.stop)
-    return {layer: torch.cat([piece[i] for piece in pieces]) for i, layer in enumerate(layers)}
+    return dict(zip(layers, torch.cat(pieces, dim=1), strict=True))
 
 
-def tuned_gradients(
-    network: Network, sequences: list[list[int]], maps: dict[int, Affine]
-) -> Work[Losses]:
-    """For each layer, the mean KL from the output to the head on M x + b, and its gradient."""
+def tuned_losses(
+    network: Network,
+    sequences: list[list[int]],
+    maps: dict[int, Affine],
+    gradients: dict[int, Affine],
+) -> Work[dict[int, torch.Tensor]]:
+    """For each layer, the mean KL from the output to the head on M x + b.
+
+    Its gradient is added to ``gradients``, which so stay on the optimiser's device.
+    """
     activations = yield from run_pass(network, sequences, Record(maps), may_share=False)
     rows = whole_rows([len(ids) for ids in sequences])
-    losses = dict.fromkeys(maps, 0.0)
-    gradients = {
-        k: {name: torch.zeros_like(t) for name, t in affine.items()} for k, affine in maps.items()
-    }
+    losses: dict[int, torch.Tensor] = {}
     for at in spans(rows.count, network.budget.head_rows):
         log_true = network.output(activations, rows, at)
         for layer, affine in maps.items():
@@ -86,7 +84,8 @@ def tuned_gradients(
                 log_probs = network.log_probabilities(network.logits(moved.requires_grad_()))
                 loss = divergence(log_true, log_probs).sum() / rows.count
                 pulled = torch.autograd.grad(loss, moved)[0]
-            losses[layer] += float(loss.detach())
-            gradients[layer]["matrix"] += (pulled.T @ x).cpu()
-            gradients[layer]["bias"] += pulled.sum(0).cpu()
-    return {"losses": losses, "gradients": gradients}
+            losses[layer] = loss.detach() + losses.get(layer, 0)
+            gradient = gradients[layer]
+            gradient["matrix"] += (pulled.T @ x).to(gradient["matrix"].device)
+            gradient["bias"] += pulled.sum(0).to(gradient["bias"].device)
+    return losses

@@ -69,11 +69,13 @@ class Mixer:
         """y [S, N, d] after the prefix [S or 1, B, T, d]. Rows of like length go together."""
         positions = rows.index("position", y).repeat(len(y))
         sequences = rows.index("sequence", y).repeat(len(y))
+        # Known on the host, which would otherwise wait for each length.
+        lengths = sorted([t + 1 for each in rows.positions for t in each] * len(y))
         starts = torch.arange(len(y), device=y.device).repeat_interleave(rows.count) % len(prefix)
         longest_first, pieces = positions.argsort(descending=True), []
         left = longest_first
         while len(left):
-            length = int(positions[left[0]]) + 1
+            length = lengths[len(left) - 1]
             chosen, left = left[: self._batch(length)], left[self._batch(length) :]
             batch = prefix[:, :, :length][starts[chosen], sequences[chosen]]
             places = (torch.arange(len(chosen), device=y.device), positions[chosen])

@@ -6,7 +6,6 @@ one sequence get an unedited *twin*, which they start from and are compared with
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -56,9 +55,9 @@ def saves_rows(network: Network, sequences: list[list[int]], changes: list[Chang
     """
     if network.route.runs_whole_layers or network.is_sandboxed():
         return False
-    counts = Counter(tail.place() for tail in _tails(network, sequences, changes))
+    places = [tail.place() for tail in _tails(network, sequences, changes)]
     whole = sum(len(sequences[sequence]) for sequence, _ in changes)
-    later = sum((count + 1) * (len(sequences[b]) - first) for (b, first), count in counts.items())
+    later = sum(len(sequences[sequence]) - first for sequence, first in [*places, *set(places)])
     prefixes = sum(map(len, sequences)) / STREAM_OVER_PREFIX
     return later + prefixes <= LARGEST_SHARE_OF_ROWS * whole
 
