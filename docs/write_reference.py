@@ -32,7 +32,7 @@ SECTIONS = {
     "Results": """Result:to_pandas,to_json,save load Info
         Reading:probability,rank,coefficient,first_layer,standing_out,save_html Comparison Score
         Attribution Patching Paths Sweep Attention Ledger Steering:met,verdict Directions
-        VectorReading Generation summarise Summary:strongest_heads""",
+        VectorReading Generation summarise Summary:strongest_heads Shard""",
     "Files, jobs and readers": """Calibration:control,overlaps Lens:load load_vectors Vectors
         Job:status,result Reader:forget""",
     "Progress and errors": """Context:stop LexFrameError InputError RemoteError Stopped

@@ -16,7 +16,7 @@ from tiny_models import random_ids, save_tiny
 import lexframe_remote as lfr
 from lexframe_remote.models import loading
 from lexframe_remote.operations import runner, windows
-from lexframe_remote.support import launcher
+from lexframe_remote.support import launcher, storage
 from lexframe_remote_cli import team
 
 pytestmark = pytest.mark.filterwarnings("ignore::lexframe_remote.LexFrameWarning")
@@ -144,7 +144,17 @@ def test_a_bad_shard_option_is_refused(options, cause, lexframe, on_file):
     assert cause in lexframe(f"read {on_file} {options}", status=2).stderr
 
 
+def test_a_shard_too_large_for_safetensors_metadata_is_packed(lexframe, on_file, monkeypatch):
+    command = f"{COMMANDS['read']} {on_file} --shard 0/1 --save"
+    lexframe(f"{command} plain")
+    monkeypatch.setattr(storage, "LARGEST_METADATA", 1000)
+    lexframe(f"{command} packed")
+    assert int.from_bytes(Path("packed").read_bytes()[:8], "little") < 1000
+    assert lexframe("merge packed --json").stdout == lexframe("merge plain --json").stdout
+
+
 def test_a_stored_shard_merges(lexframe):
+    """The second is packed."""
     stored = Path(__file__).parent / "stored" / "v5"
     lexframe(f"merge {stored}/1-of-2.shard {stored}/0-of-2.shard --csv out.csv")
     assert Path("out.csv").read_text() == (stored / "merged.csv").read_text()

@@ -2,11 +2,15 @@
 
 A stored file is safetensors. Its metadata hold "format" (``lexframe-remote/KIND``),
 "format_version", a JSON "header" and a CRC-32 "checksum" of the header and the arrays.
+
+Safetensors takes 100 MB of metadata, which some thousands of results pass. Such a file is "packed":
+its two arrays hold the bytes of its header, and of its own arrays in NumPy's npz format.
 """
 
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 import zlib
@@ -26,6 +30,8 @@ from .files import PathLike, whole_file
 FORMAT_PREFIX = "lexframe-remote/"
 # The kinds whose format has changed. All others are at version 1.
 FORMAT_VERSIONS = {"result": 5, "job": 5, "calibration": 2}
+LARGEST_METADATA = 80 * 10**6
+METADATA_OF_AN_ARRAY = 120
 
 
 def format_version(kind: str) -> int:
@@ -57,7 +63,11 @@ def digest(value: Any) -> str:
 def write_file(path: PathLike, kind: str, header: Any, arrays: dict[str, np.ndarray]) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(header)
+    is_packed = len(json.dumps(text)) + METADATA_OF_AN_ARRAY * len(arrays) > LARGEST_METADATA
+    if is_packed:
+        text, arrays = "null", _packed(text, arrays)
     metadata = {
+        **({"packed": "true"} if is_packed else {}),
         "format": FORMAT_PREFIX + kind,
         "format_version": str(format_version(kind)),
         "header": text,
@@ -76,6 +86,8 @@ def read_file(path: PathLike, kind: str) -> tuple[Any, dict[str, np.ndarray]]:
         arrays = {name: file.get_tensor(name) for name in names}
         if metadata["checksum"] != _checksum(metadata["header"], arrays):
             raise ValueError("its checksum does not match")
+        if "packed" in metadata:
+            return json.loads(arrays["header"].tobytes()), dict(np.load(io.BytesIO(arrays["npz"])))
         return json.loads(metadata["header"]), arrays
 
 
@@ -107,6 +119,13 @@ def _opened(path: PathLike, kind: str) -> Iterator[Any]:
             f"{path} is truncated, damaged or not a {kind} ({first_line(error)}). "
             "Copy it again, or make a new one."
         ) from None
+
+
+def _packed(header: str, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+    npz = io.BytesIO()
+    np.savez(npz, **arrays)
+    parts = {"header": header.encode(), "npz": npz.getvalue()}
+    return {name: np.frombuffer(content, np.uint8) for name, content in parts.items()}
 
 
 def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
