@@ -202,6 +202,19 @@ def test_a_sweep_at_the_last_position_costs_little_more_in_a_longer_prompt():
     assert costs[0] < costs[1] < 1.5 * costs[0]
 
 
+def test_a_sweep_runs_a_users_hook_in_every_variant():
+    """This one acts only on a state that a variant has made large, so no check can see it."""
+    model = tiny_model("llama")
+    model.model.layers[1].register_forward_hook(lambda _, __, x: x.clamp(max=50))
+    frame = lfr.LexFrame(model, tokenizer=tiny_tokenizer())
+    variants = {k: lfr.Add(1, 500 * np.eye(WIDTH)[k] + 60) for k in range(6)}
+    expected = [
+        frame.read(IDS, edits=[edit], layers=-1, method="logit", track=[5]).tracked_probability
+        for edit in variants.values()
+    ]
+    assert_allclose(frame.sweep(IDS, variants, target=5).probability, np.ravel(expected), rtol=1e-3)
+
+
 def test_a_variant_that_changes_nothing_has_no_effect_in_half_precision():
     frame = in_half("olmo3", "auto", torch.bfloat16)[0]
     variants = {f"{k} {s}": lfr.Add(k, s * np.ones(WIDTH)) for k in (0, 2, 3) for s in (0, 1)}

@@ -57,6 +57,11 @@ OPERATIONS = {
         for part in ("state", "attention", "layer")
     ],
     "sweep": lambda f: f.sweep(IDS, dict(enumerate(EDITS + INNER_EDITS)), target=CONTRAST).values,
+    "late sweep": lambda f: (
+        f.sweep(
+            IDS, dict(enumerate([*EDITS[:2], *EDITS[3:], *INNER_EDITS[1:]])), target=CONTRAST
+        ).values
+    ),
     "paths": lambda f: [
         f.paths(IDS, source=SOURCE, to=to, through_mlps=through, edits=INNER_EDITS).head_effects
         for to in ("2.2.k,3.mlp", "output")

@@ -16,10 +16,12 @@ from ..budget import STREAM_OVER_PREFIX
 from ..edits.layer import Edits
 from ..edits.steps import Step
 from ..network import Network
+from ..nnsight_internals import module_of, stored_edits
 from ..passes.variants import start_of
 from ..routes.block import settings_of
 from ..routes.opened import require_sources
 from ..rows import Rows, spans
+from ..torch_internals import hook_tables
 from .recurrence import Stream, step
 from .scheduling import true_stream
 
@@ -48,12 +50,12 @@ class Tail:
 
 
 def saves_rows(network: Network, sequences: list[list[int]], changes: list[Change]) -> bool:
-    """Whether ``measure_later_rows`` is the cheaper way for these variants.
+    """Whether ``measure_later_rows`` is right for these variants, and the cheaper way.
 
     A stream's every call would cross a sandbox's socket, and a mixer that we do not open would run
     on the whole sequence in any case.
     """
-    if network.route.runs_whole_layers or network.is_sandboxed():
+    if network.route.runs_whole_layers or network.is_sandboxed() or _has_hooks(network):
         return False
     places = [tail.place() for tail in _tails(network, sequences, changes)]
     whole = sum(len(sequences[sequence]) for sequence, _ in changes)
@@ -86,6 +88,16 @@ def measure_later_rows(
         for some in spans(len(finals), network.budget.head_rows):
             pieces.append(measure(finals[some], owners[some]))
     return torch.cat(pieces)[torch.tensor(order).argsort()]
+
+
+def _has_hooks(network: Network) -> bool:
+    """A user's own, on the modules that a stream does not call: a whole layer, or its mixer."""
+    modules = (
+        module_of(network.layer(number, path))
+        for number in range(1, network.depth + 1)
+        for path in (None, network.shape(number)["mixer"])
+    )
+    return any(any(hook_tables(each)) for each in modules) or bool(stored_edits(network.model))
 
 
 def _tails(network: Network, sequences: list[list[int]], changes: list[Change]) -> list[Tail]:
