@@ -63,7 +63,9 @@ bench: peer
 	$(BIN)/python benchmarks/speed.py
 
 # OLMo 3 7B with random weights. Without a GPU, it counts what one would be asked for.
-bench-gpu: peer
+# It goes on where the authors' package cannot be installed.
+bench-gpu: $(VENV)/installed
+	-$(MAKE) peer
 	$(BIN)/python benchmarks/gpu.py
 
 bench-half: $(VENV)/installed

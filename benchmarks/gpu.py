@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,9 @@ def measure(device: str, head_width: int) -> None:
     bench.row(generating, lambda: frame.generate(ids_of(64), max_new_tokens=NEW_TOKENS))
     bench.row("transformers' generate", lambda: twin.generate(start, **options), None, generating)
 
-    if bench.has_time():
+    if not find_spec("lexframe") or not bench.has_time():
+        print_row("The authors' package", "not installed, or left out for time", *[""] * 4)
+    else:
         import lexframe
 
         peer = lexframe.LexFrame(twin, tokenizer, order=1)

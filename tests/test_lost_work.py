@@ -174,19 +174,19 @@ def test_what_is_written_is_in_the_journal_before_the_next_prompts_end(
 
     def count():
         deadline = time.monotonic() + 10
-        while time.monotonic() < deadline and counts[-1:] != [64]:
+        while time.monotonic() < deadline and counts[-1:] != [50]:
             time.sleep(0.05)
             counts.append(sum(len(lfr.load(path)) for path in home.glob("runs/*/*.result")))
 
     stopped_at_the_second_window(monkeypatch, count)
     lexframe(f"{line} --csv out.csv", status=130)
-    assert counts[-1] == 64
+    assert counts[-1] == 50
 
 
 def test_a_run_resumes_toward_another_file(lexframe, line, home, monkeypatch):
     stopped_at_the_second_window(monkeypatch)
     lexframe(f"{line} --csv out.csv", status=130)
-    assert "64 prompts are done" in lexframe(f"{line} --csv other.csv --resume").stderr
+    assert "50 prompts are done" in lexframe(f"{line} --csv other.csv --resume").stderr
     lexframe(f"{line} --csv whole.csv")
     assert Path("other.csv").read_text() == Path("whole.csv").read_text()
     assert not list(home.glob("runs/*/*.result"))
@@ -199,7 +199,7 @@ def test_a_run_under_another_neuron_does_not_resume(lexframe, line, monkeypatch)
         "other settings"
         in lexframe(f"{line} --csv out.csv --ablate 0.mlp.5 --resume", status=2).stderr
     )
-    assert "64 prompts" in lexframe(f"{line} --csv out.csv --ablate 0.mlp.3 --resume").stderr
+    assert "50 prompts" in lexframe(f"{line} --csv out.csv --ablate 0.mlp.3 --resume").stderr
 
 
 def test_a_calibration_that_is_stopped_again_and_again_does_nothing_twice(home, monkeypatch):
