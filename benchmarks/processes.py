@@ -6,6 +6,7 @@ Exits with status 1 if the files differ, or if two are less than 1.7 times as qu
 from __future__ import annotations
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from shared import TEST_TEXT, print_header, print_row
 
 PROMPTS, WORDS, STRIDE = 400, 10, 4
 FLOOR = 1.7
+TURNS = 3
 COMMAND = ["-m", "lexframe_remote_cli", "read", "--input", "prompts.txt", "--quiet", "--json"]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 
@@ -48,22 +50,26 @@ def main() -> int:
         (folder / "prompts.txt").write_text(prompts[0], encoding="utf-8")
         seconds_of(folder, "warm", [])  # for the calibration
         (folder / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
-        times = {"one": seconds_of(folder, "one", []), "two": seconds_of(folder, "two", TORCHRUN)}
+        times: dict[str, list[float]] = {"one": [], "two": []}
+        for _ in range(TURNS):  # so that a busy moment of the machine falls on both
+            times["one"].append(seconds_of(folder, "one", []))
+            times["two"].append(seconds_of(folder, "two", TORCHRUN))
         launcher = start(folder, "resumed", TORCHRUN)
-        time.sleep(0.7 * times["two"])
+        time.sleep(0.7 * min(times["two"]))
         psutil.Process(launcher.pid).children()[-1].kill()
         assert launcher.wait() and not (folder / "resumed.csv").exists()
-        times["resumed"] = seconds_of(folder, "resumed", TORCHRUN, "--resume")
+        times["resumed"] = [seconds_of(folder, "resumed", TORCHRUN, "--resume")]
         written = {
             run: [(folder / f"{run}.{kind}").read_bytes() for kind in ("csv", "summary", "json")]
             for run in times
         }
     print_header(f"{PROMPTS} prompts", "Seconds", "The same bytes as one process")
     for run, taken in times.items():
-        print_row(run, round(taken), written[run] == written["one"])
-    print(f"\nTwo are {times['one'] / times['two']:.2f} times as quick as one.")
+        print_row(run, ", ".join(f"{each:.0f}" for each in taken), written[run] == written["one"])
+    ratio = statistics.median(times["one"]) / statistics.median(times["two"])
+    print(f"\nBy the medians, two are {ratio:.2f} times as quick as one.")
     are_same = all(each == written["one"] for each in written.values())
-    return 0 if are_same and times["one"] >= FLOOR * times["two"] else 1
+    return 0 if are_same and ratio >= FLOOR else 1
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import pickle
 import shlex
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,8 @@ import lexframe_remote as lfr
 from lexframe_remote.models import loading
 from lexframe_remote.operations import runner, windows
 from lexframe_remote.support import launcher, storage
-from lexframe_remote_cli import team
+from lexframe_remote.views.spreadsheet import Spreadsheet, lines_of
+from lexframe_remote_cli import output, team
 
 pytestmark = pytest.mark.filterwarnings("ignore::lexframe_remote.LexFrameWarning")
 ANSWERS = "--target-column answer --answers as-typed"
@@ -201,6 +203,46 @@ def test_the_last_of_a_team_writes_all_after_a_stop(names, lexframe, on_file, mo
     assert files("two", "csv", "summary") == files("one", "csv", "summary")
     assert sum(sizes) == 24
     assert not [path for path in (home / "runs").iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize("how", ["", "--json", "--summary", "--html page.html --positions all"])
+def test_each_of_a_team_spells_out_its_own_share(how, lexframe, on_file, monkeypatch, home):
+    command = f"{COMMANDS['read']} {on_file} --csv {{0}}.csv {how}"
+    printed = lexframe(command.format("one")).stdout
+    monkeypatch.setattr(team.Team, "_without", only_for_done(team.Team._without))
+    as_process(monkeypatch, 1, 2)
+    lexframe(command.format("two"))
+    spelt = []
+    for owner, name in ((output.Output, "_print"), (lfr.Comparison, "rows")):
+        monkeypatch.setattr(owner, name, noting(getattr(owner, name), spelt))
+    as_process(monkeypatch, 0, 2)
+    assert lexframe(command.format("two")).stdout == printed
+    assert files("two", "csv") == files("one", "csv")
+    assert spelt.count("rows") == 2 * 12  # without the edit and with it
+    assert spelt.count("_print") == (0 if how == "--summary" else 12)
+
+
+def noting(method, calls):
+    return lambda *arguments: calls.append(method.__name__) or method(*arguments)
+
+
+def test_a_team_takes_no_texts_of_other_results(lexframe, on_file, monkeypatch, home):
+    monkeypatch.setattr(team.Team, "_without", only_for_done(team.Team._without))
+    command = f"{COMMANDS['sweep']} {on_file} --json --csv {{0}}.csv"
+    printed = lexframe(command.format("one")).stdout
+    as_process(monkeypatch, 1, 2)
+    lexframe(command.format("two"))
+    lexframe(f"{command.format('two')} --dtype bfloat16")
+    as_process(monkeypatch, 0, 2)
+    assert lexframe(command.format("two")).stdout == printed
+
+
+def test_lines_of_other_columns_are_made_again(tmp_path):
+    rows = [{"b": 4, "a": 3, "c": 5}]
+    with closing(Spreadsheet(tmp_path / "out.csv")) as sheet:
+        sheet.write([{"a": 1, "b": 2}])
+        sheet.write(rows, lines_of(rows, []))
+    assert (tmp_path / "out.csv").read_text("utf-8-sig").split() == ["a,b", "1,2", "3,4"]
 
 
 def only_for_done(without):

@@ -119,21 +119,28 @@ class Experiment:
         top_k: int,
     ) -> None:
         """Each share stays in its journal, from which the last process to finish writes all."""
+        from .texts import read_texts, write_texts
+
+        options, output = self.options, self.output
         process, made_with = team.process, self._made_with(frame, prompts)
-        own, resumes = (process.rank, process.total), self.options.resume or process.is_restarted
+        own, resumes = (process.rank, process.total), options.resume or process.is_restarted
+        form = [made_with, output.as_json, options.summary]
+        places = [team.place_of_texts(rank, form) for rank in range(process.total)]
         with self._journal(made_with, own, resumes, stays=True) as journal:
             groups = journal.continued(lambda at: groups_from(frame, Portion(at, own)))
-            done = sum(1 for _ in groups)
+            texts = (output.texts_of(group, top_k, options.summary) for group in groups)
+            done = write_texts(places[process.rank], texts)
         with team.finishing(done) as counts:
             if counts is None:
                 return
             journals = [
                 self._journal(made_with, (rank, len(counts))) for rank in range(len(counts))
             ]
-            for rank, (journal, count) in enumerate(zip(journals, counts, strict=True)):
-                _require_share(journal, count, rank)
+            for rank, count in enumerate(counts):
+                _require_share(journals[rank].stored(), count, rank)
+                _require_share(read_texts(places[rank]), count, rank)
             every = chain.from_iterable(journal.stored() for journal in journals)
-            self.options.write(self.output, every, True, top_k)
+            options.write(output, every, True, top_k, chain.from_iterable(map(read_texts, places)))
             for journal in journals:
                 journal.discard()
 
@@ -188,12 +195,12 @@ class Experiment:
         }
 
 
-def _require_share(journal: Journal, count: int, rank: int) -> None:
-    if (found := sum(1 for _ in journal.stored())) != count:
+def _require_share(stored: Iterator[object], count: int, rank: int) -> None:
+    if (found := sum(1 for _ in stored)) != count:
         raise LexFrameError(
             f"The cache holds {found:,} of the {count:,} results of process {rank}: it ran "
-            "with other weights, another dtype or another release, or the cache is full. Mend "
-            "that, and run again with --resume."
+            "with other weights, options, dtype or release, or the cache is full. Mend that, and "
+            "run again with --resume."
         )
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from lexframe_remote.support.records import JsonObject
     from lexframe_remote.views.tables.sheet import Sheet
 
+    from .texts import Texts
+
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -44,6 +48,9 @@ class Group(NamedTuple):
     results: list[Result]
     more_json: Mapping[str, Any] = MappingProxyType({})
     before: Result | None = None
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return (row for result in self.results for row in result.rows())
 
 
 def print_json(value: JsonObject) -> None:
@@ -101,27 +108,33 @@ class Output:
         several: bool,
         top_k: int = 1,
         summariser: Summariser | None = None,
+        ready: Iterable[Texts] = (),
     ) -> None:
         """Each group is written as it comes. JSON and plots hold the last result of a group.
 
-        With a ``summariser``, the tables and the plot are left to its summary.
+        With a ``summariser``, the tables and the plot are left to its summary. ``ready`` has each
+        group's texts, where other processes have made them.
         """
         from lexframe_remote.views.spreadsheet import Spreadsheet
 
         kept: list[Result] = []
         sheet = self.csv and Spreadsheet(self.csv)
         try:
-            for number, (results, more_json, before) in enumerate(groups, start=1):
+            for number, (group, texts) in enumerate(zip_longest(groups, ready), start=1):
                 with uninterrupted():
-                    kept += results if self._keeps_results() else []
+                    kept += group.results if self._keeps_results() else []
                     if sheet:
-                        sheet.write(row for result in results for row in result.rows())
+                        sheet.write(group.rows(), texts.lines if texts else None)
                     if not reader_has_left() and (self.as_json or not summariser):
-                        self._print(results, more_json, top_k, is_first=number == 1)
+                        typer.echo("" if self.as_json or number == 1 else "\n", nl=False)
+                        if texts:
+                            sys.stdout.write(texts.printed)
+                        else:
+                            self._print(group, top_k)
                     if summariser:
-                        summariser.add(results[-1], before)
+                        summariser.add(group.results[-1], group.before)
                     elif self.plot:
-                        self._draw(results[-1], self.plot, f"-{number}" if several else "")
+                        self._draw(group.results[-1], self.plot, f"-{number}" if several else "")
                 if reader_has_left() and not self.files() and not summariser:
                     raise typer.Exit(1)
         finally:
@@ -130,6 +143,17 @@ class Output:
                     sheet.close()
                 if kept:
                     self._write_whole(kept, several)
+
+    def texts_of(self, group: Group, top_k: int, is_summarised: bool) -> Texts:
+        """What ``stream`` would write of it."""
+        from lexframe_remote.views.spreadsheet import lines_of
+
+        from .texts import Printout, Texts
+
+        with redirect_stdout(Printout()) as printout:
+            if self.as_json or not is_summarised:
+                self._print(group, top_k)
+        return Texts(lines_of(group.rows() if self.csv else (), []), printout.getvalue())
 
     def show_summary(self, summary: lfr.Summary, csv: Path | None) -> None:
         from lexframe_remote.views.spreadsheet import Spreadsheet
@@ -145,14 +169,12 @@ class Output:
             if self.plot:
                 self._draw(summary, self.plot, "")
 
-    def _print(
-        self, results: list[Result], more_json: Mapping[str, Any], top_k: int, is_first: bool
-    ) -> None:
+    def _print(self, group: Group, top_k: int) -> None:
         if self.as_json:
-            print_json(results[-1].to_json() | dict(more_json))
+            print_json(group.results[-1].to_json() | dict(group.more_json))
             return
-        for index, result in enumerate(results):
-            typer.echo("" if is_first and not index else "\n", nl=False)
+        for index, result in enumerate(group.results):
+            typer.echo("\n" if index else "", nl=False)
             for shown in self._in_terminal(result):
                 print_tables(shown, top_k)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Option
 
@@ -13,6 +13,9 @@ from lexframe_remote.datasets.fields import cell_of
 from lexframe_remote.errors import InputError
 
 from .output import Group, Output
+
+if TYPE_CHECKING:
+    from .texts import Texts
 
 
 @dataclass
@@ -39,10 +42,17 @@ class SummaryOptions:
         if self.summary and getattr(output, "plot_kind", None):
             raise InputError("A summary has one picture. Leave --plot-kind out.")
 
-    def write(self, output: Output, groups: Iterable[Group], several: bool, top_k: int) -> None:
+    def write(
+        self,
+        output: Output,
+        groups: Iterable[Group],
+        several: bool,
+        top_k: int,
+        ready: Iterable[Texts] = (),
+    ) -> None:
         from lexframe_remote.results.summarising import Summariser
 
         summariser = Summariser(self.group_by, self.only_correct) if self.summary else None
-        output.stream(groups, several, top_k, summariser)
+        output.stream(groups, several, top_k, summariser, ready)
         if summariser:
             output.show_summary(summariser.summary(), self.summary_csv)

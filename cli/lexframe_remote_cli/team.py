@@ -68,6 +68,10 @@ class Team:
             yield [int(self._mark(each, "done").read_text()) for each in range(total)]
             shutil.rmtree(self.folder, ignore_errors=True)
 
+    def place_of_texts(self, rank: int, settings: Any) -> Path:
+        """Named by all that decides them, since a stopped run may have left others."""
+        return self._mark(rank, f"{storage.digest(settings)}.texts")
+
     def _without(self, state: str) -> list[int]:
         """The folder is listed, since a network file system remembers that a name was absent."""
         marks = set(self.folder.glob(f"*.{state}"))

@@ -8,13 +8,30 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..support.files import GrowingFile, PathLike
 
 # A spreadsheet would run these as formulas. A leading apostrophe is doubled, so it can be undone.
 FORMULA = re.compile(r"['\t\r]|\s*[=+\-@]")
 PLAIN_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+
+
+class Lines(NamedTuple):
+    """Some rows as CSV, without the header."""
+
+    columns: list[str]
+    text: str
+
+
+def lines_of(rows: Iterable[dict[str, Any]], columns: list[str]) -> Lines:
+    """Without ``columns``, those of the first row."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    for row in rows:
+        columns = columns or list(row)
+        writer.writerow(as_cell(row[name]) for name in columns)
+    return Lines(columns, text.getvalue())
 
 
 class Spreadsheet:
@@ -24,17 +41,16 @@ class Spreadsheet:
         self.file = GrowingFile(path)
         self.columns: list[str] = []
 
-    def write(self, rows: Iterable[dict[str, Any]]) -> None:
-        """All of the rows, or none."""
-        text = io.StringIO()
-        writer = csv.writer(text)
-        for row in rows:
-            if not self.columns:
-                self.columns = list(row)
-                text.write("\ufeff")  # the byte-order mark makes Excel read UTF-8
-                writer.writerow(map(as_cell, self.columns))
-            writer.writerow(as_cell(row[name]) for name in self.columns)
-        self.file.append(text.getvalue().encode("utf-8", "backslashreplace"))
+    def write(self, rows: Iterable[dict[str, Any]], lines: Lines | None = None) -> None:
+        """All of the rows, or none. Their ``lines`` spare the work, if they have these columns."""
+        if lines is None or (self.columns and lines.columns != self.columns):
+            lines = lines_of(rows, self.columns)
+        text = lines.text
+        if lines.columns and not self.columns:
+            self.columns = lines.columns
+            header = lines_of([{name: name for name in self.columns}], self.columns).text
+            text = f"\ufeff{header}{text}"  # the byte-order mark makes Excel read UTF-8
+        self.file.append(text.encode("utf-8", "backslashreplace"))
 
     def close(self) -> None:
         self.file.close()
