@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,10 +16,13 @@ from gpu_calls import TRUE_HEAD_WIDTH, calls, counted_gpu, plain_pass, random_mo
 from shared import print_header, print_row
 
 import lexframe_remote as lfr
+from lexframe_remote.models import checksums
 
 place = importlib.import_module("pretend_gpus").place
 
 HEAD_WIDTHS = (2, 4, 6)
+# So few that thin matrices are summed as true ones are, which keeps their bytes quadratic.
+THIN_SUMS = 31
 BUDGET = 40e9
 # Operations and bytes a second, and the host's seconds for each launch and each wait.
 HALF_RATE, FLOAT_RATE, BANDWIDTH = 650e12, 45e12, 2.5e12
@@ -49,7 +53,8 @@ def counts_at(head_width: int) -> dict[str, Counter[str]]:
 
 
 def print_counts() -> None:
-    thin = [counts_at(head_width) for head_width in HEAD_WIDTHS]
+    with patch.object(checksums, "SUMS_PER_TENSOR", THIN_SUMS):
+        thin = [counts_at(head_width) for head_width in HEAD_WIDTHS]
     needed = {call.name: call.operations for call in calls().values()}
     print(f"No GPU is here, so these are counts, with a budget of {BUDGET / 1e9:.0f} GB.")
     print_header(

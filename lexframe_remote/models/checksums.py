@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-# A prime, so that no swap of rows or columns leaves every sum as it was.
+# A prime, so that swapped rows or columns show, unless they are a multiple of it apart.
 SUMS_PER_TENSOR = 1021
 
 
@@ -62,10 +62,10 @@ def _bytes_of(tensor: Any) -> torch.Tensor | None:
 
 def _pieces_of(raw: torch.Tensor) -> list[torch.Tensor]:
     """The sums of its words by column, and the bytes that fill no row, all as bytes."""
-    row = 4 * SUMS_PER_TENSOR
+    row = 8 * SUMS_PER_TENSOR
     whole = len(raw) // row * row
     if whole < 2 * row:
         return [raw]
-    words = (raw[:whole].clone() if raw.storage_offset() % 4 else raw[:whole]).view(torch.int32)
-    sums = words.view(-1, SUMS_PER_TENSOR).sum(0, dtype=torch.int32)
+    words = (raw[:whole].clone() if raw.storage_offset() % 8 else raw[:whole]).view(torch.int64)
+    sums = words.view(-1, SUMS_PER_TENSOR).sum(0)
     return [sums.view(torch.uint8), raw[whole:]]

@@ -76,7 +76,8 @@ class Step:
         if table.dim() == 1 or len(table) == 1:
             return table
         slots = self._slots()
-        return table[[slots[position] for position in positions]]
+        chosen = [slots[position] for position in positions]
+        return table if chosen == list(range(len(table))) else table[chosen]
 
     def replaced(self, **fields: Any) -> Self:
         return type(self)(**{**vars(self), **fields})
