@@ -50,7 +50,7 @@ class Sources(Protocol):
         extent: Extent,
         mean: Sequence[PromptLike],
         position: Positions,
-        pool: bool | None,
+        pool: bool | str | None,
         can_pool: bool = True,
     ) -> tuple[Span, ValueSource]: ...
 

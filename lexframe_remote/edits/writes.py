@@ -63,7 +63,7 @@ class Ablate(Declared):
         sources: Attention loses only what it read at these positions: a mask after the softmax,
             so its other weights are not renormalised. Their share of the output's bias goes too.
         pool: True makes one mean over all tokens, and False one for each position. Left out, only
-            "all" pools.
+            "all" pools. A range such as "1:" pools those positions of each prompt alone.
         neuron: Only these neurons of the MLP, whose activations are set as by a hook.
     """
 
@@ -75,7 +75,7 @@ class Ablate(Declared):
     propagate: bool | None = None
     mean: Sequence[PromptLike] | None = field(default=None, repr=False)
     sources: Positions | None = field(default=None, repr=False)
-    pool: bool | None = field(default=None, repr=False)
+    pool: bool | str | None = field(default=None, repr=False)
     neuron: int | Sequence[int] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -123,6 +123,7 @@ class Ablate(Declared):
             how = {None: "", True: ", pooled over their tokens", False: ", at each position"}
             text += f" to the mean of {len(self.mean)} prompts"
             text += how[None if self.pool is None else bool(self.pool)]
+            text += f" at {self.pool!r}" if isinstance(self.pool, str) else ""
         if self.sources is not None:
             text += f" of what it read at {OWN if hidden else repr(self.sources)}"
         return text + _of_neurons(self)

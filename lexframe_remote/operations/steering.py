@@ -1,10 +1,10 @@
-"""The smallest move of a state that makes another token the top one, or changes some logits."""
+"""The smallest moves of a state that bring about another token, a phrase, or stated changes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,33 +12,35 @@ from ..backends.base import Task, task
 from ..context import warn
 from ..directions import DIRECTIONS, DirectionName
 from ..edits.base import Edit
-from ..edits.states import Add
+from ..engine.programs.phrases import steer_to_phrase
 from ..engine.programs.steering import change, steer
 from ..engine.types import Solver
 from ..errors import InputError
 from ..fitting.settings import resolve_settings
 from ..methods import Anchors, Order, require_transport, resolve_method
-from ..resolving.prompts import resolve
+from ..resolving.prompts import Resolved, resolve
 from ..results.noise import CLEARANCE
-from ..results.steering import Steering, allowed_misses, holds
+from ..results.steering import Steering, allowed_misses
 from ..support.selection import SOLVERS, finite_number, one_of, whole_number
+from ..text.answers import Answer
 from ..text.positions import At
 from ..text.prompts import PromptLike
 from ..text.targets import Tracked
 from .directions import ChosenDirection, defined_layer
 from .operation import Operation
-from .plan import Outcome, Plan, numbers
+from .plan import Facts, Outcome, Plan
 from .spelling import spelling_checks
+from .steered import AnySteered, assemble_steering
 from .studied import NO_EDITS, Studied, needs_of_edits, require_no_function, studied_edits
-from .targets import target_of
 
 if TYPE_CHECKING:
-    from ..engine.programs.steering import How, Steered
+    from ..engine.programs.steering import How
 
 StatedChanges: TypeAlias = Mapping[Tracked, float] | Iterable[tuple[Tracked, float]]
 # From 0.01 to 1 times |x|, twelve to a decade.
 STEERING_STEPS = np.geomspace(0.01, 1, 25).tolist()
 MOST_CHANGES = 32
+MOST_PHRASE_TOKENS = 32
 # Far past any model's logits, and far below what float32 can square.
 LARGEST_CHANGE = 10**6
 
@@ -60,6 +62,8 @@ class SteerOptions:
         margin: The move ends this many nats past the flip. 0 takes the first of 25 steps, from 0.01
             to 1 times the state's norm, that flips. That is the default except for "fisher", which
             has 0.1.
+        whole: Steer to all of ``toward``, an ``Answer`` or an exact string of up to 32 tokens. Each
+            token that would not come by itself gets a move, at the position before it.
     """
 
     layer: int
@@ -74,9 +78,17 @@ class SteerOptions:
     changes: StatedChanges | None = None
     margin: float | None = None
     edits: Sequence[Edit] = ()
+    whole: bool = False
 
 
-class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
+@dataclass(frozen=True)
+class ToSteer(Studied):
+    """``phrase`` has the tokens to be written, and is empty unless they are steered to whole."""
+
+    phrase: list[int]
+
+
+class Steer(Operation[SteerOptions, PromptLike, ToSteer, AnySteered, Steering]):
     kind, title = "steer", "Steering"
 
     def check_options(self, options: SteerOptions) -> None:
@@ -92,28 +104,24 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
             self.margin = finite_number(options.margin, "The margin", 0)
         self.named: list[Tracked] = [] if options.toward is None else [options.toward]
         self.changes: list[float] = []
+        if options.whole and not isinstance(options.toward, str | Answer):
+            raise InputError(
+                'A whole word is steered to by its text. Give toward=lfr.Answer("Zagreb"), or '
+                "--toward."
+            )
         if options.changes is not None:
             if options.toward is not None or options.margin is not None:
                 raise InputError("Stated changes take no token to steer toward, and no margin.")
             self.named, self.changes = _stated(options.changes)
 
-    def check(self, given: PromptLike) -> Studied:
-        options, backend = self.options, self.backend
-        resolved = resolve(given, backend, positions=options.position, edits=options.edits)
-        edits = studied_edits(resolved, backend, self.sources)
-        require_no_function(edits, "steering", "steer the unedited model")
-        tokens = list(map(resolved.spell, self.named))
-        ids = [token.ids for token in tokens if self.changes]
-        if any(len(members) > 1 for members in ids):
-            raise InputError("A change is of one token, not of a set. List the set's tokens.")
-        for (twice,) in (members for members in ids if ids.count(members) > 1):
-            raise InputError(
-                f"{backend.vocabulary.text(twice)!r} (token {twice}) is given two changes. Give "
-                "each token one."
-            )
-        return Studied(resolved, tokens, 0, edits, NO_EDITS)
+    def check(self, given: PromptLike) -> ToSteer:
+        options = self.options
+        resolved = resolve(given, self.backend, positions=options.position, edits=options.edits)
+        entry = self._to_write(resolved) if options.whole else self._to_move(resolved)
+        require_no_function(entry.edits, "steering", "steer the unedited model")
+        return entry
 
-    def plan(self, entries: list[Studied]) -> Plan[Steered]:
+    def plan(self, entries: list[ToSteer]) -> Plan[AnySteered]:
         (entry,) = entries
         direction = ChosenDirection(self.backend, self.direction, self.solver)
         here = entry.resolved.position
@@ -126,72 +134,71 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
             "steps": STEERING_STEPS,
         }
         changed = [members[0] for members in entry.sets() if self.changes]
-        facts = {"fields": fields, "method": self.method, "prompt": entry.facts()}
+        facts: Facts = {"fields": fields, "method": self.method, "prompt": entry.facts()}
+        facts |= {"phrase": entry.phrase} if entry.phrase else {}
         return Plan(
-            [self._task(entry, direction).sized(here + 1)],
+            [self._task(entry, direction).sized(here + 1 + len(entry.phrase))],
             facts | {"changed": changed, "asked": self.changes, "margin": self.margin},
             self.settings,
             [self.layer],
             ["derivatives", *needs_of_edits(entries)],
-            spelling_checks([(entry.resolved, here, self.named)]),
+            spelling_checks([(entry.resolved, here, [] if entry.phrase else self.named)]),
             direction.keep,
         )
 
     @staticmethod
-    def assemble(outcome: Outcome[Steered]) -> list[Steering]:
-        (answer,), facts, vocabulary = outcome.answers, outcome.facts, outcome.vocabulary
-        if (steps := answer["steps"]) is None:
-            raise InputError(
-                f"{vocabulary.text(answer['top'])!r} is already the model's top token. "
-                "Steer toward another."
-            )
-        fields = facts["fields"] | {"steps": steps.get("lengths", facts["fields"]["steps"])}
-        margins, sides = numbers(steps["margins"]), numbers(steps["sides"])
-        margin, changed = facts.get("margin", 0), facts.get("changed", [])
-        flips = holds(margins, answer.get("least_margin", 0.0))
-        index = answer.get(
-            "chosen", int(flips.argmax() if flips.any() and not margin else margins.argmax())
-        )
-        step, ids = fields["steps"][index], steps["ids"][[0, index + 1]].numpy()
-        flipped = bool(ids[0, 0] != ids[1, 0] if changed else flips[index])
-        label = f"steers toward {vocabulary.text(answer['toward'])!r}"
-        if changed:
-            pairs = zip(changed, facts["asked"], strict=True)
-            label = "steers " + ", ".join(f"{vocabulary.text(t)!r} by {by:+g}" for t, by in pairs)
-        steering = Steering(
-            info=outcome.info(facts.get("prompt"), derivatives=answer["derivatives"]),
-            target=target_of(
-                vocabulary, [[answer["toward"]], [answer["top"]]][: 1 if changed else 2]
-            ),
-            flipped=flipped,
-            step=step if flipped or changed else np.nan,
-            side=float(sides[index]) if flipped or changed else np.nan,
-            kl=float(steps["kl"][index]) if "kl" in steps else np.nan,
-            old_top_probability=float(steps["old_top"][index]) if "old_top" in steps else np.nan,
-            edit=Add(
-                fields["layer"], step * steps["unit"], position=fields["position"], label=label
-            ),
-            sides=sides,
-            margins=margins,
-            ids=ids,
-            tokens=vocabulary.texts(ids),
-            probs=numbers(steps["probs"][[0, index + 1]]),
-            margin=float(margins[index]),
-            asked_margin=margin,
-            noise=answer.get("noise", np.nan),
-            least_margin=answer.get("least_margin", 0.0),
-            rounds=answer.get("rounds", 1),
-            changed_ids=np.array(changed, dtype=np.int64),
-            changed_tokens=np.array(list(map(vocabulary.text, changed)), dtype=object),
-            asked_changes=np.array(facts.get("asked", []), dtype=float),
-            changes=numbers(answer["changes"]) if changed else np.empty(0),
-            **fields,
-        )
-        if changed and not steering.met:
-            warn(steering.verdict)
-        return [steering]
+    def assemble(outcome: Outcome[AnySteered]) -> list[Steering]:
+        return [assemble_steering(outcome)]
 
-    def _task(self, entry: Studied, direction: ChosenDirection) -> Task[Steered]:
+    def _to_write(self, resolved: Resolved) -> ToSteer:
+        backend, toward = self.backend, self.options.toward
+        if resolved.position != len(resolved.prompt) - 1:
+            raise InputError(
+                "A whole word is written after the prompt's last token. Leave the position out, "
+                "and end the prompt where the word is to stand."
+            )
+        if resolved.generation is not None and resolved.generation.edits:
+            raise InputError(
+                "This generation carries edits, whose positions count in its first prompt. Give "
+                "its token ids, and those edits."
+            )
+        answer = Answer(toward, as_typed=True) if isinstance(toward, str) else toward
+        assert isinstance(answer, Answer)
+        text, phrase, _ = resolved.answer_ids(answer)
+        if resolved.needs_space(text):
+            warn(
+                f"{text!r} is steered to as typed, though running text has a space before it. An "
+                "Answer gets one."
+            )
+        most = min(MOST_PHRASE_TOKENS, backend.max_length - len(resolved.prompt))
+        if len(phrase) > most:
+            raise InputError(
+                f"The phrase has {len(phrase):,} tokens, and {most} at most can be steered to "
+                "after this prompt. Shorten it."
+            )
+        edits = studied_edits(resolved, backend, self.sources, len(phrase))
+        return ToSteer(resolved, [], 0, edits, NO_EDITS, phrase)
+
+    def _to_move(self, resolved: Resolved) -> ToSteer:
+        backend = self.backend
+        edits = studied_edits(resolved, backend, self.sources)
+        tokens = list(map(resolved.spell, self.named))
+        ids = [token.ids for token in tokens if self.changes]
+        if any(len(members) > 1 for members in ids):
+            raise InputError("A change is of one token, not of a set. List the set's tokens.")
+        for (twice,) in (members for members in ids if ids.count(members) > 1):
+            raise InputError(
+                f"{backend.vocabulary.text(twice)!r} (token {twice}) is given two changes. Give "
+                "each token one."
+            )
+        for whole in (token.first_of for token in tokens if token.first_of and not self.changes):
+            warn(
+                f"{whole!r} is several tokens, and only the first is steered to. For all of it, "
+                "give whole=True (--whole)."
+            )
+        return ToSteer(resolved, tokens, 0, edits, NO_EDITS, [])
+
+    def _task(self, entry: ToSteer, direction: ChosenDirection) -> Task[Any]:
         ids = entry.resolved.ids[: entry.resolved.position + 1]
         edits = entry.edits.sent()
         tokens = [token for members in entry.sets() for token in members]
@@ -203,6 +210,10 @@ class Steer(Operation[SteerOptions, PromptLike, Studied, "Steered", Steering]):
             "top_k": self.top_k,
             "clearance": CLEARANCE,
         }
+        if phrase := entry.phrase:
+            return task(
+                steer_to_phrase, ids=ids, edits=edits, phrase=phrase, margin=self.margin, how=how
+            )
         if not self.changes:
             return task(steer, ids=ids, edits=edits, members=tokens, margin=self.margin, how=how)
         # The search aims well inside what counts as met.

@@ -57,11 +57,13 @@ class Studied(Checked):
 
 
 def studied_edits(
-    prompt: Resolved | None, backend: Backend, sources: SourceFinder
+    prompt: Resolved | None, backend: Backend, sources: SourceFinder, following: int = 0
 ) -> CompiledEdits:
+    """``following`` tokens come after the prompt, as for ``prepare``."""
     if prompt is None or not (prompt.edits or prompt.generation):
         return NO_EDITS
-    edits = prepare(replace(prompt, positions=[len(prompt.prompt) - 1]), backend, sources).edits
+    at_end = replace(prompt, positions=[len(prompt.prompt) - 1])
+    edits = prepare(at_end, backend, sources, following).edits
     require_no_edges(edits, "this call")
     return edits
 

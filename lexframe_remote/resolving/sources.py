@@ -69,7 +69,7 @@ class SourceFinder:
         extent: Extent,
         mean: Sequence[PromptLike],
         position: Positions,
-        pool: bool | None,
+        pool: bool | str | None,
         can_pool: bool = True,
     ) -> tuple[Span, ValueSource]:
         span, given = extent.span(position), tuple(mean)
@@ -80,7 +80,9 @@ class SourceFinder:
                 'A mean at position="all" pools all tokens, so it also removes what marks each '
                 "position. Say pool=False for each position's own mean, or pool=True."
             )
-        if pool or (word == "all" and pool is None):
+        if isinstance(pool, str):
+            selection, is_pooled = pool, True
+        elif pool or (word == "all" and pool is None):
             selection, is_pooled = "all", True
         elif word == "all":
             given, count = self._lined_up(given, extent, can_pool)

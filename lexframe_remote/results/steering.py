@@ -10,6 +10,7 @@ import numpy as np
 from ..directions import DIRECTIONS, DirectionName
 from ..edits import Add
 from ..support.records import JsonObject, storable
+from ..text.positions import common_start
 from ..text.prompts import Tokenized
 from .base import Info, Result, Row
 from .interventions import Target
@@ -39,9 +40,17 @@ def _none() -> np.ndarray:
 class Steering(Result):
     """A search along one direction, toward ``target``'s first token and from its second.
 
+    Of a ``whole`` phrase, ``step`` is its longest move's and ``margin`` its least; ``side``, ``kl``
+    and ``rounds`` are sums. The target, the steps tried and the top tokens are its first move's.
+
     Attributes:
-        edit: The ``Add`` that makes the flip, or else the move that came closest.
-        flipped: Whether the top token changed.
+        edit: The ``Add`` that makes the flip, or else the move that came closest. Of a phrase it
+            has all moves, at their positions.
+        flipped: Whether the top token changed. Of a phrase, whether ``written`` starts with it.
+        phrase, phrase_ids, phrase_tokens: What was to be written whole.
+        written, written_ids: What the model writes under the edits and the moves, greedily, in as
+            many tokens.
+        moves: A ``Steering`` for each of the phrase's tokens that needs one, up to any that fails.
         step: The norm of the flip's move over the state's. It is NaN without a flip.
         side: The flip's side effect: the KL among all tokens but the new and the old top one,
             renormalised. The paper gives no formula for it.
@@ -87,10 +96,27 @@ class Steering(Result):
     changes: np.ndarray = field(default_factory=_none)
     noise: float = np.nan
     least_margin: float = 0.0
+    phrase: str | None = None
+    phrase_ids: np.ndarray = field(default_factory=_none)
+    phrase_tokens: np.ndarray = field(default_factory=_none)
+    written: str | None = None
+    written_ids: np.ndarray = field(default_factory=_none)
+    moves: tuple[Steering, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "noise", known_noise(self.noise, self.info.dtype))
+
+    @property
+    def edits(self) -> list[Add]:
+        """An ``Add`` for each token that needs one. Together they do what ``edit`` does."""
+        return [move.edit for move in self.moves or [self]]
+
+    @property
+    def reached(self) -> int:
+        """How many of a phrase's tokens the model writes before it strays."""
+        agreeing = common_start(self.phrase_ids.tolist(), self.written_ids.tolist())
+        return len(self.phrase_ids) if self.flipped else agreeing
 
     @property
     def is_under_noise(self) -> bool:
@@ -127,16 +153,34 @@ class Steering(Result):
             pairs = zip(self.changes, self.asked_changes, strict=True)
             reached = ", ".join(f"{got:+.2f} of {asked:+g}" for got, asked in pairs)
             return f"The changes are not met by a move up to |x|. It got {reached}. {advice}"
+        if self.moves and not self.flipped and self.written == self.phrase:
+            return f"The model writes {self.phrase!r}, but {rounding}, may undo that. {advice}"
+        if self.moves and not self.flipped:
+            return (
+                f"The model writes {self.written!r}, not {self.phrase!r}: {self.reached} of its "
+                f"{len(self.phrase_ids)} tokens. {advice}"
+            )
         if not self.flipped:
             return f"It did not flip at any step up to |x|. The closest step is shown. {advice}"
         flip = f"Flipped at a step of {self.step:.3f} |x|, with side {self.side:.3f} nats."
-        if self.least_margin > self.asked_margin:
+        if self.moves:
+            flip = (
+                f"The model writes {self.phrase!r}. Moves for {len(self.moves)} of its "
+                f"{len(self.phrase_ids)} tokens, of up to {self.step:.3f} |x|, have side "
+                f"{self.side:.3f} nats in all."
+            )
+        elif self.least_margin > self.asked_margin:
             flip += f" In {self.info.dtype} it needs a margin of {self.least_margin:.2g} to hold."
         short = f" Its margin is {self.margin:.2f}, short of {self.asked_margin:g}. {advice}"
         return flip if self.met else flip + short
 
     def rows(self) -> Iterator[Row]:
-        """One for each step, or for each stated change."""
+        """One for each step, or for each stated change. Those of a phrase name their token."""
+        if self.moves:
+            for move in self.moves:
+                place = {"position": move.position, "token": move.target.tokens[0]}
+                yield from (place | row for row in move.rows())
+            return
         changed = zip(self.changed_tokens, self.asked_changes, self.changes, strict=True)
         for token, asked, achieved in changed:
             yield {"token": token, "asked": float(asked), "change": float(achieved)}
@@ -151,6 +195,8 @@ class Steering(Result):
 
     def to_json(self) -> JsonObject:
         whole = super().to_json() | {"met": self.met, "verdict": self.verdict}
+        if self.moves:
+            whole["reached"] = self.reached
         if self.edit.label is None:  # of format version 3 or earlier, whose JSON stays as it was
             size = f"<norm {np.linalg.norm(self.edit.vector):.6g}>"
             whole["edit"] = f"Add(layer={self.layer}, vector={size}, position={self.position})"

@@ -10,6 +10,7 @@ from typer import Option
 from lexframe_remote.directions import DIRECTIONS
 from lexframe_remote.errors import InputError
 from lexframe_remote.support.selection import SOLVERS, finite_number, one_of
+from lexframe_remote.text.answers import Answer
 
 from ..options import AsJson, ChatOptions, MethodOptions, ModelOptions, PromptArgument, parse_layer
 from ..output import Output
@@ -23,6 +24,9 @@ def steer(
     chatting: ChatOptions,
     where: ModelOptions,
     toward: Annotated[str | None, Option(help="One token. The default is the runner-up.")] = None,
+    whole: Annotated[
+        bool, Option("--whole", help="--toward is a word or a phrase: steer each token in turn.")
+    ] = False,
     layer: Annotated[
         str | None, Option(help="Such as 10 or b9. The default is the middle one.")
     ] = None,
@@ -38,7 +42,7 @@ def steer(
     max_new_tokens: Annotated[int, Option(min=1, help="The length of the continuations.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Make another token the top one, and show the continuation before and after."""
+    """Steer to a token, a word or a phrase, and show the continuation before and after."""
     along, solved_by = one_of(direction, DIRECTIONS, "direction"), one_of(solver, SOLVERS, "solver")
     text = chatting.prompt(prompt)
     chosen = None if layer is None else parse_layer(layer)
@@ -50,7 +54,8 @@ def steer(
     chosen = frame.depth // 2 if chosen is None else chosen
     result = frame.steer(
         text,
-        toward=toward,
+        toward=Answer(toward) if whole and toward is not None else toward,
+        whole=whole,
         changes=changes,
         margin=margin,
         layer=chosen,
@@ -59,8 +64,9 @@ def steer(
         edits=edits,
         **how.keywords(),
     )
+    count = max(max_new_tokens, len(result.phrase_ids))
     continuations = {
-        name: frame.generate(text, edits=each, max_new_tokens=max_new_tokens).text
+        name: frame.generate(text, edits=each, max_new_tokens=count).text
         for name, each in (("before", edits), ("after", [*edits, result.edit]))
     }
     chatting.tell_of_template(frame, [text], where.quiet)

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
         toward: int
         top: int
         steps: Steps | None  # None if the token is the top one already
-        chosen: NotRequired[int]  # the step of the edit, unless that is the first to flip
+        chosen: NotRequired[int]  # the step of the edit, which older jobs may lack
         rounds: NotRequired[int]
         changes: NotRequired[torch.Tensor]
         noise: NotRequired[float]
@@ -69,18 +69,26 @@ def steer(
     margin: float,
     how: How,
 ) -> Work[Steered]:
-    """Toward the likeliest member, or else the runner-up. A ``margin`` above 0 is landed on."""
-    judge = yield from _judge_of(network, ids, edits, how)
+    """Toward the likeliest member, or else the runner-up."""
+    judge = yield from judge_of(network, ids, edits, how)
     top, runner_up = judge.log_first.topk(2).indices.tolist()
     toward = max(members, key=lambda token: float(judge.log_first[token]), default=runner_up)
     if toward == top:
         return {"toward": toward, "top": top, "steps": None, "derivatives": []}
+    return (yield from flip(judge, toward, margin, how))
+
+
+def flip(judge: Judge, toward: int, margin: float, how: How) -> Work[Steered]:
+    """The move by which a token passes its best rival. A ``margin`` above 0 is landed on.
+
+    Where no step is enough, the one that comes closest is chosen.
+    """
+    top = next(token for token in judge.log_first.topk(2).indices.tolist() if token != toward)
     goal = Flip(judge, [toward], [margin])
-    noise = goal.noise()
-    least_margin = judge.tie() + how["clearance"] * noise
+    least_margin = least_margin_of(goal, how)
     if least_margin > margin:
         goal = Flip(judge, [toward], [margin := least_margin])
-    direction = yield from direction_of(network, how["direction"])
+    direction = yield from direction_of(judge.network, how["direction"])
     move, rounds = yield from direction.toward(goal, top, _origin(judge, how))
     lengths = list(how["steps"])
     unit = _as_long_as_the_state(judge, move)
@@ -91,16 +99,22 @@ def steer(
         "top": top,
         "steps": None,
         "rounds": rounds,
-        "noise": noise,
+        "noise": goal.noise(),
         "least_margin": least_margin,
     }
-    reached = (goal.values(logits)[:, 0] >= margin).nonzero()[:, 0].tolist()
+    margins = goal.values(logits)[:, 0]
+    reached = ((margins >= margin) & (margins > 0)).nonzero()[:, 0].tolist()
+    answer["chosen"] = index = reached[0] if reached else int(margins.argmax())
     if margin > 0 and reached:
-        answer["chosen"] = index = reached[0]
         between = (lengths[index - 1] if index else 0.0, lengths[index])
         lengths[index], logits[index] = yield from _landed(goal, unit, between, logits[index])
     answer["steps"] = _steps(judge, unit, lengths, logits, [toward], [toward, top], how["top_k"])
     return answer
+
+
+def least_margin_of(goal: Flip, how: How) -> float:
+    """What a token must lead by, so that the model's own rounding cannot undo that."""
+    return goal.judge.tie() + how["clearance"] * goal.noise()
 
 
 def change(
@@ -113,7 +127,7 @@ def change(
     how: How,
 ) -> Work[Steered]:
     """Each token's centred logit is to change by so much. The margins are of the first token."""
-    judge = yield from _judge_of(network, ids, edits, how)
+    judge = yield from judge_of(network, ids, edits, how)
     goal = Changes(judge, tokens, changes)
     point, rounds, noise = unmoved(goal), 0, goal.noise()
     derived: Derived = {"derivatives": []}
@@ -139,7 +153,7 @@ def change(
     }
 
 
-def _judge_of(network: Network, ids: list[int], edits: SentEdits, how: How) -> Work[Judge]:
+def judge_of(network: Network, ids: list[int], edits: SentEdits, how: How) -> Work[Judge]:
     needed = method_named(network, how["method"]).true_layers([how["layer"]])
     record = Record([*needed, *range(how["layer"], network.depth)])
     activations = yield from run_pass(

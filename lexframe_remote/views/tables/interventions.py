@@ -129,7 +129,12 @@ def steering_sheets(result: Steering, room: Room) -> Iterator[Sheet]:
     how = f"{method_title(result.info.method)} {result.direction}"
     how += f" ({result.solver})" if result.solver else ""
     what = "Stated changes" if len(result.changes) else target_title(result.target)
-    above = [*_heading(result), f"{what} at layer {result.layer}, by the {how}", result.verdict]
+    what = what if result.phrase is None else f"Toward {visible(result.phrase)}"
+    above = [*_heading(result), f"{what} at layer {result.layer}, by the {how}"]
+    above.append(inert(result.verdict))
+    if result.moves:
+        yield _phrase_sheet(result, above)
+        return
     rows = [
         [
             cell
@@ -172,6 +177,24 @@ def steering_sheets(result: Steering, room: Room) -> Iterator[Sheet]:
             f"{old_top} goes from {fall}. With it counted, the KL is {result.kl:.3f} nats."
         )
     yield Sheet(above, ["before", "", "after", ""], rows, notes, left=(0, 2))
+
+
+def _phrase_sheet(result: Steering, above: list[str]) -> Sheet:
+    moves, rows = {move.position: move for move in result.moves}, []
+    for place, token in enumerate(result.phrase_tokens):
+        position = result.position + place
+        if (move := moves.get(position)) is None:
+            cells = ["no move needed" if place < result.reached else "not reached", "", "", ""]
+        else:
+            outcome = "in place of" if move.flipped else "does not pass"
+            numbers = [number(each, ".3f") for each in (move.step, move.side, move.kl)]
+            cells = [f"{outcome} {visible(move.target.tokens[1])}", *numbers]
+        rows.append([Cell(str(position)), Cell(visible(token), strong=True), *map(Cell, cells)])
+    note = (
+        "A move acts at the position before its token. Side is the KL among all tokens but that "
+        "and the one that it passes; the last column counts that one too."
+    )
+    return Sheet(above, ["position", "token", "", "step", "side", "KL"], rows, [note], left=(1, 2))
 
 
 @tables.register
