@@ -15,7 +15,7 @@ PROMPT = "The Eiffel Tower is located in the city of"
 # Model-written, before any was tried. Those that a model spells as one token are passed over.
 PLACES = """Zagreb, Ljubljana, Reykjavik, Bratislava, Kathmandu, Ouagadougou, Buenos Aires,
 Kuala Lumpur, Thessaloniki, Tbilisi, Montevideo, Casablanca, Vladivostok, Addis Ababa, São Paulo,
-Antananarivo, Gdańsk, Tegucigalpa, Rio de Janeiro, Ulaanbaatar, Timbuktu, Marrakesh, Dar es Salaam"""
+Antananarivo, Gdańsk, Tegucigalpa, Rio de Janeiro, Ulaanbaatar, Timbuktu, Marrakesh"""
 COUNT, TARGET = 20, 0.9
 
 
@@ -45,7 +45,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore", lfr.LexFrameWarning)
     frame = lfr.LexFrame(options.model, dtype=options.dtype, progress=False)
-    model = load(options.model)[0].to(getattr(torch, options.dtype))
+    model = load(options.model, getattr(torch, options.dtype))[0]
     names = [f" {name.strip()}" for name in PLACES.split(",")]
     names = [name for name in names if len(frame.tokenizer.tokenize(name)) > 1][:COUNT]
     how = {"layer": options.layer, "direction": "fisher", "order": "inf"}

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from .results.base import Info
     from .results.circuits import Attention, Paths, Sweep
     from .results.edges import Circuit, Faithfulness
-    from .results.interventions import Attribution, Generation, Patching
+    from .results.interventions import Attribution, Generation, Generations, Patching
     from .results.ledger import Ledger
     from .results.readings import Comparison, Reading
     from .results.score import Score
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from .text.positions import At
     from .text.prompts import Prompt
     from .text.targets import AnyOf, Contrast, Word
+    from .views.live_page import LivePage
 
 _MODULES = {
     "text.answers": ["Answer"],
@@ -68,13 +69,14 @@ _MODULES = {
     "text.prompts": ["Prompt"],
     "results.base": ["Info"],
     "results": ["load"],
-    "results.interventions": ["Attribution", "Generation", "Patching"],
+    "results.interventions": ["Attribution", "Generation", "Generations", "Patching"],
     "results.steering": ["Steering"],
     "operations.reader": ["Reader"],
     "results.readings": ["Comparison", "Reading"],
     "results.study": ["Study"],
     "results.vectors": ["Directions", "VectorReading"],
     "support.selection": ["block"],
+    "views.live_page": ["LivePage"],
 }
 
 __all__ = [
@@ -93,6 +95,7 @@ __all__ = [
     "Directions",
     "Faithfulness",
     "Generation",
+    "Generations",
     "Info",
     "InputError",
     "Job",
@@ -102,6 +105,7 @@ __all__ = [
     "LexFrame",
     "LexFrameError",
     "LexFrameWarning",
+    "LivePage",
     "Mask",
     "Noise",
     "Patch",

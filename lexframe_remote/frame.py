@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -63,6 +64,7 @@ from .support.selection import ROUTES, Indices, one_of, resolve_size, whole_numb
 from .text.positions import find
 from .text.prompts import PromptLike, Tokenized
 from .text.targets import TargetLike
+from .views.live_page import LivePage
 
 
 class LexFrame:
@@ -347,6 +349,32 @@ class LexFrame:
         """
         options = PairOptions(source=source, target=target, metric=metric, edits=edits)
         return measure_faithfulness(self._supplier, prompts, circuit, options, sizes)
+
+    def serve(
+        self,
+        port: int = 0,
+        *,
+        host: str = "127.0.0.1",
+        public_url: str | Sequence[str] | None = None,
+        framed_by: str | Sequence[str] | None = None,
+    ) -> LivePage:
+        """Serve this frame's live page from a thread, and in a notebook show it in the cell.
+
+        The page takes turns with your own calls. It also waits while a later cell runs, since
+        that may use the model itself.
+
+        Args:
+            port: 0 takes a free one.
+            host: The address to listen on.
+            public_url: The page's address behind a proxy, in which ``{port}`` is filled in. Any
+                further ones are other names under which requests arrive.
+            framed_by: Other sites that may show the page in a frame. Without a ``public_url``, the
+                default is notebooks at localhost and in VS Code.
+        """
+        # The server is built on the frame, and its libraries are slow to import.
+        serve_in_thread = pkgutil.resolve_name("lexframe_remote.server.hosting:serve_in_thread")
+        page: LivePage = serve_in_thread(self, port, host, public_url, framed_by)
+        return page
 
     def reader(self, **options: Any) -> Reader:
         """A function that reads prompt after prompt, and runs only what is new since the last.

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import pytest
@@ -16,35 +17,34 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from lexframe_remote_cli.server.app import make_app
-from lexframe_remote_cli.server.guard import Guard
-from lexframe_remote_cli.server.listening import PageServer, address_of, listen
-from lexframe_remote_cli.server.session import Session
-from lexframe_remote_cli.server.worker import Worker
+from lexframe_remote.server import hosting
+from lexframe_remote.server.addresses import address_of, listen
 
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update", "--window-size=1280,940"),
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
+    # Names that end in .test stand for other sites, and lead to this machine. No others resolve.
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE localhost, "
+    "EXCLUDE 127.0.0.1",
 ]
 PATIENCE = 60
 
 
 @contextlib.contextmanager
-def serving(frame, opening=None, port=0, token="secret"):
-    session, worker, started = Session(frame), Worker(), threading.Event()
-    app = make_app(session, worker, Guard(token, "127.0.0.1"), opening or {})
-    server = PageServer(app, worker, started.set)
-    with listen("127.0.0.1", port) as listener:
+def serving(frame, opening=None, port=0, token="secret", **addresses):
+    started, listener = threading.Event(), listen("127.0.0.1", port)
+    with listener, mock.patch.object(hosting, "new_token", lambda: token):
         root, port = address_of(listener), listener.getsockname()[1]
-        thread = threading.Thread(target=server.run, args=[[listener]])
+        server = hosting.PageServer(frame, listener, "127.0.0.1", opening=opening, **addresses)
+        server.on_start = started.set
+        thread = threading.Thread(target=server.run_until_stopped)
         thread.start()
         try:
             assert started.wait(PATIENCE)
             headers = {"Authorization": f"Bearer {token}"}
             with httpx.Client(base_url=root, headers=headers, timeout=PATIENCE) as client:
-                address = f"{root}/?token={token}"
-                yield SimpleNamespace(address=address, port=port, client=client, session=session)
+                session = server.session
+                yield SimpleNamespace(address=server.url, port=port, client=client, session=session)
         finally:
             server.should_exit = True
             thread.join()
@@ -97,9 +97,8 @@ class Page:
         return WebDriverWait(self.driver, PATIENCE, 0.02).until(lambda _: holds())
 
     def settle(self):
-        self.until(
-            lambda: self.driver.execute_script("return document.body.dataset.busy != 'true'")
-        )
+        script = "return !document.getElementById('unloaded') && document.body.dataset.busy != 'true'"
+        self.until(lambda: self.driver.execute_script(script))
 
     def find(self, selector):
         return self.driver.find_element("css selector", selector)
@@ -119,7 +118,7 @@ class Page:
     def cells(self, grid="grid"):
         """By layer, from the lowest, and by column."""
         script = """return [...document.querySelectorAll(arguments[0])].reverse()
-            .map(row => [...row.querySelectorAll("td")].map(cell => cell.lastChild.textContent))"""
+            .map(row => [...row.querySelectorAll("td")].map(cell => cell.firstChild.textContent))"""
         return self.driver.execute_script(script, f"#{grid} tbody tr")
 
     def click(self, what):
@@ -143,13 +142,31 @@ class Page:
         self.settle()
 
     def pick(self, selector, text):
-        Select(self.find(selector)).select_by_visible_text(text)
+        """In a select, or in a menu."""
+        if self.find(selector).tag_name == "select":
+            Select(self.find(selector)).select_by_visible_text(text)
+        else:
+            self.find(f"{selector} summary").click()
+            self.find(f"{selector} [aria-label={json.dumps(text)}]").click()
         self.settle()
 
     def downloaded(self, name):
+        """The file is moved away, so that the next one can have its name."""
         path = self.folder / name
         self.until(lambda: path.exists() and path.stat().st_size)
-        return path
+        return path.replace(self.folder / f"kept.{name}")
+
+    def focused(self):
+        return self.driver.switch_to.active_element
+
+    @contextlib.contextmanager
+    def sized(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        try:
+            yield
+        finally:
+            self.driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
     def script(self):
         self.click("#copy")

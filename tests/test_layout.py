@@ -18,7 +18,7 @@ PACKAGE = Path(lfr.__file__).parent
 ENGINE = sorted((PACKAGE / "engine").rglob("*.py"))
 # Each may import only from those before it.
 STAGES = """version errors context engine support methods directions text edits datasets
-dictionaries results views models backends resolving fitting operations frame studies"""
+dictionaries results views models backends resolving fitting operations frame studies server"""
 ENGINE_STAGES = """types nnsight_internals torch_internals finite delivery compare rows calls
 budget cpu products head maps regression writer edits activations protocols network weights writes
 passes targets metrics watched routes transport checks derivatives steering circuits programs

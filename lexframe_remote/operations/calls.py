@@ -112,7 +112,7 @@ class _Named(Generic[First, Rest, Gives]):
             with self._supplier.backend.turn():
                 operation, entries = call.checked(name, self._supplier, arguments, named)
                 results = runner.run(operation, entries, call.is_many)
-            return results if call.is_many else results[0]
+            return operation.list_type(results) if call.is_many else results[0]
 
         own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         signature = inspect.Signature([own, *call.signature().parameters.values()])

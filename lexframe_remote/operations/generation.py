@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..models.routes import route_of
 from ..resolving.edits import CompiledEdits, compile_edits, sent_edits
 from ..resolving.prompts import resolve
-from ..results.interventions import Generation
+from ..results.interventions import Generation, Generations
 from ..support.selection import finite_number, is_integer, listed, whole_number
 from ..text.prompts import PromptLike
 from .batching import by_length
@@ -109,6 +109,7 @@ class ToContinue(Checked):
 class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generation]):
     kind, title = "generate", "Generating"
     window_numbers: ClassVar = {"local": 20_000, "remote": 20_000}
+    list_type = Generations
 
     def check_options(self, options: Chosen) -> None:
         self.count = whole_number(options.max_new_tokens, "max_new_tokens")

@@ -78,7 +78,8 @@ class Job:
     def result(self, *, timeout: float | None = None, progress: bool = True) -> Any:
         """Wait for what the call would have returned. It is kept, as the server's expires."""
         if self.is_fetched():
-            return load(_path(self.id, "result"))
+            kept = load(_path(self.id, "result"))
+            return operation_of(self.kind).list_type(kept) if isinstance(kept, list) else kept
         header, arrays = read_file(_path(self.id, "job"), "job")
         state = decode(header["state"], arrays)
         server = Server(self.host, timeout)
@@ -110,8 +111,9 @@ def assemble(kind: str, outcome: Outcome[Any], spelling: list[SpellingCheck]) ->
     """What the call that a job stands for would have returned."""
     answers = without_spelling(outcome.answers, spelling, outcome.vocabulary)
     upgrade(kind, outcome := replace(outcome, answers=answers))
-    results = operation_of(kind).assemble(outcome)
-    return results if kind.endswith("_many") else results[0]
+    operation = operation_of(kind)
+    results = operation.assemble(outcome)
+    return operation.list_type(results) if kind.endswith("_many") else results[0]
 
 
 def record_job(

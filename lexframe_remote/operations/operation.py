@@ -57,6 +57,7 @@ class Operation(Generic[Options, Given, Entry, Returned, Result]):
     # A stream holds no more of its results' numbers at once.
     window_numbers: ClassVar = {"local": 10**7, "remote": 10**7}
     results_each = 1  # for each prompt
+    list_type: ClassVar[type[list[Any]]] = list  # that the call on many prompts gives
     _by_kind: ClassVar[dict[str, type[AnyOperation]]] = {}
 
     def __init_subclass__(cls) -> None:

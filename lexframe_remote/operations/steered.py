@@ -69,6 +69,7 @@ def _of_phrase(outcome: Outcome[AnySteered], answer: SteeredPhrase) -> Steering:
         phrase_tokens=vocabulary.texts(phrase),
         written=written,
         written_ids=np.array(answer["written"]),
+        written_tokens=vocabulary.texts(answer["written"]),
         moves=tuple(moves),
     )
 

@@ -16,7 +16,18 @@ from ..support.components import head_name as head_name
 from ..support.records import Frozen, JsonObject, jsonable, storable
 from ..support.selection import WRITE_PARTS
 from ..text.prompts import Continuation, Tokenized
-from .base import Info, Label, Measure, Measured, Result, Row, in_logits, of_metric, with_columns
+from .base import (
+    Info,
+    Label,
+    Measure,
+    Measured,
+    Result,
+    Row,
+    in_logits,
+    of_metric,
+    view,
+    with_columns,
+)
 from .noise import known_noise
 
 
@@ -374,3 +385,14 @@ class Generation(Result, Continuation):
         for index, (token_id, token) in enumerate(tokens):
             row = {"position": len(self.prompt) + index, "token_id": token_id, "token": token}
             yield with_columns(row | about, self.prompt)
+
+
+class Generations(list[Generation]):
+    """A list that a notebook shows side by side, by prompt. ``generate_many`` gives one.
+
+    ``Generations(plain + steered)`` joins two.
+    """
+
+    def _repr_html_(self) -> str | None:
+        are_replies = self and all(isinstance(each, Generation) for each in self)
+        return str(view("notebook:html_of")(self)) if are_replies else None

@@ -48,8 +48,8 @@ class Steering(Result):
             has all moves, at their positions.
         flipped: Whether the top token changed. Of a phrase, whether ``written`` starts with it.
         phrase, phrase_ids, phrase_tokens: What was to be written whole.
-        written, written_ids: What the model writes under the edits and the moves, greedily, in as
-            many tokens.
+        written, written_ids, written_tokens: What the model writes under the edits and the moves,
+            greedily, in as many tokens.
         moves: A ``Steering`` for each of the phrase's tokens that needs one, up to any that fails.
         step: The norm of the flip's move over the state's. It is NaN without a flip.
         side: The flip's side effect: the KL among all tokens but the new and the old top one,
@@ -101,6 +101,7 @@ class Steering(Result):
     phrase_tokens: np.ndarray = field(default_factory=_none)
     written: str | None = None
     written_ids: np.ndarray = field(default_factory=_none)
+    written_tokens: np.ndarray = field(default_factory=_none)
     moves: tuple[Steering, ...] = ()
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import InputError, import_extra
 from ..results.base import Result
+from ..results.interventions import Generations
 from .tables.sheet import Sheet
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Room(NamedTuple):
 
 
 @singledispatch
-def tables(result: Result, room: Room) -> Iterable[Sheet]:
+def tables(result: Result | Generations, room: Room) -> Iterable[Sheet]:
     raise InputError(f"A {type(result).__name__} has no table. Use its to_pandas().")
 
 
@@ -39,8 +40,12 @@ def picture_of_kind(result: Result, kind: str) -> Figure:
 
 
 def sheets_of(result: Result | Sheet, width: int, top_k: int = 1) -> list[Sheet]:
+    return [result] if isinstance(result, Sheet) else list(each_sheet(result, width, top_k))
+
+
+def each_sheet(result: Result | Generations, width: int, top_k: int = 1) -> Iterable[Sheet]:
     _import_views("tables")
-    return [result] if isinstance(result, Sheet) else list(tables(result, Room(width, top_k)))
+    return tables(result, Room(width, top_k))
 
 
 def figure_of(result: Result, kind: str | None) -> Figure:

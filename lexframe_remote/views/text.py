@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import codecs
 import math
+import re
 import unicodedata
+from collections.abc import Iterable
 
 from rich.cells import cell_len, set_cell_size
 
@@ -29,6 +32,8 @@ CARRIED = {
     False: "The edited states are carried through unedited layers: see --through-edits.",
 }
 NOISE_MARK = "~"
+# How a token spells a byte of an unfinished character.
+ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 WORDS_NOTE = "Only words are listed; probabilities and ranks are among all tokens."
 
 
@@ -52,6 +57,31 @@ def visible(token: str) -> str:
     """A token, with its spaces shown. A lone accent gets a dotted circle to sit on."""
     base = "◌" if token and unicodedata.category(token[0]) in ("Mn", "Me") else ""
     return base + inert(token).replace(" ", GLYPHS[" "])
+
+
+def pieces_of(tokens: Iterable[str]) -> list[str]:
+    """A text's tokens, to be joined. A character of several tokens stands in the last of them."""
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    raw = [
+        ESCAPED_BYTE.sub(lambda byte: bytes.fromhex(byte[1].decode()), token.encode())
+        for token in tokens
+    ]
+    return [decoder.decode(each, final=place == len(raw)) for place, each in enumerate(raw, 1)]
+
+
+def labels_of(tokens: Iterable[str]) -> list[str]:
+    """A text's tokens, made visible. A part of a character shows it, with "…" for the rest."""
+    tokens = list(tokens)
+    pieces, labels = pieces_of(tokens), []
+    for place, (token, piece) in enumerate(zip(tokens, pieces, strict=True)):
+        if piece == token or ESCAPED_BYTE.search(piece.encode()):
+            labels.append(visible(token))
+            continue
+        start = "…" * bool(re.match(r"\\x[89ab]", token))
+        is_open = bool(re.search(r"\\x[c-f].(\\x[89ab].)*$", token)) or not piece
+        later = next(filter(None, pieces[place + 1 : place + 4]), "\\")[0] * is_open
+        labels.append(visible(token if later == "\\" else start + piece + later + "…" * is_open))
+    return labels
 
 
 def prompt_line(text: str, width: int = 160) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import threading
 import webbrowser
 from pathlib import Path
@@ -11,9 +10,8 @@ from typing import Annotated, Any
 
 from typer import Option, echo
 
-from lexframe_remote.context import Context
+from lexframe_remote.server.addresses import framing_site, listen, public_address
 
-from ..command import complain
 from ..options import ModelOptions
 
 DEFAULT_PORT = 8170
@@ -23,35 +21,34 @@ def serve(
     where: ModelOptions,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    public_url: Annotated[
+        list[str] | None,
+        Option(help="The page's address behind a proxy, as your browser shows it. Repeatable."),
+    ] = None,
+    framed_by: Annotated[
+        list[str] | None, Option(help="Another site that may show it in a frame. Repeatable.")
+    ] = None,
     opens: Annotated[bool, Option("--open/--no-open", help="Open the page in a browser.")] = True,
 ) -> None:
     """Explore a model on a live page: type, click and intervene."""
-    from ..server.listening import PageServer, address_of, listen
+    # Before the slow imports, so that a busy port or a bad address is said at once.
+    with listen(host, port) as listener:
+        for address in public_url or []:
+            public_address(address, port)
+        sites = list(map(framing_site, framed_by or []))
+        from lexframe_remote.server.hosting import PageServer
 
-    with listen(host, port) as listener:  # before the slow imports, so a busy port is said at once
-        from ..server.app import make_app
-        from ..server.guard import LOOPBACK_NAMES, Guard
-        from ..server.session import Session
-        from ..server.worker import Worker
-
-        session, worker = Session(where.open()), Worker()
-        guard = Guard(secrets.token_urlsafe(24), host)
-        address = f"{address_of(listener)}/?token={guard.token}"
+        server = PageServer(where.open(), listener, host, public_url or [], sites, _opening(where))
 
         def on_start() -> None:
-            echo(address)
-            if host not in LOOPBACK_NAMES:
-                complain("Warning", "Others can reach this port, and nothing on it is encrypted.")
+            echo(server.url)
             if not where.quiet:
                 echo("The page is at the address above. Ctrl-C ends.", err=True)
-            # If this fails, so does the first question, which shows why.
-            worker.submit(session.load, Context(on_progress=lambda _: None))
             if opens:  # a browser in the terminal would block
-                threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+                threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
 
-        PageServer(make_app(session, worker, guard, _opening(where)), worker, on_start).run(
-            [listener]
-        )
+        server.on_start = on_start
+        server.run_until_stopped()
 
 
 def _opening(where: ModelOptions) -> dict[str, Any]:

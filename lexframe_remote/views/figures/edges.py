@@ -15,17 +15,14 @@ from ...errors import InputError
 from ...results.edges import Circuit, Faithfulness, pairs_of
 from ...support.graph import EMBEDDING, OUTPUT
 from ...support.metrics import words_of
+from ..circuit_layout import NAME_SIZE, POINTS, TOKEN_SIZE, Box, Spline, drawing_of
 from ..graph_files import Arc, arcs_of
 from ..registry import picture, picture_of_kind
 from ..tables.edges import numbers_of
-from ..text import edit_lines, inert, prompt_line, shorten, visible
+from ..text import edit_lines, inert, prompt_line
 from .canvas import COLOURS, Picture, caption, colour_by_sign, kl_scale, legend, new_figure
-from .layout import POINTS, Box, Spline, laid_out
 
 MOST_EDGES = 400
-NAME_SIZE, TOKEN_SIZE = 9, 7.5
-NODE_HEIGHT, LEAST_NODE_WIDTH = 25, 40
-CHARACTER_WIDTH = 0.64  # of the font's size
 THINNEST, THICKEST = 0.45, 3.6
 MARGIN, LEGEND_WIDTH = 6, 1.7  # points, and inches
 # By a head's input. An edge into an MLP, a whole mixer or the output is drawn as one into a value.
@@ -42,9 +39,7 @@ def circuit(result: Circuit, count: int) -> Picture:
         )
     if len(arcs) > MOST_EDGES:
         raise InputError(f"A picture holds {MOST_EDGES} edges at most. Draw fewer, or export them.")
-    labels = _token_labels(result, arcs)
-    boxes = {name: _box(result, name, label) for name, label in labels.items()}
-    layout = laid_out(boxes, [(arc.sender, arc.node) for arc in arcs])
+    labels, boxes, layout = drawing_of(result, arcs)
     width, height = (layout.size + 2 * MARGIN) / POINTS
     figure = new_figure(max(width, 4) + LEGEND_WIDTH, height + 0.6)
     axes = figure.subplots()
@@ -102,24 +97,6 @@ def faithfulness(result: Faithfulness) -> Picture:
         *edit_lines(result.info),
     )
     return figure
-
-
-def _token_labels(result: Circuit, arcs: list[Arc]) -> dict[str, str]:
-    """For each node, in the model's order."""
-    senders, tokens = {arc.sender for arc in arcs}, result.example.tokens
-    labels = {
-        name: f"{shorten(visible(tokens[position]), 10)} ({position})"
-        for name, position in result.positions().items()
-        if name in senders
-    }
-    return labels | {OUTPUT: ""}
-
-
-def _box(result: Circuit, name: str, label: str) -> Box:
-    """A block's MLP stands above its heads."""
-    layer, part, _ = (result.graph.senders | result.graph.receivers)[name]
-    text_width = CHARACTER_WIDTH * max(NAME_SIZE * len(name), TOKEN_SIZE * len(label))
-    return Box(2 * layer + (part == "mlp"), max(LEAST_NODE_WIDTH, text_width + 8), NODE_HEIGHT)
 
 
 def _draw_node(axes: Axes, name: str, label: str, box: Box, centre: np.ndarray) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from ...directions import DIRECTIONS
-from ...results.interventions import Attribution, Generation, Patching
+from ...results.interventions import Attribution, Generation, Generations, Patching
 from ...results.steering import Steering
 from ...results.vectors import Directions, VectorReading
 from ...support.components import head_name
@@ -202,6 +203,13 @@ def generation_sheets(result: Generation, room: Room) -> Iterator[Sheet]:
     rows = [[Cell(line), Cell("")] for line in edit_lines(result.info)]
     rows.append([Cell("continuation"), Cell(prompt_line(result.text, 10_000))])
     yield Sheet(_heading(result)[:2], ["", ""], rows, left=(0, 1))
+
+
+@tables.register
+def reply_sheets(result: Generations, room: Room) -> Iterator[Sheet]:
+    for above, replies in groupby(result, key=_heading):
+        rows = [[Cell(str(each.sample)), Cell(prompt_line(each.text, 10_000))] for each in replies]
+        yield Sheet(above, ["sample", "continuation"], rows, left=(1,))
 
 
 @tables.register

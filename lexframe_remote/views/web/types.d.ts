@@ -1,10 +1,11 @@
-// What the server sends (views/page_data.py), and what the page keeps. Undefined numbers are null.
+// What the server sends (views/page_data.py), and how it is drawn. Undefined numbers are null.
 
 type Maybe = number | null;
 type Json = string | number | boolean | null | Json[] | { [name: string]: Json };
+type Point = [x: number, y: number];
 
 interface Tracked {
-  id: Maybe; // null for a set of tokens
+  id: number; // below -1 for a set of tokens
   name: string;
   firstOf: string | null;
   probs: Maybe[][] | null;
@@ -18,6 +19,7 @@ interface Grid {
   meaning: string;
   about: string;
   note: string;
+  wordsOnly: boolean;
   layers: number[];
   positions: number[];
   inputs: string[];
@@ -25,13 +27,27 @@ interface Grid {
   ids: number[][][];
   probs: Maybe[][][] | null; // null where a method has ranks alone
   kl: Maybe[][] | null;
+  entropy: Maybe[][] | null;
   output: { ids: number[][]; probs: number[][]; greedy: number[] };
   tracked: Tracked[];
   band: { title: string; words: [string, number][][] } | null;
 }
 
-type Tone = "top" | "followed" | "up" | "down";
-type Measure = "probability" | "rank";
+/** With `before`, the unedited reading, their difference is drawn. */
+interface Shown {
+  grid: Grid;
+  before?: Grid;
+}
+
+/** How a reading is drawn. If `mapped` is among the `followed` ids, its numbers fill the grid. */
+interface Look {
+  followed: number[];
+  mapped: number;
+  measure: string;
+  colour: string;
+}
+
+type Tone = "top" | "nats" | "changed" | "absent" | "up" | "down" | `followed${number}`;
 
 interface Cell {
   text: string;
@@ -46,28 +62,14 @@ interface Cell {
 interface Column {
   head: string;
   under: string;
-  output: Cell;
+  output?: Cell;
   cell: (row: number) => Cell;
 }
 
 interface Curve {
   name: string;
+  style: string;
   values: Maybe[];
-}
-
-interface About {
-  model: string;
-  remote: boolean;
-  depth: number;
-  chat: boolean;
-  methods: { name: string; title: string; meaning: string; fitted: string | null }[];
-}
-
-interface Tokens {
-  text: string;
-  ids: number[];
-  shown: string[];
-  ended: boolean;
 }
 
 interface Ledger {
@@ -78,93 +80,104 @@ interface Ledger {
   unsplit: boolean[];
 }
 
-interface Attribution {
+/** Effects smaller than `under` may be rounding. */
+interface Effects {
   title: string;
   caption: string;
   base: number;
-  blocks: number[];
-  parts: string[];
-  effects: Maybe[][];
-  head_effects: Maybe[][] | null;
   under: number;
   noiseNote: string;
 }
 
-/** The rows are those of the last queries, and each ends at its own position. */
-interface Pattern {
-  head: string;
+interface Attribution extends Effects {
+  blocks: number[];
+  parts: string[];
+  effects: Maybe[][];
+  head_effects: Maybe[][] | null;
+}
+
+/** Arrays are by layer, position and head. */
+interface PatchingMap extends Effects {
+  part: string;
+  sourceText: string;
+  source: number;
+  layers: number[];
+  positions: number[];
+  inputs: string[];
+  sourcePositions: Maybe[];
+  sourceInputs: (string | null)[];
+  effects: Maybe[][];
+  kl: Maybe[][];
+  headEffects: Maybe[][][] | null;
+}
+
+/** `weightsOf` reads the weights, which are of the queries from the first on. */
+interface Patterns {
+  blocks: number[];
   heads: number;
-  weights: Maybe[][];
+  tokens: string[];
+  firstQuery: number;
+  shown: string[];
+  full: number;
+  weights: string;
 }
 
-interface Steering {
+interface CircuitNode {
+  name: string;
+  token: string;
+  centre: Point;
+  size: Point;
+}
+
+interface CircuitEdge {
+  name: string;
+  sender: string;
+  node: string;
+  input: string;
+  score: number;
+  curve: Point[];
+  tip: Point;
+}
+
+/** Of so many `top` edges, less the dead ends. */
+interface CircuitPicture {
+  top: number;
+  size: Point;
+  nodes: CircuitNode[];
+  edges: CircuitEdge[];
+}
+
+interface Circuit {
+  caption: string;
+  metric: string;
+  base: number;
+  source: number;
+  edges: number;
+  first: [name: string, score: number][];
+  pictures: CircuitPicture[];
+  lack: string; // why there are no pictures
+}
+
+interface Sweep {
   title: string;
-  id: number;
-  met: boolean;
-  verdict: string;
+  base: number;
+  values: number[];
+  probability: number[];
+}
+
+interface Reply {
+  text: string;
+  ids: number[];
+  shown: string[];
+}
+
+/** To a phrase. `places` says which of its tokens have a move. */
+interface Steering {
+  phrase: string;
+  ids: number[];
+  shown: string[];
+  places: number[];
+  written: { ids: number[]; shown: string[] };
+  flipped: boolean;
   kl: Maybe;
-}
-
-interface Call {
-  operation: string;
-  arguments: Record<string, Json>;
-  outlasts?: boolean; // only Stop cancels it
-}
-
-/** Empty while it is awaited. An error that `lasts` would come again. */
-interface Answer<Value> {
-  value?: Value;
-  warnings?: string[];
-  error?: string;
-  lasts?: boolean;
-}
-
-type Change =
-  | { kind: "Ablate"; layer: string }
-  | { kind: "Mask"; layer: string; sources: number }
-  | { kind: "Patch"; layer: number; source: string; source_position: number }
-  | { kind: "Steer"; layer: number; toward: string };
-
-/** With `isOnward` it also acts at every later position. */
-interface Edit {
-  change: Change;
-  position: number;
-  isOn: boolean;
-  isOnward: boolean;
-}
-
-type Message = { role: string; content: string };
-
-/** All of it is in the address. A position, layer or token of -1 is one that has not been chosen. */
-interface State {
-  prompt: string;
-  isChat: boolean;
-  turns: Message[];
-  written: number[];
-  writtenUnder: string;
-  method: string;
-  compares: boolean;
-  compared: string[];
-  followed: number;
-  measure: string;
-  layer: number;
-  position: number;
-  tab: string;
-  effect: string;
-  head: string;
-  edits: Edit[];
-  shows: string;
-  hasSecond: boolean;
-  second: string;
-  secondPosition: number;
-}
-
-/** What every view is drawn from. `edits` are those in force, as the server takes them. */
-interface Scene {
-  about: About;
-  prompt: Json;
-  tokens: Tokens;
-  layer: number;
-  position: number;
-  edits: Json[];
 }

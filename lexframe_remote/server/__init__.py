@@ -1,0 +1,1 @@
+"""The server of the live page. It passes questions to a frame, and computes nothing."""
