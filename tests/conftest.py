@@ -13,7 +13,7 @@ import shutil
 import pytest
 import torch
 from hypothesis import settings
-from live_page import browsing
+from live_page import browsing, serving
 from tiny_models import FAMILIES, random_sequences, save_tiny, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
@@ -115,3 +115,18 @@ def lexframe(tmp_path, monkeypatch):
 def page(tmp_path_factory):
     with browsing(tmp_path_factory.mktemp("browser")) as page:
         yield page
+
+
+@pytest.fixture(scope="session")
+def olmo(folder):
+    return lfr.LexFrame(folder, progress=False)
+
+
+@pytest.fixture
+def served(olmo, folder, page):
+    """The live page of ``olmo``, open in the browser. Its scripts must not have failed."""
+    with serving(olmo, {"model": folder}) as server:
+        page.open(server.address)
+        yield server
+        assert not page.crashes()
+        page.driver.get("about:blank")

@@ -7,7 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
+import time
+from threading import Event, Thread
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,6 +18,8 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
+from lexframe_remote.context import current
+from lexframe_remote.errors import Stopped
 from lexframe_remote.server import hosting
 from lexframe_remote.server.addresses import address_of, listen
 
@@ -32,12 +35,12 @@ PATIENCE = 60
 
 @contextlib.contextmanager
 def serving(frame, opening=None, port=0, token="secret", **addresses):
-    started, listener = threading.Event(), listen("127.0.0.1", port)
+    started, listener = Event(), listen("127.0.0.1", port)
     with listener, mock.patch.object(hosting, "new_token", lambda: token):
         root, port = address_of(listener), listener.getsockname()[1]
         server = hosting.PageServer(frame, listener, "127.0.0.1", opening=opening, **addresses)
         server.on_start = started.set
-        thread = threading.Thread(target=server.run_until_stopped)
+        thread = Thread(target=server.run_until_stopped)
         thread.start()
         try:
             assert started.wait(PATIENCE)
@@ -97,7 +100,9 @@ class Page:
         return WebDriverWait(self.driver, PATIENCE, 0.02).until(lambda _: holds())
 
     def settle(self):
-        script = "return !document.getElementById('unloaded') && document.body.dataset.busy != 'true'"
+        script = (
+            "return !document.getElementById('unloaded') && document.body.dataset.busy != 'true'"
+        )
         self.until(lambda: self.driver.execute_script(script))
 
     def find(self, selector):
@@ -129,8 +134,7 @@ class Page:
         self.click(f"button[aria-label={json.dumps(label, ensure_ascii=False)}]")
 
     def type(self, selector, text):
-        self.find(selector).clear()
-        self.find(selector).send_keys(text, Keys.ENTER)
+        self.find(selector).send_keys(Keys.CONTROL, "a", Keys.NULL, text or Keys.DELETE, Keys.ENTER)
         self.settle()
 
     def keys(self, *keys):
@@ -148,6 +152,11 @@ class Page:
         else:
             self.find(f"{selector} summary").click()
             self.find(f"{selector} [aria-label={json.dumps(text)}]").click()
+        self.settle()
+
+    def set(self, selector, text):
+        """A setting, which counts once it is left."""
+        self.find(selector).send_keys(Keys.CONTROL, "a", Keys.NULL, text or Keys.DELETE, Keys.TAB)
         self.settle()
 
     def downloaded(self, name):
@@ -186,3 +195,24 @@ class Page:
     def crashes(self):
         """What the browser's console holds, apart from refused requests."""
         return [each for each in self.driver.get_log("browser") if each["source"] != "network"]
+
+
+@contextlib.contextmanager
+def slowed(server, is_slow):
+    """Calls for which ``is_slow(operation, sent)`` holds run until they are stopped."""
+    call, events = server.session.call, SimpleNamespace(begun=Event(), stopped=Event())
+
+    def slow(operation, sent):
+        while is_slow(operation, sent):
+            events.begun.set()
+            current().report("In NDIF's queue", 0.25)
+            try:
+                current().check()
+            except Stopped:
+                events.stopped.set()
+                raise
+            time.sleep(0.01)
+        return call(operation, sent)
+
+    with mock.patch.object(server.session, "call", slow):
+        yield events

@@ -32,7 +32,9 @@ def test_the_page(frame, page, tmp_path):
 
     page.keys(Keys.ESCAPE)
     page.press("logit lens")
-    assert [row[0] for row in page.cells()] == list(map(visible, HOSTILE)) and not page.texts("b")
+    assert [row[0] for row in page.cells()] == list(map(visible, HOSTILE)) and not page.texts(
+        "#grid b"
+    )
     assert page.requested() == {path.as_uri()} and not page.crashes()
 
 

@@ -18,10 +18,10 @@ from numpy.testing import assert_allclose
 
 import lexframe_remote as lfr
 from lexframe_remote.context import current
-from lexframe_remote_cli.server import forms
-from lexframe_remote_cli.server.arguments import KINDS, OPERATIONS
-from lexframe_remote_cli.server.guard import Guard
-from lexframe_remote_cli.server.worker import MOST_QUESTIONS
+from lexframe_remote.server import forms
+from lexframe_remote.server.arguments import KINDS, OPERATIONS
+from lexframe_remote.server.guard import Guard
+from lexframe_remote.server.worker import MOST_QUESTIONS
 
 READ = {"prompt": "It is", "method": "logit"}
 ABLATE = {"kind": "Ablate", "layer": "1.mlp"}
@@ -101,7 +101,10 @@ def test_objects_by_their_kind(server, frame):
         ("read", {**READ, "edits": [{"kind": "LexFrame"}]}, 400, "Ablate"),
         ("read", {"prompt": {"kind": "Prompt", "text": "a"}}, 400, "kind"),
         ("read?as=pickle", READ, 400, "csv"),
-        ("ledger?as=html", {"prompt": "a"}, 400, "Only readings"),
+        ("ledger?as=html", {"prompt": "a"}, 400, "no offline page"),
+        ("grid", {"after": 3}, 400, "A grid is of"),
+        ("search", {"text": "a" * 999}, 400, "200 characters"),
+        ("tokenize", {"prompt": ABLATE}, 400, "no text"),
         ("use_calibration", {"calibration": "file"}, 404, "Unknown operation"),
         ("python", {"calls": 3}, 400, "A script is of"),
     ],
@@ -123,6 +126,20 @@ def test_no_value_of_any_option_crashes(server):
         for option in OPERATIONS[name].parameters
         for value in odd
     ]
+    others = {
+        "circuit": {"prompts": ["It is"], "source": "At is", "method": "gradient"},
+        "search": {"text": "a"},
+        "tokenize": {"prompt": "It"},
+    }
+    for name, body in others.items():
+        options = OPERATIONS[name].parameters
+        bodies += [(name, {**body, option: value}) for option in options for value in odd]
+    bodies += [
+        ("grid", {"after": [READ], option: value})
+        for option in ("after", "before", "view")
+        for value in odd
+    ]
+    usual["steering"] = {"prompt": "It is", "layer": 2}
     for kind, signature in KINDS.items():
         fields = {name: usual[name] for name in signature.parameters if name in usual}
         where = {"At": "positions", "Continued": "prompt"}.get(kind, "edits")
@@ -173,6 +190,52 @@ def test_a_body_without_a_length_and_a_large_result_are_refused(server, monkeypa
 def test_warnings_come_with_the_answer(server):
     response = server.client.post("/api/read", json={"prompt": "It "})
     assert "ends in a space" in json.loads(response.headers["lexframe-warnings"])[0]
+
+
+@pytest.mark.parametrize("goal", [{"changes": [[5, 500]]}, {"margin": 500}])
+def test_a_steering_that_misses_warns_each_time(server, goal):
+    steer = {"prompt": "It is", "layer": 2, **goal}
+    as_an_edit = {**READ, "edits": [{"kind": "Steer", **steer}]}
+    calls = [("read", as_an_edit)] * 2 + [("steer", steer)] * 2 * ("changes" in goal)
+    for operation, body in calls:
+        response = server.client.post(f"/api/{operation}", json=body)
+        (warning,) = json.loads(response.headers["lexframe-warnings"])
+        assert "reaches further" in warning
+
+
+def test_a_script_keeps_its_own_names(server):
+    calls = [{"name": "frame", "operation": "read", "arguments": READ}]
+    script = post(server, "python", {"calls": calls, "layer": 0, "position": 2})["script"]
+    names = {"frame": server.session.frame}
+    exec(script, names)
+    assert names["frame"] is server.session.frame and names["frame_2"].prompt.text == "It is"
+
+
+def test_a_search_of_the_vocabulary(server, frame):
+    def search(text):
+        found = post(server, "search", {"text": text, "prompt": "It is"})
+        return {
+            part: each and (each["id"] if "id" in each else [one["name"] for one in each])
+            for part, each in found.items()
+        }
+
+    paris, newline = frame.tokenize(" Paris\n").ids
+    assert (
+        search("␣Paris")["exact"]
+        == search(" Paris")["exact"]
+        == search(f"#{paris}")["exact"]
+        == paris
+    )
+    assert search("Paris") == {
+        "exact": None,
+        "spaced": paris,
+        "pieces": ["␣Paris"],
+        "matches": ["␣Paris"],
+    }
+    assert (
+        search("↵")["exact"] == newline and search("\\xe2")["exact"] == frame.tokenize("–").ids[0]
+    )
+    assert search("19")["pieces"] == ["␣", "1", "9"] and search("ON")["matches"] == ["␣London"]
 
 
 def test_twenty_at_once_each_get_their_own_answer(server, frame):
@@ -234,6 +297,7 @@ def test_a_name_cannot_put_code_in_a_script(server):
     call = {"name": "reading", "operation": "read", "arguments": READ}
     for bad in [
         {**call, "name": "import os; a"},
+        {**call, "name": "class"},
         {**call, "operation": "read; a"},
         {**call, "arguments": {**READ, "a=print(1), b": 1}},
         {**call, "arguments": {**READ, "edits": [{**ABLATE, "a=print(1), b": 1}]}},

@@ -73,7 +73,7 @@ def test_a_state_in_another_text_shows_no_probability_and_no_kl(frame, tmp_path)
         ]
     assert "probability" not in texts_in(one.plot())
     every.save_html(tmp_path / "page.html")
-    assert '"kl": null' in (tmp_path / "page.html").read_text()
+    assert '"kl":null' in (tmp_path / "page.html").read_text()
 
 
 def test_an_edit_at_one_token_of_a_generation_gets_a_notice(folder, capsys):

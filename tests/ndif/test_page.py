@@ -51,9 +51,12 @@ def test_a_whole_tour_and_a_lost_connection(page, folder, monkeypatch):
         tour.read_and_follow(page, local, TEXT, "Paris")
         head = tour.inspect(page, local, TEXT)
         edits = tour.intervene(page, local, TEXT, head, "a town in", "Paris")
-        tour.take_away(page, local, tour.write_on(page, local, TEXT, edits, 2))
+        tour.take_away(page, local, TEXT, tour.write_on(page, local, TEXT, edits, 2))
         assert "remote=True" in page.script() and key not in page.driver.page_source + page.script()
 
+        tour.two_prompts(page, local, TEXT, "the city is xy")
+        with page.sized(390, 800):
+            tour.chat(page, local)
         page.pick("#examples", "A fact")
         page.find("button[aria-label='order 2']").click()
         line.is_cut = True

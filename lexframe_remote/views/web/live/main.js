@@ -3,6 +3,7 @@
 import { byId, fill, quiet } from "../parts/dom.js";
 import { within } from "../parts/numbers.js";
 import { askFor, forgetFailures, need, redraw } from "./answers.js";
+import { betweenClicks } from "./clicks.js";
 import { drawEditList, drawSteering } from "./edit-list.js";
 import { anchorOldEdits, standingsIn } from "./edits.js";
 import { drawFollowed, drawSearch, listenToFollowing, lookOf, stopFollowing } from "./following.js";
@@ -26,6 +27,19 @@ import { stopWriting, writeOn } from "./writing.js";
 const FIRST_LAYER = 0.8;
 const UNREADABLE = "Part of this address could not be read. Check that all of it was copied.";
 
+function drawAll() {
+  try {
+    askFor(draw);
+    fill(byId("page-error"));
+  } catch (error) {
+    const cause = "The page cannot show what this address holds. Go back, or pick an example.";
+    fill(byId("page-error"), ...remarks({ error: cause, lasts: true }));
+    throw error;
+  } finally {
+    drawStatus();
+  }
+}
+
 /** The model is asked in the order in which the views are drawn. */
 function draw() {
   makeWantedFile();
@@ -48,15 +62,14 @@ function draw() {
 function drawViews(scene) {
   const pair = pairView() ? drawPair(scene) : undefined;
   const readings = pairView() ? [] : drawReading(scene);
-  const isAwaited = !pairView() && !readings.length && byId("grid").hasChildNodes();
-  const chosen = readings.find(({ grid }) => !state.compares || grid.method === state.method);
+  const chosen = readings?.find(({ grid }) => !state.compares || grid.method === state.method);
   writeOn(scene);
   drawSecond(scene);
-  const inspected = isAwaited ? null : drawInspector(scene, chosen?.grid);
+  const inspected = readings && drawInspector(scene, chosen?.grid);
   drawTokens(scene, inspected?.shades ?? []);
-  drawFollowed(scene, readings[0]?.grid ?? inspected?.grid);
-  offerTakeaways(scene, readings, pair);
-  byId("grid").ariaBusy = byId("panel").ariaBusy = String(isAwaited);
+  drawFollowed(scene, readings?.[0]?.grid ?? inspected?.grid);
+  offerTakeaways(scene, readings ?? [], pair);
+  byId("grid").ariaBusy = byId("panel").ariaBusy = String(!readings);
 }
 
 /** Draws what needs no text. Returns what the model is, once that is known. */
@@ -133,17 +146,7 @@ addEventListener("keydown", ({ key, isComposing }) => {
   if (key === "Escape" && !isComposing && !document.querySelector("dialog[open]")) stopFollowing();
 });
 addEventListener("popstate", openAddress);
-addEventListener("redraw", () => {
-  try {
-    askFor(draw);
-    fill(byId("page-error"));
-  } catch (error) {
-    const cause = "The page cannot show what this address holds. Go back, or pick an example.";
-    fill(byId("page-error"), ...remarks({ error: cause, lasts: true }));
-    throw error;
-  }
-  drawStatus();
-});
+addEventListener("redraw", betweenClicks(drawAll));
 listenToPrompt();
 listenToSettings();
 listenToMethods();

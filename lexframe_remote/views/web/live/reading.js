@@ -14,12 +14,14 @@ import { startOf, typedPrompt } from "./texts.js";
 let drawnFor = "";
 
 /**
- * Returns the readings on screen, with that of the chosen method first.
+ * Returns the readings on screen, with that of the chosen method first, or null while the last grid
+ * stands in for the next.
  * @param {Scene} scene
- * @returns {Shown[]}
+ * @returns {Shown[] | null}
  */
 export function drawReading(scene) {
   const shown = state.compares ? drawComparison(scene) : drawOneMethod(scene);
+  if (!shown) return null;
   const [count, go] = [
     scene.tokens.ids.length,
     (/** @type {number} */ position) => choose({ position }),
@@ -30,7 +32,7 @@ export function drawReading(scene) {
     shown[0]?.grid.probs && !shown[0].before && !scene.look.followed.includes(state.mapped);
   const shades =
     hasShades && dropdown("Shade", COLOURS, state.colour, (colour) => update({ colour }));
-  if (shown.length || !byId("grid").firstChild) fill(byId("paging"), shades, ...turning);
+  fill(byId("paging"), shades, ...turning);
   return shown;
 }
 
@@ -60,7 +62,7 @@ function drawOneMethod(scene) {
   const chosen = needBoth(scene, text, { positions }, "reading");
   const shown = chosen.value ?? first.value;
   fill(byId("grid-error"), ...remarks(chosen));
-  if (!shown) return chosen.error ? clearGrid() : [];
+  if (!shown) return chosen.error ? clearGrid() : null;
   if (chosen.value) drawnFor = prompt;
   const { grid } = shown;
   drawGrid(byId("grid"), {

@@ -4,7 +4,16 @@ import { forgetFailures, redraw } from "./answers.js";
 import { tell } from "./notices.js";
 
 /** @type {Writing} */
-export const UNWRITTEN = { ids: [], by: "", model: "", under: [], isMixed: false, temperature: 0 };
+export const UNWRITTEN = {
+  ids: [],
+  by: "",
+  model: "",
+  under: [],
+  isMixed: false,
+  temperature: 0,
+  system: "",
+  prefill: "",
+};
 
 /** @type {State} */
 export const USUAL = {

@@ -7,8 +7,14 @@ import { state, UNWRITTEN } from "./state.js";
 /** A chat's messages, with the system prompt and the start of the reply if there are any. @returns {Turn[]} */
 export function messages() {
   const system = state.system ? [{ role: "system", content: state.system }] : [];
-  const prefill = state.prefill ? [{ role: "assistant", content: state.prefill }] : [];
-  return [...system, ...state.turns, ...prefill];
+  const start = prefill() ? [{ role: "assistant", content: prefill() }] : [];
+  return [...system, ...state.turns, ...start];
+}
+
+/** A reply keeps the start that it was given. The setting is for the next one. */
+export function prefill() {
+  if (!state.isChat || !state.turns.length) return "";
+  return state.reply.ids.length ? state.reply.prefill : state.prefill;
 }
 
 export function hasPrompt() {

@@ -6,7 +6,7 @@ import { need } from "./answers.js";
 import { tell, waiting } from "./notices.js";
 import { callOf } from "./questions.js";
 import { choose, state, UNWRITTEN, update } from "./state.js";
-import { messages, storedWriting, typedPrompt, withWriting, writingOf } from "./texts.js";
+import { messages, prefill, storedWriting, typedPrompt, withWriting, writingOf } from "./texts.js";
 import {
   hasEnded,
   isUnderItsEdits,
@@ -21,12 +21,11 @@ import {
 let shownReply = [];
 
 export function listenToSettings() {
-  for (const name of ["system", "prefill"]) {
-    field(name).onchange = () => {
-      stopWriting();
-      update({ [name]: field(name).value, reply: UNWRITTEN, position: -1 });
-    };
-  }
+  field("system").onchange = () => {
+    stopWriting();
+    update({ system: field("system").value, position: -1 });
+  };
+  field("prefill").onchange = () => update({ prefill: field("prefill").value });
   for (const name of ["temperature", "length"]) {
     field(name).onchange = () =>
       field(name).reportValidity() && update({ [name]: field(name).valueAsNumber || 0 });
@@ -64,12 +63,12 @@ export function sendMessage(content) {
  */
 export function drawTranscript(about, text) {
   const all = state.isChat && state.turns.length ? messages() : [];
-  const said = all.slice(0, state.prefill ? -1 : undefined).map((turn, index) => {
+  const said = all.slice(0, prefill() ? -1 : undefined).map((turn, index) => {
     const [start, stop] = text?.tokens.turns[index] ?? [0, 0];
     const isWhole = text?.tokens.pieces.slice(start, stop).join("").includes(turn.content.trim());
     const words = text && isWhole ? wordsOf(text, start, stop) : [turn.content];
     const ofOther = turn.model && turn.model !== about.model && `Written by ${turn.model}.`;
-    const marks = [ofOther, ...(turn.marks ?? [])];
+    const marks = [ofOther, otherSystem(turn.system), ...(turn.marks ?? [])];
     return row(turn.role, make("div", {}, paragraph(words), marksOf(marks)));
   });
   const pane = byId("transcript");
@@ -85,7 +84,6 @@ export function drawTranscript(about, text) {
  */
 function writtenRows(about, text) {
   const [stored, writing] = [storedWriting(), writingOf(about)];
-  const prefill = state.isChat && state.turns.length ? state.prefill : "";
   const clear = button("Clear", () => {
     stopWriting();
     update({ ...withWriting(UNWRITTEN), showsEnd: false });
@@ -96,16 +94,24 @@ function writtenRows(about, text) {
     const who = stored.model === about.model ? "the model before it changed" : stored.model;
     return [notice(`What ${who || "another model"} wrote here is left out.`), actions];
   }
-  if (!text || !writing.ids.length)
-    return writing.ids.length ? [actions] : prefill ? [row("assistant", paragraph([prefill]))] : [];
+  if (!writing.ids.length) return prefill() ? [row("assistant", paragraph([prefill()]))] : [];
+  return text ? [writtenRow(text, writing, actions)] : [actions];
+}
 
-  const { tokens } = text;
+/**
+ * @param {Spelt & Chosen & {standings: Standing[]}} text
+ * @param {Writing} writing
+ * @param {Node} actions
+ */
+function writtenRow(text, writing, actions) {
+  const { about, tokens } = text;
+  const { prefill, system } = writing;
   const stop = tokens.ids.length - Number(hasEnded(text));
-  const marks = marksOfWriting(writing, prefill);
+  const marks = marksOfWriting(writing);
   const content = prefill + tokens.pieces.slice(tokens.typed, stop).join("");
   const unfinished = !hasEnded(text) && "It was stopped before its end.";
   const kept = [...marks, ...(unfinished ? [unfinished] : [])];
-  shownReply = [{ role: "assistant", content, model: about.model, marks: kept }];
+  shownReply = [{ role: "assistant", content, model: about.model, system, marks: kept }];
   const words = make("span", { id: "written" }, ...wordsOf(text, tokens.typed, stop));
   const start = prefill ? wordsOf(text, tokens.turns.at(-1)?.[0] ?? 0, tokens.typed) : [];
   const isKnown = !text.standings.some(({ isAwaited }) => isAwaited);
@@ -115,20 +121,19 @@ function writtenRows(about, text) {
     "div",
     {},
     paragraph([...start, words]),
-    marksOf([...marks, ending]),
+    marksOf([otherSystem(system), ...marks, ending]),
     isStale && notice("It was written under other edits than those that are on."),
     actions,
   );
-  const sides = make("div", { className: "sides" }, own, plainSide(writing, prefill));
-  return [state.isChat ? row("assistant", sides) : sides];
+  const sides = make("div", { className: "sides" }, own, plainSide(writing));
+  return state.isChat ? row("assistant", sides) : sides;
 }
 
 /**
  * How it was written, which stays true whatever is changed later.
  * @param {Writing} writing
- * @param {string} prefill
  */
-function marksOfWriting({ under, isMixed, temperature }, prefill) {
+function marksOfWriting({ under, isMixed, temperature, prefill }) {
   return [
     under.length ? `Written${isMixed ? " in part" : ""} under: ${under.join("; ")}.` : "",
     prefill && `Prefilled with “${prefill}”.`,
@@ -136,12 +141,17 @@ function marksOfWriting({ under, isMixed, temperature }, prefill) {
   ].filter(Boolean);
 }
 
+/** @param {string | undefined} system the one that a reply was written after */
+function otherSystem(system) {
+  const differs = state.isChat && system !== undefined && system !== state.system;
+  return differs && "Written after another system prompt.";
+}
+
 /**
  * Beside a text that was written under edits, as many tokens without them.
  * @param {Writing} writing
- * @param {string} prefill
  */
-function plainSide({ ids, under, temperature }, prefill) {
+function plainSide({ ids, under, temperature, prefill }) {
   if (!under.length) return null;
   const drawn = temperature ? { temperature, seed: 0 } : {};
   const call = callOf("generate", { prompt: typedPrompt(), max_new_tokens: ids.length, ...drawn });

@@ -104,8 +104,8 @@ interface Standing {
   failure?: Answer<unknown>;
 }
 
-/** A reply keeps the model that wrote it, and `marks` that say how. */
-type Turn = { role: string; content: string; model?: string; marks?: string[] };
+/** A reply keeps the model and the system prompt that it is of, and `marks` that say how. */
+type Turn = { role: string; content: string; model?: string; system?: string; marks?: string[] };
 
 /** Written `by` a model's identity, `under` edits of these titles: all of it, unless it `isMixed`. */
 interface Writing {
@@ -115,6 +115,8 @@ interface Writing {
   under: string[];
   isMixed: boolean;
   temperature: number;
+  system: string;
+  prefill: string;
 }
 
 /** All of it is in the address. A position or a layer of -1, or a count of 0, has not been chosen. */

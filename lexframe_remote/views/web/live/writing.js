@@ -5,7 +5,7 @@ import { need, takeModel } from "./answers.js";
 import { tell } from "./notices.js";
 import { callOf, editsFor, needCalibrated, readingCall } from "./questions.js";
 import { adjust, state, UNWRITTEN, update } from "./state.js";
-import { hasPrompt, startOf, storedWriting, withWriting, writingOf } from "./texts.js";
+import { hasPrompt, prefill, startOf, storedWriting, withWriting, writingOf } from "./texts.js";
 
 const [TOKENS_OF_A_TEXT, TOKENS_OF_A_REPLY] = [16, 64];
 let tokensLeft = 0;
@@ -85,6 +85,8 @@ export function writeOn(scene) {
     under: isMixed ? [...new Set([...before.under, ...under])] : under,
     isMixed,
     temperature: Math.max(before.temperature, state.temperature),
+    system: before.ids.length || !state.isChat ? before.system : state.system,
+    prefill: prefill(),
   };
   // After the browser has shown this reading.
   setTimeout(() => {
