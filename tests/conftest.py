@@ -13,6 +13,7 @@ import shutil
 import pytest
 import torch
 from hypothesis import settings
+from jupyter_lab import running_lab
 from live_page import browsing, serving
 from tiny_models import FAMILIES, random_sequences, save_tiny, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
@@ -130,3 +131,9 @@ def served(olmo, folder, page):
         yield server
         assert not page.crashes()
         page.driver.get("about:blank")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with running_lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab

@@ -15,6 +15,7 @@ from unittest import mock
 import httpx
 import pytest
 from selenium import webdriver
+from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
@@ -127,7 +128,13 @@ class Page:
         return self.driver.execute_script(script, f"#{grid} tbody tr")
 
     def click(self, what):
-        (self.find(what) if isinstance(what, str) else what).click()
+        """An element, or a selector, which is looked up again if the page has just been drawn."""
+        if isinstance(what, str):
+            redrawn = [StaleElementReferenceException]
+            wait = WebDriverWait(self.driver, PATIENCE, 0.02, redrawn)
+            wait.until(lambda _: self.find(what).click() or True)
+        else:
+            what.click()
         self.settle()
 
     def press(self, label):
@@ -165,6 +172,18 @@ class Page:
         self.until(lambda: path.exists() and path.stat().st_size)
         return path.replace(self.folder / f"kept.{name}")
 
+    def style(self, element, name):
+        script = "return getComputedStyle(arguments[0]).getPropertyValue(arguments[1])"
+        return self.driver.execute_script(script, element, name)
+
+    @contextlib.contextmanager
+    def inside(self, frame):
+        self.driver.switch_to.frame(frame)
+        try:
+            yield
+        finally:
+            self.driver.switch_to.default_content()
+
     def focused(self):
         return self.driver.switch_to.active_element
 
@@ -199,11 +218,11 @@ class Page:
 
 @contextlib.contextmanager
 def slowed(server, is_slow):
-    """Calls for which ``is_slow(operation, sent)`` holds run until they are stopped."""
+    """Calls for which ``is_slow(operation, sent)`` holds hold the frame, until they are stopped."""
     call, events = server.session.call, SimpleNamespace(begun=Event(), stopped=Event())
 
     def slow(operation, sent):
-        while is_slow(operation, sent):
+        while is_slow(operation, sent) and server.session.call is slow:
             events.begun.set()
             current().report("In NDIF's queue", 0.25)
             try:

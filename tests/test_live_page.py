@@ -93,7 +93,7 @@ def test_several_followed_tokens_more_top_ones_and_other_shades(served, page, ol
     assert page.texts("#top th") == list(map(visible, reading.tokens[3, -1]))
     for title, nats in (("KL", reading.kl), ("entropy", reading.entropy)):
         page.pick("#paging select", f"Shade: {title}")
-        shade = page.cell(1, 2).value_of_css_property("--shade")
+        shade = page.style(page.cell(1, 2), "--shade")
         assert float(shade) == pytest.approx(nats[1, 2] / 8, abs=1e-3)
     for token in ("␣Paris", "a", "␣Rome", "b", "c"):
         page.type("#follow", token)
@@ -143,12 +143,13 @@ def test_errors_show_where_they_arose(served, page, olmo):
 
 
 def test_the_logit_lens_shows_while_slow_work_can_be_stopped(served, page, olmo):
+    stand_in = olmo.read(TEXT, method="logit", positions="all")
     with slowed(served, lambda _, sent: sent.get("method") == "order0") as slow:
         page.find("#prompt").clear()
         page.find("#prompt").send_keys(TEXT, Keys.ENTER)
         page.until(lambda: "queue" in page.find("#status").text)
         assert page.find("#progress").get_property("value") == 0.25
-        tour.assert_grid(page, olmo.read(TEXT, method="logit", positions="all"))
+        tour.assert_grid(page, stand_in)
         assert "until order 0 is ready" in page.find("#meaning").text
         page.click("#stop")
         assert slow.stopped.wait(30)

@@ -165,7 +165,7 @@ def test_a_patch_is_from_the_prompt_in_the_box(served, page, olmo):
     page.open(f"{served.address}#prompt=abc&second=xyz&hasSecond=true")
     assert "layer 3 from z (2) into c (2)" in page.find("#patching").text
     # A script types, so that neither a pause nor leaving the box can have it read first.
-    retype = "document.getElementById('second-prompt').value = 'pq Rome'; document.getElementById('patch').click()"
+    retype = "document.getElementById('second-prompt').value = 'pq Rome'; patch.click()"
     page.driver.execute_script(retype)
     page.settle()
     tour.assert_grid(page, olmo.read("abc", edits=[lfr.Patch(3, "pq Rome")], **ALL))

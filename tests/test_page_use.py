@@ -23,7 +23,8 @@ const found = [...document.querySelectorAll("body *:not(:disabled)")].flatMap((e
   const hasText = [...each.childNodes].some((node) => node.nodeType === 3 && node.data.trim());
   if (!each.checkVisibility() || !(hasText || each.placeholder)) return [];
   const behind = [];
-  for (let at = each; at; at = at.parentElement) behind.unshift(getComputedStyle(at).backgroundColor);
+  for (let at = each; at; at = at.parentElement)
+    behind.unshift(getComputedStyle(at).backgroundColor);
   const style = getComputedStyle(each, each.placeholder && "::placeholder");
   const ink = luminance(...behind, each instanceof SVGElement ? style.fill : style.color);
   return [[Math.max(ink / luminance(...behind), luminance(...behind) / ink), each.outerHTML]];
@@ -165,7 +166,7 @@ def test_a_rare_token_is_no_grid_of_zeros_and_has_one_colour(served, page, olmo)
     probability = olmo.read(TEXT, order=0, track=[rare]).probability(rare)[2, 0]
     assert probability < 5e-4 and float(page.cells()[2][-1]) == pytest.approx(probability, rel=0.5)
     cell, curve = page.cell(2, 0), page.find(".curve")
-    assert cell.value_of_css_property("--tone") == curve.value_of_css_property("--tone") != ""
+    assert page.style(cell, "--tone") == page.style(curve, "--tone") != ""
 
 
 def test_the_keys(served, page):
@@ -209,7 +210,10 @@ def test_a_composing_enter_sends_nothing_and_held_keys_do_not_flood_the_history(
     like_safari = """let writes = 0;
         for (const name of ["pushState", "replaceState"]) {
             const write = history[name].bind(history);
-            history[name] = (...given) => { if (++writes > 20) throw Error("too many"); write(...given); };
+            history[name] = (...given) => {
+                if (++writes > 20) throw Error("too many");
+                write(...given);
+            };
         }
         for (let n = 0; n < 151; n++) document.activeElement.dispatchEvent(
             new KeyboardEvent("keydown", {key: n % 2 ? "ArrowDown" : "ArrowUp", bubbles: true}));"""

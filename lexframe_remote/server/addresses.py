@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import socket
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from ..errors import InputError, first_line
 
@@ -24,10 +24,6 @@ class PublicAddress(NamedTuple):
     origin: str
     name: str
     path: str
-
-    @property
-    def decoded_path(self) -> str:
-        return unquote(self.path)
 
 
 def listen(host: str, port: int) -> socket.socket:

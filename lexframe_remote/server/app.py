@@ -8,10 +8,12 @@ import logging
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from ..context import Context
 from ..errors import InputError, LexFrameError, RemoteError, Stopped, first_line
@@ -37,12 +39,9 @@ def make_app(
     session: Session, worker: Worker, guard: Guard, opening: Mapping[str, Any] | None
 ) -> FastAPI:
     """``opening`` is as for ``script_of``."""
-    app = FastAPI(
-        openapi_url=None,
-        dependencies=[Depends(guard.require_own_page)],
-        # Some proxies take their path off a request, and some leave it on. Both then arrive.
-        root_path=guard.public[0].decoded_path if guard.public else "",
-    )
+    app = FastAPI(openapi_url=None, dependencies=[Depends(guard.require_own_page)])
+    if guard.public:
+        app.add_middleware(_under_path, path=unquote(guard.public[0].path))
     app.include_router(_api(session, worker, opening), dependencies=[Depends(guard.require_token)])
     files = {
         each.relative_to(WEB_FOLDER).as_posix(): each
@@ -71,6 +70,11 @@ def make_app(
     for kind in (HTTPException, LexFrameError, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
     return app
+
+
+def _under_path(app: ASGIApp, path: str) -> ASGIApp:
+    """Some proxies take their path off a request, and some leave it on. Both then arrive."""
+    return lambda scope, receive, send: app({**scope, "root_path": path}, receive, send)
 
 
 def _api(session: Session, worker: Worker, opening: Mapping[str, Any] | None) -> APIRouter:

@@ -31,6 +31,7 @@ from .text import (
     measured_title,
     noise_notes,
     notes_on,
+    pieces_of,
     prompt_line,
     provenance,
     target_title,
@@ -130,7 +131,8 @@ def _steering(result: Steering) -> JsonObject:
 
 @page_data.register
 def _generation(result: Generation) -> JsonObject:
-    return _plain(text=result.text, ids=result.ids, shown=labels_of(result.tokens))
+    shown, pieces = labels_of(result.tokens), pieces_of(result.tokens)
+    return _plain(text=result.text, ids=result.ids, shown=shown, pieces=pieces)
 
 
 @page_data.register

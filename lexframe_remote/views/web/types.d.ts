@@ -169,6 +169,7 @@ interface Reply {
   text: string;
   ids: number[];
   shown: string[];
+  pieces: string[];
 }
 
 /** To a phrase. `places` says which of its tokens have a move. */

@@ -16,6 +16,8 @@ const needed = new Map();
 /** @type {Map<string, Question>} by who answers */
 const running = new Map();
 let isModelTaken = false;
+/** The drawing that follows a Stop asks the model nothing. */
+let isStopping = false;
 /** Of the frame that gave the answers that are known. @type {string | null} */
 let version = null;
 
@@ -30,7 +32,8 @@ export const onScreen = new Map();
  */
 export function need(call, name) {
   const key = JSON.stringify(call);
-  const answer = known.get(key);
+  const isRefused = isStopping && answererOf(call) === "model";
+  const answer = known.get(key) ?? (isRefused ? { error: "Stopped." } : undefined);
   if (!isModelTaken || answererOf(call) !== "model") needed.set(key, call);
   if (answer) remember(key, answer);
   if (name && answer?.value) onScreen.set(name, { call, value: answer.value });
@@ -48,6 +51,7 @@ export function askFor(draw) {
   onScreen.clear();
   isModelTaken = false;
   draw();
+  isStopping = false;
   for (const answerer of ["tokenizer", "model"]) {
     const [key, call] =
       [...needed].find(([key, call]) => !known.has(key) && answererOf(call) === answerer) ?? [];
@@ -64,8 +68,7 @@ export function isAsking(answerer) {
 
 export function stopAsking() {
   cancel("model");
-  for (const [key, call] of needed)
-    if (!known.has(key) && answererOf(call) === "model") remember(key, { error: "Stopped." });
+  isStopping = true;
   redraw();
 }
 

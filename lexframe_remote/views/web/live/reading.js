@@ -82,7 +82,8 @@ function drawOneMethod(scene) {
     ? `It stands in for ${awaited}.`
     : `It is shown until ${awaited} is ready.`;
   const column = grid.positions.indexOf(scene.position);
-  const arrival = column >= 0 && `At ${grid.inputs[column]}: ${arrivalOf(grid, look, column)}`;
+  const arrives = column >= 0 && arrivalOf(grid, look, column);
+  const arrival = arrives && `At ${grid.inputs[column]}: ${arrives}`;
   explain(
     scene,
     shown,

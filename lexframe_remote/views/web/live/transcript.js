@@ -125,7 +125,7 @@ function writtenRow(text, writing, actions) {
     isStale && notice("It was written under other edits than those that are on."),
     actions,
   );
-  const sides = make("div", { className: "sides" }, own, plainSide(writing));
+  const sides = make("div", { className: "sides" }, own, plainSide(about, writing));
   return state.isChat ? row("assistant", sides) : sides;
 }
 
@@ -149,15 +149,18 @@ function otherSystem(system) {
 
 /**
  * Beside a text that was written under edits, as many tokens without them.
+ * @param {About} about
  * @param {Writing} writing
  */
-function plainSide({ ids, under, temperature, prefill }) {
+function plainSide({ stopIds }, { ids, under, temperature, prefill }) {
   if (!under.length) return null;
   const drawn = temperature ? { temperature, seed: 0 } : {};
   const call = callOf("generate", { prompt: typedPrompt(), max_new_tokens: ids.length, ...drawn });
   /** @type {Answer<Reply>} */
   const answer = isWriting() ? {} : need(call, "unedited");
-  const plain = answer.value && make("span", { id: "unedited" }, answer.value.text);
+  const reply = answer.value;
+  const words = reply?.pieces.filter((_, at) => !stopIds.includes(reply.ids[at]));
+  const plain = words && make("span", { id: "unedited" }, words.join(""));
   const mark = `Without the edits${temperature ? ", in another draw" : ""}.`;
   return make("div", {}, ...(plain ? [paragraph([prefill, plain])] : waiting(answer)), quiet(mark));
 }

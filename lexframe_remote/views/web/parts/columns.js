@@ -117,12 +117,14 @@ export function legendOf({ grid, before }, look) {
 }
 
 /**
- * From which layer on the followed token, or else the model's answer, is the top one.
+ * From which layer on the followed token, or else the model's answer, is the top one. A method
+ * without probabilities is not about the answer.
  * @param {Grid} grid
  * @param {Look} look
  * @param {number} column
  */
 export function arrivalOf(grid, look, column) {
+  if (!grid.probs && !mappedIn(grid, look)) return "";
   const id = mappedIn(grid, look)?.id ?? grid.output.ids[column][0];
   const { name, ranks } = trackedOrListed(grid, id);
   const isOnTop = grid.ids.map((row, i) => row[column][0] === id || ranks[i][column] === 1);
