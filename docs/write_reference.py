@@ -25,7 +25,7 @@ the options of its single form, and runs them in batches. [Python](python.md) is
 SECTIONS = {
     "The frame": """LexFrame:read,compare,score,attribute,patch,paths,sweep,circuit,faithfulness,
         attention,ledger,states,states_by_position,readout,basis,read_vectors,steer,generate,
-        generate_many,reader,stream,submit,tokenize,find,sequences,calibrate,use_calibration,
+        generate_many,serve,reader,stream,submit,tokenize,find,sequences,calibrate,use_calibration,
         with_calibration,fit_lens,use_lens,lens,model,depth,width,calibration,fingerprint
         Structure""",
     "Edits": "Ablate Patch Keep Mask Noise Add Remove Swap",
@@ -33,10 +33,11 @@ SECTIONS = {
     "Results": """Result:to_pandas,to_json,save load Info
         Reading:probability,rank,coefficient,first_layer,standing_out,save_html Comparison Score
         Attribution Patching Paths Sweep Circuit:top,positions,plot,export Faithfulness:smallest
-        Attention Ledger Steering:met,verdict Directions VectorReading Generation summarise
+        Attention Ledger Steering:edits,met,verdict Directions VectorReading Generation Generations
+        summarise
         Summary:strongest_heads Shard""",
-    "Files, jobs and readers": """Calibration:control,overlaps Lens:load load_vectors Vectors
-        Job:status,result Reader:forget""",
+    "Files, jobs, readers and pages": """Calibration:control,overlaps Lens:load load_vectors Vectors
+        Job:status,result Reader:forget LivePage:stop""",
     "Progress and errors": """Context:stop LexFrameError InputError RemoteError Stopped
         LexFrameWarning""",
     "Studies": " ".join(["Study", *(f"studies.{name}" for name in lfr.studies.__all__)]),
@@ -74,7 +75,16 @@ def entry(level: str, name: str, thing: Any) -> str:
 
 def is_called(thing: Any) -> bool:
     """Users make no results, errors, calibrations or jobs themselves."""
-    made_by_us = (Result, Exception, lfr.Info, lfr.Calibration, lfr.Lens, lfr.Job, lfr.Reader)
+    made_by_us = (
+        Result,
+        Exception,
+        lfr.Info,
+        lfr.Calibration,
+        lfr.Lens,
+        lfr.Job,
+        lfr.Reader,
+        lfr.LivePage,
+    )
     return callable(thing) and not (inspect.isclass(thing) and issubclass(thing, made_by_us))
 
 

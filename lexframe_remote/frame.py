@@ -361,7 +361,7 @@ class LexFrame:
         """Serve this frame's live page from a thread, and in a notebook show it in the cell.
 
         The page takes turns with your own calls. It also waits while a later cell runs, since
-        that may use the model itself.
+        that may use the model itself. A frame has one page, so any earlier one is stopped.
 
         Args:
             port: 0 takes a free one.

@@ -256,7 +256,11 @@ def test_a_mean_is_each_positions_own_or_pooled(frame, model):
             ids, edits=[lfr.Ablate(2, "mlp", mean=mean, position="all", **how)]
         ).output_probs[0]
 
-    for pool, value in ((False, writes.mean(0)), (True, writes.mean((0, 1)).expand(5, -1))):
+    pooled = {True: writes.mean((0, 1)), "1:": writes[:, 1:].mean((0, 1))}
+    for pool, value in [
+        (False, writes.mean(0)),
+        *((k, v.expand(5, -1)) for k, v in pooled.items()),
+    ]:
         hook = reference.on_output(
             reference.writer(model, 2, "mlp"), lambda *_, value=value: value[None]
         )

@@ -91,7 +91,7 @@ def explore_all(page, frame):
     frames = page.driver.find_elements("css selector", "iframe[title=LexFrame]")
     for view, each in zip(VIEWS, frames, strict=True):
         page.until(lambda each=each: each.size["height"] > 100)
-        assert not each.find_element("xpath", "following-sibling::*").is_displayed()
+        assert not each.find_element("xpath", "following-sibling::*//table").is_displayed()
         with page.inside(each):
             globals()[f"explore_{view}"](page, result_of(view, frame))
 
@@ -197,8 +197,11 @@ def test_serve_takes_turns_with_the_programs_calls_and_stops(frame):
         assert_allclose(
             answer.result().json()["readings"]["order1"]["probs"], expected[1], atol=1e-5
         )
+    port = int(root.rpartition(":")[2])
     with pytest.raises(lfr.InputError, match="Cannot listen"):
-        frame.serve(int(root.rpartition(":")[2]))
+        frame.with_calibration().serve(port)
+    first, live = live, frame.serve(port)  # as when its cell is run again
+    assert "stopped" in repr(first) and httpx.post(f"{root}/api/read", **asked).status_code == 401
     live.stop()
     live.stop()
     with pytest.raises(httpx.ConnectError):

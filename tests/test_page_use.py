@@ -93,7 +93,7 @@ def test_without_a_prompt_the_edits_still_follow_their_buttons(served, page):
     assert "no text to steer" in page.find("#told").text and len(page.texts("#edits li")) == 1
 
 
-def test_a_step_that_can_do_nothing_says_so(served, page, olmo, monkeypatch):
+def test_a_step_that_can_do_nothing_says_so(served, page, olmo):
     page.type("#prompt", "")
     for button, words in [
         ("#continue", "Type a prompt"),
@@ -108,7 +108,7 @@ def test_a_step_that_can_do_nothing_says_so(served, page, olmo, monkeypatch):
         assert words in page.find("#told").text
 
     end = int(olmo.generate(TEXT, max_new_tokens=1).ids[0])
-    monkeypatch.setattr(olmo._backend, "stop_ids", lambda: [end])
+    served.session.speller.stop_ids = [end]
     page.open(f"{served.address}#prompt={TEXT}")
     page.click("#continue")
     assert "ended here" in page.find("#transcript").text and not page.find("#told").text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import socket
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -70,6 +71,13 @@ def framing_site(given: object) -> str:
             "https://notebooks.example.org or https://*.example.org."
         )
     return site
+
+
+def require_addresses(public_urls: Iterable[object], framed_by: Iterable[object]) -> None:
+    for given in public_urls:
+        public_address(given, 0)
+    for given in framed_by:
+        framing_site(given)
 
 
 def _bracketed(name: str) -> str:

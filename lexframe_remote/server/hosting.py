@@ -24,6 +24,7 @@ from .addresses import (
     framing_site,
     listen,
     public_address,
+    require_addresses,
 )
 from .app import make_app
 from .guard import Guard
@@ -31,6 +32,8 @@ from .session import Session
 from .worker import Worker
 
 SECONDS_TO_END = 5
+# A cell is often run again, and each page would keep its port and its readers' memory.
+_PAGES: dict[LexFrame, LivePage] = {}
 
 
 class PageServer(uvicorn.Server):
@@ -95,13 +98,18 @@ def serve_in_thread(
     public_urls, sites = _listed(public_url), _listed(framed_by)
     if framed_by is None and not public_urls:
         sites = list(LOCAL_NOTEBOOKS)
+    port = whole_number(port, "The port", 0, 65535)
+    require_addresses(public_urls, sites)
+    if frame in _PAGES:
+        _PAGES[frame].stop()
     with ExitStack() as ending:
-        listener = ending.enter_context(listen(host, whole_number(port, "The port", 0, 65535)))
+        listener = ending.enter_context(listen(host, port))
         server = PageServer(frame, listener, host, public_urls, sites)
         _start(server, ending)
         if (shell := notebook_shell()) is not None and not frame._backend.is_remote:
             _take_turns_with_cells(shell, server.worker, ending)
-        page = LivePage(server.url, ending.pop_all().close, is_public=bool(public_urls))
+        ending.callback(_PAGES.pop, frame)
+        page = _PAGES[frame] = LivePage(server.url, ending.pop_all().close, bool(public_urls))
     page._ipython_display_()
     return page
 

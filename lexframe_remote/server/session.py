@@ -49,7 +49,7 @@ class Session:
 
     def load(self) -> None:
         current().report("Loading the model", None)
-        _ = self.frame.model
+        _ = self.frame.model, self.speller.stop_ids
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -78,7 +78,6 @@ class Session:
             "remote": self._backend.is_remote,
             "depth": self.frame.depth,
             "chat": bool(self.frame.tokenizer.chat_template),
-            "stopIds": self._backend.stop_ids(),
             "methods": [
                 {"name": name, "title": row.title, "meaning": row.meaning, "fitted": row.fitted}
                 for name, row in rows.items()

@@ -1,4 +1,4 @@
-"""What the page asks of the tokenizer. None of it needs the model, so none waits for it."""
+"""What the page asks of the tokenizer. None of it waits for the model's work."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class Speller:
             "shown": labels_of(found.tokens),
             "pieces": pieces_of(found.tokens),
             "typed": len(typed),
+            "ended": int(found.ids[-1]) in self.stop_ids,
             "turns": self._turns(json.dumps(prompt, default=str)) if is_chat(prompt) else [],
         }
 
@@ -66,6 +67,11 @@ class Speller:
             "pieces": list(map(self._named, pieces)),
             "matches": list(map(self._named, self._holding(visible(plain).casefold()))),
         }
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """They are asked of the model once, when it is loaded."""
+        return self.backend.stop_ids()
 
     @cached_property
     def _spellings(self) -> list[str]:

@@ -11,8 +11,8 @@ from ..results.interventions import Generations, Patching
 from ..results.readings import Comparison, Reading
 from ..support.records import JsonObject
 from ..text.prompts import Tokenized
-from .page_data import Part, grid_data, page_data, patching_data
-from .text import edit_lines, prompt_line, provenance
+from .page_data import Part, about_of, grid_data, page_data, patching_data
+from .text import appended_note, edit_lines, prompt_line, provenance
 
 # Each takes about ten bytes, with its share of the tokens' names.
 MOST_NUMBERS = 200_000
@@ -93,8 +93,7 @@ def _patching(result: Patching) -> Explorer:
 
 @explorer_of.register
 def _circuit(result: Circuit) -> Explorer:
-    about = "; ".join([provenance(result.info), *edit_lines(result.info)])
-    data = page_data(result) | {"text": _text_of(result.example), "about": about}
+    data = page_data(result) | {"text": _text_of(result.example), "about": about_of(result.info)}
     return Explorer("circuit", f"A circuit of {result.info.model}", data)
 
 
@@ -119,13 +118,12 @@ def _replies(result: Generations) -> Explorer:
 
 
 def _of_prompt(module: str, result: Attention | Patching, data: JsonObject) -> Explorer:
-    about = "; ".join([provenance(result.info), *edit_lines(result.info)])
-    title = prompt_line(result.prompt.text, TITLE_WIDTH)
-    return Explorer(module, title, data | {"text": _text_of(result.prompt), "about": about})
+    heading = {"text": _text_of(result.prompt), "about": about_of(result.info)}
+    return Explorer(module, prompt_line(result.prompt.text, TITLE_WIDTH), data | heading)
 
 
 def _text_of(prompt: Tokenized) -> str:
-    return prompt_line(prompt.text, TEXT_WIDTH)
+    return "\n".join([prompt_line(prompt.text, TEXT_WIDTH), *appended_note(prompt)])
 
 
 def _left_out(*axes: tuple[str, int, int, str]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError, LexFrameError
 from ..methods import method_named
-from ..results.base import Result
+from ..results.base import Info, Result
 from ..results.circuits import Attention, Sweep
 from ..results.edges import Circuit
 from ..results.interventions import Attribution, Generation, Patching
@@ -31,7 +31,6 @@ from .text import (
     measured_title,
     noise_notes,
     notes_on,
-    pieces_of,
     prompt_line,
     provenance,
     target_title,
@@ -84,7 +83,7 @@ def grid_data(reading: Reading, part: Part | None) -> JsonObject:
         method=reading.info.method,
         title=method.title,
         meaning=method.meaning,
-        about="; ".join([provenance(reading.info), *edit_lines(reading.info)]),
+        about=about_of(reading.info),
         note=" ".join(notes_on(reading.as_comparison())) if reading.words_only else "",
         wordsOnly=reading.words_only,
         layers=reading.layers,
@@ -131,8 +130,7 @@ def _steering(result: Steering) -> JsonObject:
 
 @page_data.register
 def _generation(result: Generation) -> JsonObject:
-    shown, pieces = labels_of(result.tokens), pieces_of(result.tokens)
-    return _plain(text=result.text, ids=result.ids, shown=shown, pieces=pieces)
+    return _plain(text=result.text, ids=result.ids, shown=labels_of(result.tokens))
 
 
 @page_data.register
@@ -204,6 +202,10 @@ def _circuit(result: Circuit) -> JsonObject:
         pictures=pictures,
         lack=lack,
     )
+
+
+def about_of(info: Info) -> str:
+    return "; ".join([provenance(info), *edit_lines(info)])
 
 
 def _picture(circuit: Circuit, size: int) -> JsonObject:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from reference import whole_distribution
+from test_phrases import HOW, near
 from test_precision import CALLS, effects_of, loud_model, rms
 from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences, tiny_tokenizer
 
@@ -53,6 +54,13 @@ def test_a_circuit_in_bfloat16(folder):
     kept = {size: lfr.Keep(here.top(size)) for size in range(40, 400, 40)}
     found, true = (frame.sweep(pair, kept) for frame in (hosted, whole))
     assert rms(found.effects - true.effects) < 4 * found.noise < rms(true.effects)
+
+
+def test_a_phrase_in_bfloat16_is_written(folder):
+    hosted = lfr.LexFrame(folder, remote=True, timeout=180)
+    found = hosted.steer("ab-", toward=near(hosted, "ab-", 2), **HOW)
+    assert found.flipped and found.info.dtype == "bfloat16"
+    assert hosted.generate("ab-", edits=found.edits, max_new_tokens=2).text == found.phrase
 
 
 def test_a_frozen_server_has_a_deadline_and_keeps_the_job(folder):

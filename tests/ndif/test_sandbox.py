@@ -14,6 +14,7 @@ import torch
 from numpy.testing import assert_allclose
 from reference import whole_distribution
 from test_data_sets import PAIRS, assert_batches_equal_single_calls
+from test_phrases import HOW, near
 from tiny_models import VOCABULARY, WIDTH, random_ids, random_sequences, tiny_model
 
 import lexframe_remote as lfr
@@ -138,6 +139,18 @@ def test_a_circuit_is_learned_and_its_kept_edges_equal_the_reference(pair):
     logits = hooked_edges.kept_logits(model, PAIR.text, others, edges)
     swept, tested = pair[0].sweep(PAIR, {"": lfr.Keep(edges)}), pair[0].faithfulness([PAIR], edges)
     assert_allclose([swept.values[0], tested.values[0]], float(logits[5] - logits[6]), atol=1e-3)
+
+
+@pytest.mark.parametrize("direction", ["fisher", "basis"])
+def test_a_phrase_is_steered_to_in_one_request_and_as_a_job(pair, direction):
+    there, here = pair
+    how = HOW | {"toward": near(here, "ab-"), "direction": direction, "margin": 0.1}
+    expected, before = here.steer("ab-", **how), requests_of(there)
+    found = there.steer("ab-", **how)
+    assert requests_of(there) == before + 1 and expected.flipped
+    for each in (found, there.submit("steer", "ab-", **how).result()):
+        assert each.flipped and each.written == expected.written
+        assert_allclose(each.edit.by_position, expected.edit.by_position, atol=2e-3)
 
 
 def test_500_prompts_take_one_request(pair):

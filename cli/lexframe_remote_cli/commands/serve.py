@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option, echo
 
-from lexframe_remote.server.addresses import framing_site, listen, public_address
+from lexframe_remote.server.addresses import listen, require_addresses
 
 from ..options import ModelOptions
 
@@ -31,14 +31,12 @@ def serve(
     opens: Annotated[bool, Option("--open/--no-open", help="Open the page in a browser.")] = True,
 ) -> None:
     """Explore a model on a live page: type, click and intervene."""
-    # Before the slow imports, so that a busy port or a bad address is said at once.
-    with listen(host, port) as listener:
-        for address in public_url or []:
-            public_address(address, port)
-        sites = list(map(framing_site, framed_by or []))
+    addresses, sites = public_url or [], framed_by or []
+    require_addresses(addresses, sites)
+    with listen(host, port) as listener:  # before the slow imports, so a busy port is said at once
         from lexframe_remote.server.hosting import PageServer
 
-        server = PageServer(where.open(), listener, host, public_url or [], sites, _opening(where))
+        server = PageServer(where.open(), listener, host, addresses, sites, _opening(where))
 
         def on_start() -> None:
             echo(server.url)

@@ -169,7 +169,6 @@ interface Reply {
   text: string;
   ids: number[];
   shown: string[];
-  pieces: string[];
 }
 
 /** To a phrase. `places` says which of its tokens have a move. */

@@ -6,7 +6,7 @@ import { button, byId, field, fill, make, notice, quiet, rove } from "../parts/d
 import { need, redraw } from "./answers.js";
 import { remarks, tell } from "./notices.js";
 import { callOf } from "./questions.js";
-import { record, state, update } from "./state.js";
+import { adjust, record, state, update } from "./state.js";
 import { hasPrompt, typedPrompt } from "./texts.js";
 
 const box = field("follow");
@@ -42,7 +42,7 @@ export function follow(about, id) {
 
 export function stopFollowing() {
   box.value = "";
-  update({ followed: [], mapped: -1, followedIn: "" });
+  (state.followed.length ? update : adjust)({ followed: [], mapped: -1, followedIn: "" });
 }
 
 /** It comes before any reading, since it may add to what those follow. @param {About} about */

@@ -3,14 +3,14 @@
 import { columnsOf, legendOf, methodColumn } from "../parts/columns.js";
 import { button, byId, field, make } from "../parts/dom.js";
 import { range } from "../parts/numbers.js";
-import { forget, need, onScreen } from "./answers.js";
+import { forget, need, onScreen, redraw } from "./answers.js";
 import { send } from "./api.js";
 import { fillMenu, listenToMenu } from "./menu.js";
 import { tell } from "./notices.js";
 import { MOST_COLUMNS, pictureOfGrid } from "./picture.js";
 import { readingCall } from "./questions.js";
 import { showsDifference } from "./reading.js";
-import { state, update } from "./state.js";
+import { state } from "./state.js";
 import { startOf } from "./texts.js";
 
 /** @type {[string, string][]} */
@@ -151,7 +151,8 @@ function want(calls, ending, fileOf) {
   const words = prompt.toLowerCase().match(/[\p{L}\p{M}\p{N}]+/gu) ?? ["prompt"];
   const name = `${[...words.join("-")].slice(0, 48).join("")}.${ending}`;
   wanted = { calls: calls.map((call) => ({ ...call, isUrgent: true })), name, fileOf };
-  update({});
+  tell();
+  redraw();
 }
 
 /** @param {Scene} scene */

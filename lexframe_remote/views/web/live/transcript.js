@@ -6,7 +6,15 @@ import { need } from "./answers.js";
 import { tell, waiting } from "./notices.js";
 import { callOf } from "./questions.js";
 import { choose, state, UNWRITTEN, update } from "./state.js";
-import { messages, prefill, storedWriting, typedPrompt, withWriting, writingOf } from "./texts.js";
+import {
+  messages,
+  needTokens,
+  prefill,
+  storedWriting,
+  typedPrompt,
+  withWriting,
+  writingOf,
+} from "./texts.js";
 import {
   hasEnded,
   isUnderItsEdits,
@@ -106,10 +114,10 @@ function writtenRows(about, text) {
 function writtenRow(text, writing, actions) {
   const { about, tokens } = text;
   const { prefill, system } = writing;
-  const stop = tokens.ids.length - Number(hasEnded(text));
+  const stop = tokens.ids.length - Number(hasEnded(tokens));
   const marks = marksOfWriting(writing);
   const content = prefill + tokens.pieces.slice(tokens.typed, stop).join("");
-  const unfinished = !hasEnded(text) && "It was stopped before its end.";
+  const unfinished = !hasEnded(tokens) && "It was stopped before its end.";
   const kept = [...marks, ...(unfinished ? [unfinished] : [])];
   shownReply = [{ role: "assistant", content, model: about.model, system, marks: kept }];
   const words = make("span", { id: "written" }, ...wordsOf(text, tokens.typed, stop));
@@ -125,7 +133,7 @@ function writtenRow(text, writing, actions) {
     isStale && notice("It was written under other edits than those that are on."),
     actions,
   );
-  const sides = make("div", { className: "sides" }, own, plainSide(about, writing));
+  const sides = make("div", { className: "sides" }, own, plainSide(writing));
   return state.isChat ? row("assistant", sides) : sides;
 }
 
@@ -149,17 +157,16 @@ function otherSystem(system) {
 
 /**
  * Beside a text that was written under edits, as many tokens without them.
- * @param {About} about
  * @param {Writing} writing
  */
-function plainSide({ stopIds }, { ids, under, temperature, prefill }) {
+function plainSide({ ids, under, temperature, prefill }) {
   if (!under.length) return null;
   const drawn = temperature ? { temperature, seed: 0 } : {};
   const call = callOf("generate", { prompt: typedPrompt(), max_new_tokens: ids.length, ...drawn });
   /** @type {Answer<Reply>} */
   const answer = isWriting() ? {} : need(call, "unedited");
-  const reply = answer.value;
-  const words = reply?.pieces.filter((_, at) => !stopIds.includes(reply.ids[at]));
+  const tokens = answer.value && needTokens(typedPrompt(), answer.value.ids).value;
+  const words = tokens?.pieces.slice(tokens.typed, hasEnded(tokens) ? -1 : undefined);
   const plain = words && make("span", { id: "unedited" }, words.join(""));
   const mark = `Without the edits${temperature ? ", in another draw" : ""}.`;
   return make("div", {}, ...(plain ? [paragraph([prefill, plain])] : waiting(answer)), quiet(mark));

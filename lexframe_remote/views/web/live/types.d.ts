@@ -6,7 +6,6 @@ interface About {
   remote: boolean;
   depth: number;
   chat: boolean;
-  stopIds: number[];
   methods: { name: string; title: string; meaning: string; fitted: string | null }[];
 }
 
@@ -16,6 +15,7 @@ interface Tokens {
   shown: string[];
   pieces: string[];
   typed: number;
+  ended: boolean;
   turns: [start: number, stop: number][];
 }
 

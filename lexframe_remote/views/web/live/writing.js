@@ -45,9 +45,9 @@ export function startWriting(changes) {
   update({ ...changes, showsEnd: true });
 }
 
-/** @param {Spelt} text */
-export function hasEnded({ about, tokens }) {
-  return tokens.ids.length > tokens.typed && about.stopIds.includes(tokens.ids.at(-1) ?? -1);
+/** Whether the model has written its end. @param {Tokens} tokens */
+export function hasEnded({ ids, typed, ended }) {
+  return ended && ids.length > typed;
 }
 
 /**
@@ -62,7 +62,7 @@ export function isUnderItsEdits({ about, tokens }, standings) {
 
 /** Takes the next token, once the last one has been read under the edits. @param {Scene} scene */
 export function writeOn(scene) {
-  if (isWriting() && hasEnded(scene)) {
+  if (isWriting() && hasEnded(scene.tokens)) {
     stopWriting();
     if (isStarting) tell("The model has ended its text. Write again starts it anew.");
   }

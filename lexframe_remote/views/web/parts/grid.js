@@ -61,7 +61,12 @@ export function drawGrid(container, drawing) {
   // By then the container is in the page.
   queueMicrotask(() => {
     const shown = drawing.showsEnd ? columns.length - 1 : within(column, columns.length);
-    const sizes = [columns.length, container.clientWidth, table.offsetWidth];
+    const sizes = [
+      columns.length,
+      container.clientWidth,
+      container.clientHeight,
+      table.offsetWidth,
+    ];
     const place = JSON.stringify([row, columns[shown].under, sizes]);
     if (container.dataset.place !== place)
       reveal(container, table.querySelector(`[data-row="${row}"][data-column="${shown}"]`));

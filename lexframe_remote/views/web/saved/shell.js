@@ -13,6 +13,7 @@ export function savedData() {
  * @param {() => void} draw
  */
 export function changing(view, draw) {
+  addEventListener("resize", draw); // a notebook's frame gets its size late
   return (/** @type {Partial<View>} */ changes) => {
     Object.assign(view, changes);
     draw();
