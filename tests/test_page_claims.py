@@ -277,7 +277,7 @@ def test_an_export_is_the_view_on_screen_for_the_whole_text(served, page, olmo, 
 
     page.open(export(page, "The offline page", f"{name}.html").as_uri())
     assert (page.cells(), page.texts("#cell code")) == on_screen[:2]
-    assert on_screen[2].endswith(page.texts("#legend")[0])
+    assert page.texts("#legend")[0] in on_screen[2] and "the unedited layers" in on_screen[2]
     page.press("Earlier positions")
     assert page.cells() != on_screen[0]
 

@@ -85,6 +85,7 @@ def grid_data(reading: Reading, part: Part | None) -> JsonObject:
         meaning=method.meaning,
         about=about_of(reading.info),
         note=" ".join(notes_on(reading.as_comparison())) if reading.words_only else "",
+        runsLayers=method.responds,
         wordsOnly=reading.words_only,
         layers=reading.layers,
         positions=reading.positions[at],

@@ -19,6 +19,7 @@ interface Grid {
   meaning: string;
   about: string;
   note: string;
+  runsLayers: boolean;
   wordsOnly: boolean;
   layers: number[];
   positions: number[];

@@ -7,7 +7,7 @@ import { range } from "../parts/numbers.js";
 /** Past this a browser has no canvas for it. */
 export const MOST_COLUMNS = 20 * WINDOW;
 const [LINE, CHARACTER, MARGIN, LABELS] = [16, 7, 16, 48];
-const [NARROWEST, WIDEST, LEAST_WIDTH, LONGEST_CAPTION] = [7, 26, 620, 600];
+const [NARROWEST, WIDEST, LEAST_WIDTH, LONGEST_CAPTION] = [7, 26, 620, 3000];
 /** Safari's limit on a canvas. */
 const MOST_PIXELS = 2 ** 24;
 const FONT = '11.5px ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace';

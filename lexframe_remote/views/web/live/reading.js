@@ -6,7 +6,7 @@ import { drawGrid, paging, stepping, windowAround } from "../parts/grid.js";
 import { range, within } from "../parts/numbers.js";
 import { follow } from "./following.js";
 import { remarks } from "./notices.js";
-import { needCalibrated, readingCall } from "./questions.js";
+import { needCalibrated, readingCall, shownEdits } from "./questions.js";
 import { choose, state, update } from "./state.js";
 import { startOf, typedPrompt } from "./texts.js";
 
@@ -168,5 +168,11 @@ function explain(scene, shown, more) {
   fill(byId("meaning"), make("b", {}, `${grid.title}. `), `${grid.meaning} `, more);
   const side = state.shows === "before" ? "Before the edits. " : "After the edits. ";
   const isEdited = scene.edits.length > 0 && !before;
-  fill(byId("legend"), isEdited && make("b", {}, side), legendOf(shown, scene.look));
+  const isCarried = shownEdits(scene).length > 0 && grid.runsLayers;
+  fill(
+    byId("legend"),
+    isEdited && make("b", {}, side),
+    legendOf(shown, scene.look),
+    isCarried && " Edited states are read through the unedited layers.",
+  );
 }

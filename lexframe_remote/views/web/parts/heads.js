@@ -169,7 +169,7 @@ function drawWeights(container, tokens, table, choose) {
 function weightCell(weight, hint) {
   if (weight === null) return NOTHING;
   if (weight === undefined) return { text: "", shade: 0, tone: "absent" };
-  const text = weight < 0.095 ? "" : `${Math.min(99, Math.round(100 * weight))}`;
+  const text = weight < 0.095 ? "" : `${Math.round(100 * weight)}`;
   return { text, shade: weight, tone: "up", hint };
 }
 
