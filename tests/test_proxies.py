@@ -72,10 +72,10 @@ def framing(url):
 def shows_in_a_frame(page, address):
     page.driver.get(address)
     with page.inside(page.find("iframe")):
-        if page.texts("h1") != ["LexFrame"]:
-            return False
-        page.settle()
-        return bool(page.cells())
+        if is_loaded := page.texts("h1") == ["LexFrame"]:
+            page.settle()
+            assert page.cells()
+        return is_loaded
 
 
 def test_only_the_public_address_is_added(frame):

@@ -29,7 +29,7 @@ from .arguments import (
     rebuilt,
     require_arguments,
 )
-from .spelling import Speller, continued
+from .spelling import Speller, followed_by
 
 # The page offers these first, and then every other method that reads.
 FIRST_METHODS = (*DEFAULT_METHODS, "order2", "native", "quick", "order3")
@@ -125,7 +125,7 @@ class Session:
     def _make_text(self, kind: str, fields: JsonObject, _: JsonObject) -> list[int]:
         if kind != "Continued":
             raise InputError(f"A {kind} is no text. Give a string, token ids or chat messages.")
-        return continued(self.frame.tokenize(fields["prompt"]).ids.tolist(), fields["ids"])
+        return followed_by(self.frame.tokenize(fields["prompt"]).ids.tolist(), fields["ids"])
 
     def _steering(self, sent: JsonObject) -> Steering:
         """One that is kept gives its warnings again."""

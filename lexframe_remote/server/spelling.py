@@ -35,7 +35,7 @@ class Speller:
         """
         found = typed = self.backend.tokenize(prompt)
         if written:
-            found = self.backend.tokenize(continued(typed.ids.tolist(), written))
+            found = self.backend.tokenize(followed_by(typed.ids.tolist(), written))
         return found.to_json() | {
             "shown": labels_of(found.tokens),
             "pieces": pieces_of(found.tokens),
@@ -110,7 +110,7 @@ class Speller:
         return turns
 
 
-def continued(ids: list[int], written: Any) -> list[int]:
+def followed_by(ids: list[int], written: Any) -> list[int]:
     if not isinstance(written, list):
         raise InputError("A prompt is continued by a list of token ids. Give one.")
     return ids + written

@@ -44,12 +44,20 @@ export function locate(anchor, tokens) {
   return candidates.length && isEnough && isAlone ? candidates[scores.indexOf(best)] : -1;
 }
 
-/** A text's first word gets a space once another is put before it. @param {string} one @param {string} other */
+/**
+ * A text's first word gets a space once another is put before it.
+ * @param {string} one
+ * @param {string} other
+ */
 function isAlike(one, other) {
   return one.replace(/^␣(?=.)/, "") === other.replace(/^␣(?=.)/, "");
 }
 
-/** The length of their longest common subsequence. @param {string[]} ones @param {string[]} others */
+/**
+ * The length of their longest common subsequence.
+ * @param {string[]} ones
+ * @param {string[]} others
+ */
 function inCommon(ones, others) {
   let lengths = range(0, others.length + 1).map(() => 0);
   for (const one of ones) {

@@ -21,7 +21,10 @@ let isStopping = false;
 /** Of the frame that gave the answers that are known. @type {string | null} */
 let version = null;
 
-/** What the numbers on screen came from, by their names in a script. @type {Map<string, {call: Call, value: unknown}>} */
+/**
+ * What the numbers on screen came from, by their names in a script.
+ * @type {Map<string, {call: Call, value: unknown}>}
+ */
 export const onScreen = new Map();
 
 /**

@@ -64,7 +64,10 @@ export function drawAttribution(panel, scene, target, fate) {
   );
 }
 
-/** Unless one was chosen, the first of the block that writes the chosen layer. @param {Scene} scene */
+/**
+ * Unless one was chosen, the first of the block that writes the chosen layer.
+ * @param {Scene} scene
+ */
 export function chosenHead({ about, layer }) {
   const isKnown = /^\d+\.\d+$/.test(state.head) && Number.parseInt(state.head, 10) < about.depth;
   return isKnown ? state.head : `${Math.max(0, layer - 1)}.0`;

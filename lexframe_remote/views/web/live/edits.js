@@ -31,7 +31,11 @@ export function addEdit({ about, tokens }, change, position, more = {}) {
   update({ edits: [...others, edit], shows, ...more });
 }
 
-/** By what it is, since the list may have changed since it was drawn. @param {Edit} edit @param {Edit | null} replacement */
+/**
+ * By what it is, since the list may have changed since it was drawn.
+ * @param {Edit} edit
+ * @param {Edit | null} replacement
+ */
 export function replaceEdit(edit, replacement) {
   const isKept = (/** @type {Edit} */ each) => !replacement || !isSame(each, replacement);
   const edits = state.edits.flatMap((each) =>
@@ -40,7 +44,10 @@ export function replaceEdit(edit, replacement) {
   update({ edits });
 }
 
-/** An older address has positions alone. They are tied to the tokens that stand there. @param {Spelt} text */
+/**
+ * An older address has positions alone. They are tied to the tokens that stand there.
+ * @param {Spelt} text
+ */
 export function anchorOldEdits({ about, tokens }) {
   /** @param {Edit & {position?: number}} old @returns {Edit} */
   function anchored({ position, ...edit }) {

@@ -1,7 +1,7 @@
 /** The chosen cell, in four views. */
 
 import { mappedIn } from "../parts/columns.js";
-import { byLayer, curveIds, topTokens } from "../parts/details.js";
+import { byLayer, cellTitle, curveIds, topTokens } from "../parts/details.js";
 import { button, byId, checkbox, fill, make, notice, quiet, segments } from "../parts/dom.js";
 import { probability } from "../parts/numbers.js";
 import { need } from "./answers.js";
@@ -37,8 +37,7 @@ export function drawInspector(scene, onScreen) {
   const side = state.shows === "before" ? "before the edits" : "after the edits";
   fill(
     byId("cell"),
-    `Layer ${layer}, position ${position} `,
-    make("code", {}, tokens.shown[position]),
+    ...cellTitle(layer, position, tokens.shown[position]),
     scene.edits.length > 0 && make("small", {}, side),
   );
   fill(byId("tabs"), ...segments(TABS, [state.tab], (tab) => update({ tab })));

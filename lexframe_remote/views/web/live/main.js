@@ -15,15 +15,18 @@ import { drawPrompt, drawTokens, EXAMPLES, listenToPrompt } from "./prompt.js";
 import { callOf } from "./questions.js";
 import { clearGrid, drawReading } from "./reading.js";
 import { drawSecond, forgetSecond, listenToSecond, openSecond, pairView } from "./second.js";
+import { drawSettings, listenToSettings } from "./settings.js";
 import { adjust, readAddress, state } from "./state.js";
 import { checkModel, drawStatus, listenToStatus } from "./status.js";
 import { recall, store } from "./storage.js";
 import { listenToTakeaways, makeWantedFile, offerTakeaways } from "./takeaway.js";
 import { hasPrompt, needTokens, typedPrompt, writingOf } from "./texts.js";
-import { drawSettings, drawTranscript, listenToSettings } from "./transcript.js";
+import { drawTranscript } from "./transcript.js";
 import { stopWriting, writeOn } from "./writing.js";
 
-/** Where the chosen layer starts, as a share of the depth: late enough for an answer to be there. */
+/**
+ * Where the chosen layer starts, as a share of the depth: late enough for an answer to be there.
+ */
 const FIRST_LAYER = 0.8;
 const UNREADABLE = "Part of this address could not be read. Check that all of it was copied.";
 

@@ -67,7 +67,10 @@ export function listenToPrompt() {
   );
 }
 
-/** The box keeps what is being typed, unless the state's own prompt has changed. @param {About} [about] */
+/**
+ * The box keeps what is being typed, unless the state's own prompt has changed.
+ * @param {About} [about]
+ */
 export function drawPrompt(about) {
   const prompt = state.isChat ? "" : state.prompt;
   if (prompt !== drawnPrompt) box.value = drawnPrompt = prompt;

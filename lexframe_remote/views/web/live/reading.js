@@ -36,12 +36,18 @@ export function drawReading(scene) {
   return shown;
 }
 
-/** The positions in the grid: around the chosen one, or the last while the model writes. @param {Scene} scene */
+/**
+ * The positions in the grid: around the chosen one, or the last while the model writes.
+ * @param {Scene} scene
+ */
 export function windowOf({ tokens, position }) {
   return windowAround(state.showsEnd ? tokens.ids.length - 1 : position, tokens.ids.length);
 }
 
-/** What a view of the chosen position needs of the text. It stays the same while that grows. @param {Scene} scene */
+/**
+ * What a view of the chosen position needs of the text. It stays the same while that grows.
+ * @param {Scene} scene
+ */
 export function textOfCell({ tokens, position }) {
   return startOf(tokens, Math.max(tokens.typed, position + 1));
 }

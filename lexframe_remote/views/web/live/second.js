@@ -1,4 +1,6 @@
-/** A second prompt, whose states are patched into the first: by dragging, by Enter or by a button. */
+/**
+ * A second prompt, whose states are patched into the first: by dragging, by Enter or by a button.
+ */
 
 import { columnsOf } from "../parts/columns.js";
 import { byId, field, fill, make, segments } from "../parts/dom.js";

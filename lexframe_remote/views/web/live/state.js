@@ -69,7 +69,10 @@ export function update(changes) {
   redraw();
 }
 
-/** The same, while the page is being drawn. In a frame, Back is the notebook's. @param {Partial<State>} changes */
+/**
+ * The same, while the page is being drawn. In a frame, Back is the notebook's.
+ * @param {Partial<State>} changes
+ */
 export function record(changes) {
   if (isAddressOwed) writeAddress("replaceState");
   Object.assign(state, changes);
@@ -105,7 +108,10 @@ export function readAddress() {
   return isWhole;
 }
 
-/** An older address has one followed token, and written ids of no known model. @param {URLSearchParams} given */
+/**
+ * An older address has one followed token, and written ids of no known model.
+ * @param {URLSearchParams} given
+ */
 function upgraded(given) {
   const [followed, written] = [given.get("followed") ?? "", given.get("written")];
   if (/^\d+$/.test(followed)) {

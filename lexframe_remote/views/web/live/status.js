@@ -69,7 +69,10 @@ function show(status) {
   else byId("progress").setAttribute("value", `${status.share}`);
 }
 
-/** A new token's reading is part of the writing, and a long wait is not. @param {{title: string | null}} status */
+/**
+ * A new token's reading is part of the writing, and a long wait is not.
+ * @param {{title: string | null}} status
+ */
 function titleOf({ title }) {
   if (isWriting() && [null, "", "Reading", "Generating"].includes(title)) return "Writing";
   return title || "Working";

@@ -1,4 +1,6 @@
-/** What is on screen, as a script or as a file. A file has the whole text, and its prompt's name. */
+/**
+ * What is on screen, as a script or as a file. A file has the whole text, and its prompt's name.
+ */
 
 import { columnsOf, legendOf, methodColumn } from "../parts/columns.js";
 import { button, byId, field, make } from "../parts/dom.js";
@@ -21,7 +23,9 @@ const FILES = [
 ];
 const NOTHING_YET = "There is nothing to take away until the grid is there.";
 
-/** @typedef {{calls: Call[], name: string, fileOf: (values: any[]) => Blob | Promise<Blob>}} Wanted */
+/**
+ * @typedef {{calls: Call[], name: string, fileOf: (values: any[]) => Blob | Promise<Blob>}} Wanted
+ */
 /** The file that is being made. @type {Wanted | null} */
 let wanted = null;
 

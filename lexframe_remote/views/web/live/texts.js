@@ -1,10 +1,15 @@
-/** The texts that the model is given: what was typed, what it has written since, and their starts. */
+/**
+ * The texts that the model is given: what was typed, what it has written since, and their starts.
+ */
 
 import { need } from "./answers.js";
 import { callOf } from "./questions.js";
 import { state, UNWRITTEN } from "./state.js";
 
-/** A chat's messages, with the system prompt and the start of the reply if there are any. @returns {Turn[]} */
+/**
+ * A chat's messages, with the system prompt and the start of the reply if there are any.
+ * @returns {Turn[]}
+ */
 export function messages() {
   const system = state.system ? [{ role: "system", content: state.system }] : [];
   const start = prefill() ? [{ role: "assistant", content: prefill() }] : [];

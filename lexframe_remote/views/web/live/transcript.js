@@ -1,6 +1,6 @@
-/** What was said and written, each part with how it came about, and the settings of writing. */
+/** What was said and written, each part with how it came about. */
 
-import { button, byId, field, fill, make, notice, quiet } from "../parts/dom.js";
+import { button, byId, fill, make, notice, quiet } from "../parts/dom.js";
 import { range } from "../parts/numbers.js";
 import { need } from "./answers.js";
 import { tell, waiting } from "./notices.js";
@@ -19,40 +19,16 @@ import {
   hasEnded,
   isUnderItsEdits,
   isWriting,
-  lengthOfWriting,
   startWriting,
   stopWriting,
   writeAgain,
 } from "./writing.js";
 
-/** The reply as it is shown, to become a turn. It is null if its text is not known. @type {Turn[] | null} */
+/**
+ * The reply as it is shown, to become a turn. It is null if its text is not known.
+ * @type {Turn[] | null}
+ */
 let shownReply = [];
-
-export function listenToSettings() {
-  field("system").onchange = () => {
-    stopWriting();
-    update({ system: field("system").value, position: -1 });
-  };
-  field("prefill").onchange = () => update({ prefill: field("prefill").value });
-  for (const name of ["temperature", "length"]) {
-    field(name).onchange = () =>
-      field(name).reportValidity() && update({ [name]: field(name).valueAsNumber || 0 });
-  }
-  byId("new-chat").onclick = () => {
-    stopWriting();
-    update({ turns: [], reply: UNWRITTEN, position: -1 });
-  };
-}
-
-export function drawSettings() {
-  byId("settings").hidden = !state.isChat && !storedWriting().ids.length;
-  byId("settings").dataset.chat = `${state.isChat}`;
-  const values = { ...state, length: lengthOfWriting() };
-  for (const name of /** @type {const} */ (["system", "prefill", "temperature", "length"])) {
-    if (field(name).dataset.drawn !== `${values[name]}`) field(name).value = `${values[name]}`;
-    field(name).dataset.drawn = `${values[name]}`;
-  }
-}
 
 /** Returns whether it was sent. @param {string} content */
 export function sendMessage(content) {

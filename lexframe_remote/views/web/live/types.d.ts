@@ -107,7 +107,9 @@ interface Standing {
 /** A reply keeps the model and the system prompt that it is of, and `marks` that say how. */
 type Turn = { role: string; content: string; model?: string; system?: string; marks?: string[] };
 
-/** Written `by` a model's identity, `under` edits of these titles: all of it, unless it `isMixed`. */
+/**
+ * Written `by` a model's identity, `under` edits of these titles: all of it, unless it `isMixed`.
+ */
 interface Writing {
   ids: number[];
   by: string;
@@ -119,7 +121,9 @@ interface Writing {
   prefill: string;
 }
 
-/** All of it is in the address. A position or a layer of -1, or a count of 0, has not been chosen. */
+/**
+ * All of it is in the address. A position or a layer of -1, or a count of 0, has not been chosen.
+ */
 interface State extends Look {
   prompt: string;
   continued: Writing;

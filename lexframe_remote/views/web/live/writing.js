@@ -37,7 +37,10 @@ export function writeAgain() {
   startWriting(withWriting(UNWRITTEN));
 }
 
-/** The grid goes along with the text's end, and the selection stays. @param {Partial<State>} changes */
+/**
+ * The grid goes along with the text's end, and the selection stays.
+ * @param {Partial<State>} changes
+ */
 export function startWriting(changes) {
   tokensLeft = lengthOfWriting();
   isStarting = true;
@@ -116,7 +119,11 @@ function needNextToken(scene) {
   return { ...drawn, value: drawn.value?.ids[0] };
 }
 
-/** Of the edits that act within so many tokens. @param {Standing[]} standings @param {number} count */
+/**
+ * Of the edits that act within so many tokens.
+ * @param {Standing[]} standings
+ * @param {number} count
+ */
 function titlesBefore(standings, count) {
   return standings.flatMap(({ placed, title }) => (placed && placed.position < count ? title : []));
 }

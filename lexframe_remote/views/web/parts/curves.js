@@ -6,7 +6,9 @@ import { largestOf } from "./numbers.js";
 const [WIDTH, HEIGHT] = [340, 112];
 const PLOT = { left: 42, right: WIDTH - 8, top: 6, bottom: HEIGHT - 18 };
 
-/** @typedef {{ends: [number, number], share: (value: number) => number}} Scale from bottom to top */
+/**
+ * @typedef {{ends: [number, number], share: (value: number) => number}} Scale from bottom to top
+ */
 
 /** @param {Curve[]} curves @param {number} [most] by default the largest value @returns {Scale} */
 export function fromZero(curves, most) {

@@ -11,6 +11,15 @@ const LINES = ["solid", "dashed", "dotted"];
 /** @typedef {{grid: Grid, row: number, column: number}} Place */
 
 /**
+ * @param {number} layer
+ * @param {number} position
+ * @param {string} token
+ */
+export function cellTitle(layer, position, token) {
+  return [`Layer ${layer}, position ${position} `, make("code", {}, token)];
+}
+
+/**
  * The tokens that get a curve: the followed ones, then the cell's first.
  * @param {Place} place
  * @param {Look} look

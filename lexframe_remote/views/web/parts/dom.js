@@ -122,7 +122,10 @@ export function rove(group, selector) {
   });
 }
 
-/** 1 for an arrow key that goes on, -1 for one that goes back, and else 0. @param {KeyboardEvent} event */
+/**
+ * 1 for an arrow key that goes on, -1 for one that goes back, and else 0.
+ * @param {KeyboardEvent} event
+ */
 export function stepOf({ key, altKey, metaKey }) {
   if (altKey || metaKey) return 0; // the browser's Back and Forward
   return { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 }[key] ?? 0;

@@ -165,7 +165,11 @@ function drawWeights(container, tokens, table, choose) {
   return container;
 }
 
-/** @param {Maybe | undefined} weight undefined for a later key @param {string} hint @returns {Cell} */
+/**
+ * @param {Maybe | undefined} weight undefined for a later key
+ * @param {string} hint
+ * @returns {Cell}
+ */
 function weightCell(weight, hint) {
   if (weight === null) return NOTHING;
   if (weight === undefined) return { text: "", shade: 0, tone: "absent" };

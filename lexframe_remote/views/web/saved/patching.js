@@ -1,5 +1,6 @@
 /** A map of patching with no server, and the heads at the chosen position if it has them. */
 
+import { cellTitle } from "../parts/details.js";
 import { byId, fill, heading, make, quiet, switcher } from "../parts/dom.js";
 import {
   drawHeadMap,
@@ -34,8 +35,7 @@ function draw() {
   fill(byId("choices"), switcher("Measure", PATCHING_MEASURES, measure, choose));
   fill(byId("legend"), patchingLegend(map, measure));
   fill(byId("paging"), ...paging(column, count, (column) => update({ column })));
-  const place = `Layer ${map.layers[row]}, position ${map.positions[column]} `;
-  fill(byId("cell"), place, make("code", {}, map.inputs[column]));
+  fill(byId("cell"), ...cellTitle(map.layers[row], map.positions[column], map.inputs[column]));
   fill(byId("panel"), outcome(), ...strongest(), quiet(map.caption));
 }
 

@@ -1,7 +1,7 @@
 /** Readings with no server: the live page's grid, over what is in the file. */
 
 import { arrivalOf, COLOURS, columnsOf, legendOf, methodColumn } from "../parts/columns.js";
-import { byLayer, followedChips, topTokens, withFollowed } from "../parts/details.js";
+import { byLayer, cellTitle, followedChips, topTokens, withFollowed } from "../parts/details.js";
 import { byId, checkbox, dropdown, fill, make, switcher } from "../parts/dom.js";
 import { drawGrid, paging, stepping, windowAround } from "../parts/grid.js";
 import { range, within } from "../parts/numbers.js";
@@ -38,7 +38,10 @@ function turnTo(prompt) {
   });
 }
 
-/** A token that was not tracked has ranks only where it is on top, so its probability shows. @param {number} id */
+/**
+ * A token that was not tracked has ranks only where it is on top, so its probability shows.
+ * @param {number} id
+ */
 function follow(id) {
   if (id >= 0) update({ ...withFollowed(view, id), measure: "probability" });
 }
@@ -55,8 +58,7 @@ function draw() {
   fill(byId("legend"), legendOf(all[view.method], view));
   const arrival = make("b", {}, arrivalOf(grid, view, column));
   fill(byId("meaning"), `${grid.meaning} ${grid.note} `, arrival);
-  const place = `Layer ${grid.layers[row]}, position ${grid.positions[column]} `;
-  fill(byId("cell"), place, make("code", {}, grid.inputs[column]));
+  fill(byId("cell"), ...cellTitle(grid.layers[row], grid.positions[column], grid.inputs[column]));
   const cell = { grid, row, column };
   fill(byId("panel"), ...topTokens(cell, view, follow), ...byLayer(cell, view));
 }

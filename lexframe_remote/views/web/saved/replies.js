@@ -3,7 +3,9 @@
 import { byId, checkbox, fill, heading, make, quiet } from "../parts/dom.js";
 import { answerNotebook, changing, drawHeading, offerPrompts, savedData } from "./shell.js";
 
-/** @typedef {Reply & {sample: number, seed: string, temperature: number, edits: string, model: string}} Sample */
+/**
+ * @typedef {Reply & {sample: number, seed: string, temperature: number, edits: string, model: string}} Sample
+ */
 
 /** @type {{prompts: {text: string, replies: Sample[]}[], about: string}} */
 const { prompts, about } = savedData();
