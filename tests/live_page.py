@@ -48,7 +48,13 @@ def serving(frame, opening=None, port=0, token="secret", **addresses):
             headers = {"Authorization": f"Bearer {token}"}
             with httpx.Client(base_url=root, headers=headers, timeout=PATIENCE) as client:
                 session = server.session
-                yield SimpleNamespace(address=server.url, port=port, client=client, session=session)
+                yield SimpleNamespace(
+                    address=server.url,
+                    port=port,
+                    client=client,
+                    session=session,
+                    worker=server.worker,
+                )
         finally:
             server.should_exit = True
             thread.join()

@@ -1,5 +1,7 @@
 """The live page neither misleads nor sticks: its messages, its keys, and a small screen."""
 
+from contextlib import ExitStack
+
 import page_tour as tour
 import pytest
 from live_page import serving, slowed
@@ -277,3 +279,16 @@ def test_a_model_that_is_changed_under_the_page_is_read_anew(page):
         page.settle()
         tour.assert_grid(page, frame.read("abc", method="logit", positions="all"))
         assert "before it changed" in page.find("#transcript").text
+
+
+def test_a_question_gives_way_to_a_notebooks_cell_and_is_asked_again(served, page, olmo):
+    page.type("#prompt", TEXT)
+    with ExitStack() as cell:
+        with slowed(served, lambda _, sent: sent.get("method") == "order2") as slow:
+            page.find("button[aria-label='order 2']").click()
+            assert slow.begun.wait(30)
+            cell.enter_context(served.worker.page_paused())
+        page.until(lambda: "notebook's cell" in page.find("#status").text)
+        assert slow.stopped.is_set() and not page.texts(".error")
+    page.settle()
+    tour.assert_grid(page, olmo.read(TEXT, order=2, positions="all"))

@@ -26,6 +26,7 @@ class Worker:
         self._questions: dict[Context, str | None] = {}  # the first is the one that runs
         self._withdrawn: deque[str] = deque(maxlen=MOST_QUESTIONS)
         self._page_lock = threading.Lock()
+        self._of_page: Context | None = None  # the question that holds that lock
 
     def submit(
         self, work: Callable[[], Answer], context: Context, name: str | None = None
@@ -59,8 +60,14 @@ class Worker:
 
     @contextmanager
     def page_paused(self) -> Iterator[None]:
-        """Waits for a question of the page that runs, and keeps the next ones waiting."""
-        wait_for(lambda seconds: self._page_lock.acquire(timeout=seconds))
+        """Stops a question of the page that runs, which then asks again. Its next ones wait."""
+
+        def acquire(seconds: float) -> bool:
+            if (running := self._of_page) is not None:
+                running.stop()
+            return self._page_lock.acquire(timeout=seconds)
+
+        wait_for(acquire)
         try:
             yield
         finally:
@@ -80,7 +87,11 @@ class Worker:
 
     @contextmanager
     def _pages_turn(self) -> Iterator[None]:
-        current().report("Waiting for the notebook's cell", None)
+        context = current()
+        context.report("Waiting for the notebook's cell", None)
         with self.page_paused():
-            current().progress = None
-            yield
+            context.progress, self._of_page = None, context
+            try:
+                yield
+            finally:
+                self._of_page = None

@@ -111,14 +111,15 @@ async function ask(answerer, key, call) {
   running.delete(answerer);
   if (of && version && of !== version) known.clear(); // a notebook has changed the model
   version = of ?? version;
-  remember(key, answer);
+  if (answer) remember(key, answer);
   redraw();
 }
 
 /**
+ * There is no answer to a question that gave way to a notebook's cell, so that is asked again.
  * @param {Call} call
  * @param {{name: string, signal: AbortSignal}} question
- * @returns {Promise<{answer: Answer<unknown>, of?: string | null}>}
+ * @returns {Promise<{answer?: Answer<unknown>, of?: string | null}>}
  */
 async function answerTo({ operation, arguments: sent, file }, question) {
   try {
@@ -129,6 +130,7 @@ async function answerTo({ operation, arguments: sent, file }, question) {
     return { answer: { value, warnings }, of: response.headers.get("LexFrame-Version") };
   } catch (error) {
     if (!(error instanceof Refusal)) return { answer: { error: "The answer was cut off." } };
+    if (error.status === 409) return {};
     return { answer: { error: error.message, lasts: [400, 413].includes(error.status) } };
   }
 }

@@ -8,7 +8,6 @@ const STORED_TOKEN = `lexframe-token ${location.pathname}`;
 const IN_PLAIN_WORDS = {
   0: "The server does not answer. Start it again, by `lexframe serve` or `frame.serve()`.",
   401: "The server does not know this page's token. Give its new address above.",
-  409: "Stopped.",
 };
 let token = new URLSearchParams(location.search).get("token") ?? "";
 

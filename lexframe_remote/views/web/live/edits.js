@@ -82,7 +82,8 @@ export function standingsIn(text) {
  */
 export function titleOf({ change, at, isOnward }, placeOf = ({ position }) => position) {
   const token = (/** @type {Anchor} */ anchor) => `${anchor.token} (${placeOf(anchor)})`;
-  const where = at ? `at ${token(at)}${isOnward ? " and onward" : ""}` : "at all positions";
+  const all = "to" in change && change.to === "source" ? "the prompt's positions" : "all positions";
+  const where = at ? `at ${token(at)}${isOnward ? " and onward" : ""}` : `at ${all}`;
   switch (change.kind) {
     case "Ablate": {
       const to = { zero: "zero", mean: "its mean", source: `its value on “${change.sourceText}”` };

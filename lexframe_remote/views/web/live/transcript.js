@@ -28,15 +28,16 @@ import {
  * The reply as it is shown, to become a turn. It is null if its text is not known.
  * @type {Turn[] | null}
  */
-let shownReply = [];
+let shownReply = null;
 
 /** Returns whether it was sent. @param {string} content */
 export function sendMessage(content) {
-  if (!shownReply) {
-    tell("The last reply could not be read, so nothing can follow it. Clear it, or try again.");
+  const reply = state.reply.ids.length ? shownReply : [];
+  if (!reply) {
+    tell("The last reply has not been read, so nothing can follow it yet. Wait, or clear it.");
     return false;
   }
-  const turns = [...state.turns, ...shownReply, { role: "user", content }];
+  const turns = [...state.turns, ...reply, { role: "user", content }];
   startWriting({ turns, reply: UNWRITTEN, position: -1 });
   return true;
 }
