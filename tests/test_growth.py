@@ -12,7 +12,7 @@ from tiny_models import WIDTH, random_ids, random_sequences, tiny_model, tiny_to
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lexframe_remote as lfr
-from lexframe_remote_cli.server.script import script_of
+from lexframe_remote.server.script import script_of
 
 
 class Numbers(TorchDispatchMode):
