@@ -46,8 +46,8 @@ def test_sigterm_keeps_every_finished_prompt(start, tmp_path):
     with start("--input in.txt --json --csv out.csv --save out --html out.html") as process:
         process.stdout.readline()
         process.send_signal(signal.SIGTERM)
-        printed = 1 + len(process.stdout.readlines())
-    assert process.returncode == 143 and (tmp_path / "out.html").exists()
+        printed, said = 1 + len(process.stdout.readlines()), process.stderr.read()
+    assert process.returncode == 143 and (tmp_path / "out.html").exists(), said
     assert prompts_in(tmp_path / "out.csv") == len(lfr.load(tmp_path / "out")) == printed < PROMPTS
 
 

@@ -208,7 +208,7 @@ def test_the_page_marks_the_noise(page):
         found = frames()[0].attribute(TEXT, order="inf", heads=True)
         under = np.abs(found.head_effects[::-1].ravel()) < 2 * found.noise
         assert "may be rounding" in page.find("body").text and under.any()
-        assert [text == "~" for text in page.texts(".map td")] == under.tolist()
+        assert [text.endswith("~") for text in page.texts("#head-map tbody td")] == under.tolist()
         page.driver.get("about:blank")
 
 
