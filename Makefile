@@ -38,6 +38,7 @@ lint-page:
 test-ndif: server
 	$(SERVER) -- $(NDIF_TESTS)/test_sandbox.py tests/ndif/test_page.py
 	$(SERVER) -- $(NDIF_TESTS)/test_general.py
+	$(SERVER) -- $(NDIF_TESTS)/test_beside_another.py
 	$(SERVER) -- $(NDIF_TESTS)/test_every_call.py -k "auto-an or general-earlier or kernel"
 	$(SERVER) --dtype bfloat16 --timeout 25 -- $(NDIF_TESTS)/test_limits.py
 

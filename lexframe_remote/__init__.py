@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from .results import load
     from .results.base import Info
     from .results.circuits import Attention, Paths, Sweep
+    from .results.diffs import Diff
     from .results.edges import Circuit, Faithfulness
+    from .results.examples import Examples
     from .results.interventions import Attribution, Generation, Generations, Patching
     from .results.ledger import Ledger
     from .results.readings import Comparison, Reading
@@ -52,6 +54,8 @@ _MODULES = {
     "fitting.calibration": ["Calibration"],
     "edits": ["Ablate", "Add", "Keep", "Mask", "Noise", "Patch", "Remove", "Swap"],
     "results.circuits": ["Attention", "Paths", "Sweep"],
+    "results.diffs": ["Diff"],
+    "results.examples": ["Examples"],
     "results.edges": ["Circuit", "Faithfulness"],
     "text.positions": ["At"],
     "text.targets": ["AnyOf", "Contrast", "Word"],
@@ -92,7 +96,9 @@ __all__ = [
     "Comparison",
     "Context",
     "Contrast",
+    "Diff",
     "Directions",
+    "Examples",
     "Faithfulness",
     "Generation",
     "Generations",

@@ -15,7 +15,10 @@ from .backends.base import Backend, FrameOptions
 from .backends.hosted import RemoteBackend
 from .backends.local import LocalBackend
 from .backends.server import Server
+from .backends.unadapted import UnadaptedBackend
+from .dictionaries.files import Vectors
 from .edits.base import Edit
+from .edits.states import VectorsLike
 from .errors import InputError
 from .fitting.calibration import Calibration
 from .fitting.lens import Lens
@@ -29,9 +32,11 @@ from .models.structure import Structure
 from .operations import runner
 from .operations.attention import AttentionOptions, ReadAttention
 from .operations.attribution import Attribute, AttributeOptions
-from .operations.calls import calls_of, many, one
+from .operations.calls import as_arrays, beside_another, calls_of, many, one
 from .operations.circuits import find_circuit
+from .operations.diffing import DiffModels, DiffOptions
 from .operations.directions import Basis, BasisOptions, Readout, ReadoutOptions
+from .operations.examples import ExampleOptions, find_examples
 from .operations.faithfulness import measure_faithfulness
 from .operations.generation import Generate, GenerateOptions, Sample, SampleOptions
 from .operations.jobs import Job
@@ -42,6 +47,7 @@ from .operations.patching import PatchEach, PatchOptions
 from .operations.paths import PatchPaths, PathOptions
 from .operations.reader import Reader
 from .operations.reading import Compare, CompareOptions, Read, ReadOptions
+from .operations.recording import ActivationOptions, LogitOptions, ReadActivations, ReadLogits
 from .operations.scoring import ScoreAnswer, ScoreOptions
 from .operations.states import (
     ReadStates,
@@ -56,6 +62,7 @@ from .operations.vectors import ReadVectors, VectorOptions
 from .operations.windows import resolve_shard
 from .resolving.corpus import Texts, sequences_of
 from .results.edges import Circuit, Faithfulness
+from .results.examples import Examples
 from .results.readings import Comparison
 from .support.files import PathLike
 from .support.metrics import MetricLike
@@ -245,6 +252,16 @@ class LexFrame:
             twin.use_calibration(calibration)
         return twin
 
+    def without_adapter(self) -> LexFrame:
+        """A second frame on the same weights, in whose calls the model's PEFT adapters are off.
+
+        It has a calibration and lenses of its own. Its ``model`` is this frame's, adapters and all.
+        """
+        twin = copy.copy(self)
+        twin._backend = UnadaptedBackend(self._backend)
+        twin._supplier = self._supplier.for_model(twin._backend)
+        return twin
+
     def lens(self, kind: str) -> Lens:
         """The "jacobian" or "tuned" lens in use, or else the one fitted for this model."""
         return self._supplier.lens(one_of(kind, LENS_METHODS, "lens"))
@@ -292,12 +309,50 @@ class LexFrame:
     attention_many = many(AttentionOptions, ReadAttention)
     states = one(StatesOptions, ReadStates, first="prompts")
     states_by_position = one(StatesByPositionOptions, ReadStatesByPosition)
+    logits = as_arrays(LogitOptions, ReadLogits)
+    activations = as_arrays(ActivationOptions, ReadActivations)
+    diff = beside_another(DiffOptions, DiffModels)
+    diff_many = beside_another(DiffOptions, DiffModels, is_many=True)
     readout = one(ReadoutOptions, Readout)
     basis = one(BasisOptions, Basis)
     read_vectors = one(VectorOptions, ReadVectors, first="vectors")
     steer = one(SteerOptions, Steer)
     generate = one(GenerateOptions, Generate)
     generate_many = many(SampleOptions, Sample)
+
+    def examples(
+        self,
+        texts: Texts,
+        of: str | Sequence[str] | Vectors | VectorsLike,
+        *,
+        layer: int | None = None,
+        top: int = 10,
+        lowest: bool = False,
+        skip: int = 0,
+        context: int = 12,
+        length: int | None = None,
+        edits: Sequence[Edit] = (),
+    ) -> Examples:
+        """The places in a corpus where each of some things is most active. Gives ``Examples``.
+
+        Memory does not grow with the corpus, which may be a generator.
+
+        Args:
+            texts: Strings, token ids or chats; one long string; a ``Path``; or None for the bundled
+                text.
+            of: Names as for ``activations``: a neuron is ranked by its activation, and a write or a
+                state by its norm. Or vectors [vector, d], or what ``load_vectors`` gives, which are
+                ranked by their dot product with the state.
+            layer: Whose state that is. Most files of vectors know their own.
+            top: How many places are kept for each.
+            lowest: Keep the smallest values instead.
+            skip: Leave out this many tokens at the start of each text. The first is often extreme.
+            context: How many tokens are kept on each side of a place.
+            length: A longer text runs in stretches of this many tokens, by default 256, each with
+                the last eighth of the one before. The ``edits`` act in each stretch.
+        """
+        options = ExampleOptions(of, layer, top, lowest, skip, context, length, edits)
+        return find_examples(self._supplier, texts, options)
 
     def circuit(
         self,
@@ -394,7 +449,7 @@ class LexFrame:
         shard: tuple[int, int] = (0, 1),
         **options: Any,
     ) -> Iterator[Any]:
-        """Each prompt's result in turn, of "read" or any other call that has a ``_many`` form.
+        """Each prompt's result in turn: of "logits", "activations", or a call with a ``_many``.
 
         Memory stays constant. A list is checked whole before the model runs. ``skip_bad`` warns of
         a bad prompt and leaves it out. ``start`` leaves out that many prompts, to resume a run.
@@ -418,6 +473,8 @@ class LexFrame:
 
     def _operation(self, name: str, options: dict[str, Any]) -> AnyOperation:
         calls = calls_of(type(self))
-        streamed = [each.removesuffix("_many") for each, call in calls.items() if call.is_many]
-        name = f"{one_of(name, streamed, 'operation')}_many"
+        streamed = {
+            each.removesuffix("_many"): each for each, call in calls.items() if call.is_many
+        }
+        name = streamed[one_of(name, streamed, "operation")]
         return calls[name].opened(name, self._supplier, options)

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import reference
 import torch
-from hooked_edits import shift
+from hooked_edits import down_projection, shift
 from numpy.testing import assert_allclose
 from reference import on_output, on_state
 from tiny_models import DEPTH, VOCABULARY, WIDTH, random_ids
@@ -87,6 +87,21 @@ def scores_sweeps_and_generates(frame, edited):
     score = frame.score(ids, [5], order="inf", edits=edits, through_edits=True)
     close(score.log_probability, log_probs[5].expand(DEPTH + 1))
     close(log_probs[frame.generate(ids, edits=edits, max_new_tokens=1).ids[0]], log_probs.max())
+
+
+def records(frame, edited):
+    """In the last layer, whose neurons and MLP no edit sets."""
+    model, seen = edited.model, []
+    watchers = [
+        on_output(down_projection(model, DEPTH), lambda neurons, _: seen.append(neurons[0])),
+        on_output(reference.writer(model, DEPTH, "mlp"), lambda _, write: seen.append(write[0])),
+    ]
+    states, logits = edited.run(watchers)
+    names, how = ["3.neurons", "3.mlp", "2.state"], {"position": "all", "edits": edited.edits}
+    found = frame.activations([edited.ids], names, **how)
+    for name, expected in zip(names, [*seen, states[3, 0]], strict=True):
+        close(found[name][0], expected)
+    close(frame.logits([edited.ids], **how)[0], logits[0])
 
 
 def attributes(frame, edited):
@@ -202,6 +217,7 @@ def shows_attention(frame, edited):
 CALLS = [
     reads,
     scores_sweeps_and_generates,
+    records,
     attributes,
     finds_directions,
     reads_vectors,

@@ -84,7 +84,7 @@ class Experiment:
         team = None if is_single or options.shard else self._team(prompts)
         if team is not None and team.process.rank > 0:  # the first speaks for all
             self.where = replace(self.where, quiet=True)
-        frame = self.where.open()
+        frame = self._open()
         self.source.warn_of_numbers(prompts, frame)
         checked = groups_from(frame, Portion(0, WHOLE))  # every row, before the weights are loaded
         if is_single and not options.shard:
@@ -94,6 +94,9 @@ class Experiment:
         else:
             self._run_alone(frame, prompts, groups_from, top_k)
         self.chatting.tell_of_template(frame, prompts, self.where.quiet)
+
+    def _open(self) -> lfr.LexFrame:
+        return self.where.open()
 
     def _run_alone(
         self, frame: lfr.LexFrame, prompts: list[Any], groups_from: GroupsFrom, top_k: int
@@ -185,14 +188,19 @@ class Experiment:
 
     def _made_with(self, frame: lfr.LexFrame, prompts: list[Any]) -> dict[str, str]:
         """All that decides the results."""
-        lenses = [frame.lens(kind).fingerprint for kind in sorted(frame._supplier.lenses)]
-        return self._asked(prompts) | {
-            "model": frame.fingerprint,
-            "dtype": str(getattr(frame._backend, "dtype", self.where.dtype)),
-            "calibration": frame.calibration.fingerprint if self.where.calibration else "",
-            "lenses": " ".join(lenses),
-            "release": lfr.__version__,
-        }
+        of_frame = made_by(frame, self.where.dtype, self.where.calibration)
+        return self._asked(prompts) | of_frame | {"release": lfr.__version__}
+
+
+def made_by(frame: lfr.LexFrame, dtype: str | None, calibration: Path | None) -> dict[str, str]:
+    """What a frame, which was opened with these two options, decides of its results."""
+    lenses = [frame.lens(kind).fingerprint for kind in sorted(frame._supplier.lenses)]
+    return {
+        "model": frame.fingerprint,
+        "dtype": str(getattr(frame._backend, "dtype", dtype)),
+        "calibration": frame.calibration.fingerprint if calibration else "",
+        "lenses": " ".join(lenses),
+    }
 
 
 def _require_share(stored: Iterator[object], count: int, rank: int) -> None:

@@ -12,13 +12,16 @@ from lexframe_remote.version import VERSION
 
 from .command import command
 from .commands import (
+    activations,
     attention,
     attribute,
     cache,
     calibrate,
     circuit,
+    diff,
     doctor,
     evaluate,
+    examples,
     fit,
     generate,
     jobs,
@@ -57,6 +60,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "generate": generate.generate,
     "steer": steer.steer,
     "vectors": vectors.vectors,
+    "diff": diff.diff,
+    "activations": activations.activations,
+    "logits": activations.logits,
+    "examples": examples.examples,
     "merge": merge.merge,
     "calibrate": calibrate.calibrate,
     "fit": fit.fit,

@@ -16,10 +16,11 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from ..engine.budget import Budget
 from ..engine.checks.wiring import learn_wiring
 from ..engine.network import Network
+from ..engine.passes.sources import values_of_steps
 from ..engine.programs.calibration import UnderWay
 from ..engine.protocols import Reply, Request, Supplies, Work
-from ..engine.types import Allowance, Architecture, Feature
-from ..errors import InputError
+from ..engine.types import Allowance, Architecture, Feature, SentStep
+from ..errors import InputError, RemoteError
 from ..models import hub, limits
 from ..models.identity import Identity
 from ..models.routes import CHECKS, route_of
@@ -29,6 +30,7 @@ from ..support.graph import EdgeGraph
 from ..support.progress import Reporter
 from ..text.prompts import PromptLike, Tokenized, tokenize
 from ..text.tokens import Vocabulary
+from .borrowing import steps_by_lender, without_lender
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -199,6 +201,8 @@ class Backend:
         raise NotImplementedError
 
     def request(self, tasks: Sequence[Task[Returned]], supplies: Supplies | None = None) -> Request:
+        for lender, steps in steps_by_lender([each.arguments for each in tasks]).items():
+            lender.lend(steps)
         return {
             **(supplies or no_supplies()),
             "route": route_of(self.architecture),
@@ -215,11 +219,36 @@ class Backend:
             "after_pass": None,
         }
 
+    def lend(self, steps: list[SentStep]) -> None:
+        """Give another model's patches the values that this one has at their places.
+
+        That is done for a whole request at once, and not while prompts are only being checked.
+        """
+        own = [(kind, without_lender(fields)) for kind, fields in steps]
+        longest = max(len(ids) for _, fields in own for ids in fields["source"]["ids"])
+        work = task(values_of_steps, steps=own).sized(longest)
+        try:
+            with self.turn():
+                self.require({need for kind, fields in own for need in kind(**fields).needs()})
+                (values,) = self.within_memory(lambda: self.run([work]))["results"]
+        except RemoteError as error:
+            error.job_id = None  # it is no job of the call that borrows
+            raise
+        for index, (_, fields) in enumerate(steps):
+            fields.update(own[index][1], value=values[index])
+
     def tokenize(self, prompt: PromptLike) -> Tokenized:
         return tokenize(prompt, self)
 
+    def model_name(self) -> str:
+        return self.name or f"{self.architecture['family']} in memory"
+
+    def title(self) -> str:
+        """Its name beside another model, which may differ from it only by an adapter."""
+        return self.model_name()
+
     def info(self, dtype: str) -> Info:
-        name = self.name or f"{self.architecture['family']} in memory"
+        name = self.model_name()
         route = self.architecture["route"]
         cap = (self.checked or self.architecture)["logit_cap"]
         return Info(name, self.revision, dtype, remote=self.is_remote, route=route, logit_cap=cap)

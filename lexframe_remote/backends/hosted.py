@@ -21,6 +21,7 @@ from ..support.progress import Reporter
 from ..support.selection import size_text
 from . import trace
 from .base import Backend, FrameOptions
+from .borrowing import sent_edits_in
 from .faults import JobCrashed, failure
 from .server import Deployment, Server, model_key
 
@@ -190,13 +191,9 @@ def collect(
 
 
 def function_files(all_arguments: Iterable[Mapping[str, Any]]) -> list[str]:
-    """The source files of the user's edit functions and metrics. A sweep's variants have theirs."""
+    """The source files of the user's edit functions and metrics."""
     all_arguments = list(all_arguments)
-    holders = (each for task in all_arguments for each in (task, *task.get("variants", ())))
-    edits = (
-        holder[name] for holder in holders for name in ("edits", "source_edits") if name in holder
-    )
-    functions = [each for sent in edits for each in sent["functions"]]
+    functions = [each for sent in sent_edits_in(all_arguments) for each in sent["functions"]]
     functions += [task["metric"] for task in all_arguments if callable(task.get("metric"))]
     codes = [
         getattr(getattr(function, "func", function), "__code__", None) for function in functions

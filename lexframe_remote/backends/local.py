@@ -21,6 +21,7 @@ from ..engine.torch_internals import is_sharded
 from ..engine.types import Architecture, Feature
 from ..errors import InputError, LexFrameError, first_line, is_out_of_memory
 from ..models import hub, limits, loading
+from ..models.adapters import active_adapters
 from ..models.architecture import describe
 from ..models.caches import reliable_cache
 from ..models.identity import Identity, first_broken_weight
@@ -42,6 +43,8 @@ LEAST_TOKENS = 16
 
 
 class LocalBackend(Backend):
+    counts_adapters = True  # toward its identity
+
     def __init__(self, model: Any, options: FrameOptions, reporter: Reporter) -> None:
         self._given: Any = None
         self._turns = 0
@@ -84,6 +87,14 @@ class LocalBackend(Backend):
     @property
     def dtype(self) -> str:
         return str(self._watch.module.dtype).removeprefix("torch.")
+
+    def title(self) -> str:
+        is_loaded = "_watch" in vars(self)
+        model = self._model if is_loaded else self._given
+        if model is None or not (names := active_adapters(module_of(model))):
+            return self.model_name()
+        adapter = "its adapter" if names == ["default"] else f"the adapter {', '.join(names)}"
+        return f"{self.model_name()} with {adapter}"
 
     def held_weights(self) -> Iterator[torch.Tensor]:
         """The weights of a model that the caller loaded."""
@@ -204,7 +215,8 @@ class LocalBackend(Backend):
                 model.dispatch()
         trace.require_known_wrapper(model)
         self._model = model
-        watch = Watch(module_of(model), check_ids(self.architecture["vocabulary"], self.max_length))
+        probe_ids = check_ids(self.architecture["vocabulary"], self.max_length)
+        watch = Watch(module_of(model), probe_ids, self.counts_adapters)
         self._wrapped_modules = watch.modules
         return watch
 

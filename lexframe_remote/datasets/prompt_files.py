@@ -79,13 +79,16 @@ def read_prompts(
 def read_corpus(
     path: PathLike, column: str | None = None, encoding: str | None = None
 ) -> str | list[Any]:
-    """Plain text, whatever its extension, is one stream. A table or JSON gives documents."""
+    """Plain text, whatever its extension, is one stream. A table or JSON gives documents.
+
+    An empty one is kept, so that each has the number of its row.
+    """
     text, name = read_text(path, encoding), name_of(path)
     chosen = _format_of(path, text, column, 2)
     is_json = chosen in ("json", "jsonl") and text[:4096].lstrip()[:1] in ("{", "[", '"')
     is_table = chosen in ("csv", "tsv")
     if is_json or (is_table and (column or matching_fields(find_header(text, None)[2], None))):
-        return [each.text for each in _good(_records(text, name, chosen, column)) if each.text]
+        return [each.text or "" for each in _good(_records(text, name, chosen, column))]
     if is_table or _has_even_columns(text):
         warn(f"{name} looks like a table, but is read as prose. Name its text with --column.")
     return text

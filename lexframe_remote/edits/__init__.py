@@ -2,7 +2,8 @@
 
 from .circuits import Keep
 from .masks import Mask
+from .patches import Patch
 from .states import Add, Noise, Remove, Swap
-from .writes import Ablate, Patch
+from .writes import Ablate
 
 __all__ = ["Ablate", "Add", "Keep", "Mask", "Noise", "Patch", "Remove", "Swap"]

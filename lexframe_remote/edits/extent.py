@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..context import warn
-from ..engine.edits.steps import step_at
+from ..engine.edits.steps import Step, step_at
 from ..errors import InputError
 from ..support.selection import Indices, resolve_index, resolve_indices, whole_number
 from ..text import positions as places
@@ -44,6 +44,9 @@ class Sources(Protocol):
         position: Positions,
         source_position: Positions | None,
     ) -> tuple[Span, ValueSource]: ...
+
+    def from_other_model(self, frame: object, step: Step) -> Step:
+        """The step, with its source's values to be taken from that frame's model."""
 
     def of_mean(
         self,
@@ -117,10 +120,17 @@ class Extent:
 
     def within_prompt(self, position: Positions, kind: str) -> Span:
         """For an edit with an open end, which has values for the prompt's positions alone."""
-        self.model.reporter.say_once(
-            f"This {kind} has no values for positions past the prompt, so it ends there."
-        )
-        return replace(self, reach=len(self.prompt)).span(position)
+        if self.reach > len(self.prompt):
+            self.model.reporter.say_once(
+                f"This {kind} has no values for positions past the prompt, so it ends there."
+            )
+        return self.in_prompt(position)
+
+    def in_prompt(self, position: Positions) -> Span:
+        """With any open end closed at the prompt's."""
+        is_open = self.runs_past_prompt(position)
+        span = (replace(self, reach=len(self.prompt)) if is_open else self).span(position)
+        return span if span.onward is None else Span(span.listed(len(self.prompt)))
 
     def sources_read(self, sources: Positions, readers: Span) -> list[int]:
         """The positions that some readers are not to read."""

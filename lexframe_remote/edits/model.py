@@ -44,9 +44,10 @@ def components_of(names: object, model: Model, *kinds: Kind, besides: str = "") 
                 f"This model has no {each.name}: its blocks are 0 to {model.depth - 1}. Name a "
                 f'component by its block from 0, as in "{model.depth - 1}.mlp".'
             )
-        count = count_of(model, each.layer, "neuron" if each.kind == "neuron" else "head")
-        if each.number is not None and each.number >= count:
-            what, block = "neurons" if each.kind == "neuron" else "heads", each.layer - 1
+        unit = "neuron" if each.kind in ("neuron", "neurons") else "head"
+        count = count_of(model, each.layer, unit)
+        if (each.number is not None or each.kind == "neurons") and (each.number or 0) >= count:
+            what, block = f"{unit}s", each.layer - 1
             last = each.name.replace(f".{each.number}", f".{count - 1}", 1)
             has = f'{count} {what}, of which the last is "{last}"' if count else f"no {what}"
             raise InputError(f"This model has no {each.name}: block {block} has {has}.")
@@ -61,11 +62,12 @@ def count_of(model: Model, layer: int, unit: str) -> int:
 
 
 def units_of(
-    chosen: int | Sequence[int] | None, layer: int, model: Model, unit: str = "head"
+    chosen: int | Sequence[int] | str | None, layer: int, model: Model, unit: str = "head"
 ) -> list[int]:
-    """Some of a layer's heads or neurons. None chooses all."""
+    """Some of a layer's heads or neurons. None chooses all, as "all" does."""
     if not (count := count_of(model, layer, unit)):
         raise InputError(f"Layer {layer} of this model has no {unit}s. Edit its whole write.")
-    given = range(count) if chosen is None else plain(chosen)
+    is_all = chosen is None or (isinstance(chosen, str) and chosen == "all")
+    given = range(count) if is_all else plain(chosen)
     units = given if isinstance(given, Iterable) else [given]  # a huge range is never listed
     return sorted({whole_number(each, f"The {unit}", 0, count - 1) for each in units or [[]]})

@@ -91,9 +91,7 @@ class VectorEdit(Declared):
         return {"layer": str(self.layer), **arrays, "position": repr(self.position)}
 
     def _about(self, name: str) -> str:
-        array = getattr(self, name)
-        digest = hashlib.sha256(array.tobytes()).hexdigest()[:6]
-        about = f"norm {np.linalg.norm(array):.6g}, hash {digest}"
+        about = about_array(getattr(self, name))
         return f"{self.label}; {about}" if self.label else about
 
     def _arrays(self) -> list[str]:
@@ -212,6 +210,11 @@ class Swap(VectorEdit):
         width = extent.model.width
         pair = [_for_each_layer(each, 1, len(layers), width) for each in (self.first, self.second)]
         return _projections(extent, self.position, layers, np.stack(pair, axis=1), swaps=True)
+
+
+def about_array(array: np.ndarray) -> str:
+    digest = hashlib.sha256(array.tobytes()).hexdigest()[:6]
+    return f"norm {np.linalg.norm(array):.6g}, hash {digest}"
 
 
 def as_vectors(vectors: Any) -> np.ndarray:

@@ -1,20 +1,19 @@
-"""Edits that put zero, a mean or another prompt's value in place of a write or a state."""
+"""Edits that put zero or a mean in place of a write, and what they share with patches."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self, cast
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
 from ..engine.edits.steps import AlongEdges, MaskWeights, SetUnits, SetValue, Step
 from ..errors import InputError
-from ..support.components import ARROW, component, is_a_name, is_an_edge
+from ..support.components import ARROW, Kind, component, is_a_name, is_an_edge
 from ..support.graph import ends_of
 from ..support.records import storable
 from ..support.selection import (
-    PATCH_PARTS,
     WRITE_PARTS,
     Indices,
     list_iterators,
@@ -39,6 +38,14 @@ PARTS: dict[str, list[Part]] = {
     "attention": ["attention"],
     "mlp": ["mlp"],
 }
+PARTS_OF_KINDS: dict[Kind, str] = {
+    "head": "attention",
+    "attention": "attention",
+    "mlp": "mlp",
+    "neuron": "mlp",
+    "neurons": "mlp",
+    "state": "state",
+}
 
 
 @storable
@@ -49,9 +56,9 @@ class Ablate(Declared):
     ``Ablate("9.6", propagate=True)`` is the field's ablation of head 9.6 at the last position.
 
     Args:
-        layer: A component's name, such as "9.6", "9.attention", "9.mlp" or "9.mlp.1234", which
-            counts blocks from 0. Or an edge, such as "5.5->8.6.v", whose receiver alone loses the
-            write. Or else one layer or several, which count from 1.
+        layer: A component's name, such as "9.6", "9.attention", "9.mlp", "9.mlp.1234" or
+            "9.neurons", which counts blocks from 0. Or an edge, such as "5.5->8.6.v", whose
+            receiver alone loses the write. Or else one layer or several, which count from 1.
         part: With a layer: the whole "layer"'s write, the "attention"'s or the "mlp"'s.
         position: Where it acts.
         head: Only these heads of the attention.
@@ -76,11 +83,11 @@ class Ablate(Declared):
     mean: Sequence[PromptLike] | None = field(default=None, repr=False)
     sources: Positions | None = field(default=None, repr=False)
     pool: bool | str | None = field(default=None, repr=False)
-    neuron: int | Sequence[int] | None = field(default=None, repr=False)
+    neuron: int | Sequence[int] | str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         list_iterators(self, "layer", "position", "head", "sources", "neuron")
-        _spell_out(self, "layer", WRITE_PARTS)
+        spell_out(self, "layer", WRITE_PARTS)
         if self.propagate is None:
             object.__setattr__(self, "propagate", self.sources is not None)
         if self.sources is not None and (self.part != "attention" or self.mean is not None):
@@ -108,8 +115,8 @@ class Ablate(Declared):
         if self.mean is not None:
             span, source = extent.sources.of_mean(extent, self.mean, self.position, self.pool)
         if is_an_edge(self.layer):
-            return _along_edge(self.layer, span, source, extent.model)
-        return _settings(self, layers, span, source, extent.model)
+            return steps_along_edge(self.layer, span, source, extent.model)
+        return setting_steps(self, layers, span, source, extent.model)
 
     def experiment(self, step: Step) -> dict[str, Any]:
         found = super().experiment(step)
@@ -126,68 +133,29 @@ class Ablate(Declared):
             text += f" at {self.pool!r}" if isinstance(self.pool, str) else ""
         if self.sources is not None:
             text += f" of what it read at {OWN if hidden else repr(self.sources)}"
-        return text + _of_neurons(self)
+        return text + of_neurons(self)
 
     def shown(self) -> dict[str, str]:
-        return _shown(self, super().shown())
+        return shown_fields(self, super().shown())
 
     def notes(self) -> list[str]:
         how = [LIKE_A_HOOK if self.propagate else UNLIKE_A_HOOK] if self.part == "attention" else []
         return super().notes() + how
 
 
-@storable
-@dataclass(frozen=True, eq=False)
-class Patch(Declared):
-    """Activation patching: a state or a write of the prompt ``source`` replaces this prompt's.
+class SetsAPlace(Protocol):
+    """The fields that ``Ablate`` and ``Patch`` share."""
 
-    Args:
-        layer: A component's name, an edge, or one layer or several, as for ``Ablate``.
-        source: Left out, it is the source of the ``Prompt`` that is edited.
-        part: With a layer: the "state" after it, or a write as for ``Ablate``.
-        position: Where it acts.
-        source_position: Where its values are taken. Left out, it is ``position``.
-        head: Only these heads of the attention.
-        propagate: Whether the layer's own MLP sees a patched attention, as under a hook.
-        neuron: Only these neurons of the MLP.
-    """
-
-    layer: Indices
-    source: PromptLike | None = None
-    _: KW_ONLY
-    part: str = "state"
-    position: Positions = -1
-    source_position: Positions | None = None
-    head: int | Sequence[int] | None = None
-    propagate: bool = True
-    neuron: int | Sequence[int] | None = field(default=None, repr=False)
-
-    BY_PROMPT = ("source", "position", "source_position")
-
-    def __post_init__(self) -> None:
-        list_iterators(self, "layer", "position", "source_position", "head", "neuron")
-        _spell_out(self, "state", PATCH_PARTS)
-
-    def steps(self, extent: Extent) -> list[Step]:
-        span, source = extent.sources.of_patch(
-            extent, self.source, self.position, self.source_position
-        )
-        if is_an_edge(self.layer):
-            return _along_edge(self.layer, span, source, extent.model)
-        layers = extent.layers(self.layer, are_writes=self.part != "state")
-        return _settings(self, layers, span, source, extent.model)
-
-    def text(self, hidden: tuple[str, ...] = ()) -> str:
-        return super().text(hidden) + _of_neurons(self)
-
-    def shown(self) -> dict[str, str]:
-        return _shown(self, super().shown())
-
-    def lacks_source(self) -> bool:
-        return self.source is None
-
-    def with_source(self, source: PromptLike | None) -> Self:
-        return replace(self, source=required_source(source, "Patch", "its own"))
+    @property
+    def layer(self) -> Indices: ...
+    @property
+    def part(self) -> str: ...
+    @property
+    def head(self) -> int | Sequence[int] | None: ...
+    @property
+    def neuron(self) -> int | Sequence[int] | str | None: ...
+    @property
+    def propagate(self) -> bool | None: ...
 
 
 def at_sender(span: Span, sender: End) -> StepAt:
@@ -195,13 +163,15 @@ def at_sender(span: Span, sender: End) -> StepAt:
     return span.at(layer, cast("Part", part), head)
 
 
-def _along_edge(edge: object, span: Span, source: ValueSource | None, model: Model) -> list[Step]:
+def steps_along_edge(
+    edge: object, span: Span, source: ValueSource | None, model: Model
+) -> list[Step]:
     sender, receiver = model.graph().ends(edge)
     return [AlongEdges(at_sender(span, sender), [receiver], source)]
 
 
-def _settings(
-    edit: Ablate | Patch, layers: list[int], span: Span, source: ValueSource | None, model: Model
+def setting_steps(
+    edit: SetsAPlace, layers: list[int], span: Span, source: ValueSource | None, model: Model
 ) -> list[Step]:
     """The steps that set the edit's part, its heads or its neurons."""
     steps: list[Step] = []
@@ -218,7 +188,7 @@ def _settings(
     return steps
 
 
-def _spell_out(edit: Ablate | Patch, default_part: str, parts: tuple[str, ...]) -> None:
+def spell_out(edit: SetsAPlace, default_part: str, parts: tuple[str, ...]) -> None:
     """Check the part. A component's name stands for its layer, its part and its head or neuron."""
     if is_an_edge(edit.layer):
         vars(edit)["layer"] = ARROW.join(ends_of(edit.layer))
@@ -226,8 +196,9 @@ def _spell_out(edit: Ablate | Patch, default_part: str, parts: tuple[str, ...]) 
         if edit.part != default_part or any(each is not None for each in others):
             raise InputError(f"The edge {edit.layer!r} names its parts already. Give it alone.")
     elif is_a_name(edit.layer):
-        named = component(edit.layer, "head", "attention", "mlp", "neuron")
-        part = "mlp" if named.kind in ("mlp", "neuron") else "attention"
+        kinds = (kind for kind, part in PARTS_OF_KINDS.items() if part in parts)
+        named = component(edit.layer, *kinds)
+        part = PARTS_OF_KINDS[named.kind]
         if (
             edit.part not in (default_part, part)
             or edit.head is not None
@@ -237,7 +208,8 @@ def _spell_out(edit: Ablate | Patch, default_part: str, parts: tuple[str, ...]) 
                 f"{named.name!r} names its part already. Give it alone, or give a layer."
             )
         unit = "neuron" if part == "mlp" else "head"
-        vars(edit).update({"layer": named.layer, "part": part, unit: named.number})
+        number = "all" if named.kind == "neurons" else named.number
+        vars(edit).update({"layer": named.layer, "part": part, unit: number})
     one_of(edit.part, parts, "part")
     if edit.neuron is not None and edit.part != "mlp":
         raise InputError(f"A neuron is part of the mlp, not the {edit.part}. Give that part.")
@@ -245,13 +217,15 @@ def _spell_out(edit: Ablate | Patch, default_part: str, parts: tuple[str, ...]) 
         raise InputError(f"A head is part of the attention, not the {edit.part}. Give that part.")
 
 
-def _shown(edit: Ablate | Patch, fields: dict[str, str]) -> dict[str, str]:
+def shown_fields(edit: SetsAPlace, fields: dict[str, str]) -> dict[str, str]:
     """An edge has no part or head of its own, and nothing to propagate."""
     unused = ("part", "head", "propagate") if is_an_edge(edit.layer) else ()
     return {name: text for name, text in fields.items() if name not in unused}
 
 
-def _of_neurons(edit: Ablate | Patch) -> str:
+def of_neurons(edit: SetsAPlace) -> str:
+    if isinstance(edit.neuron, str):
+        return ", of all its neurons"
     return "" if edit.neuron is None else f", of the neurons {plain(edit.neuron)}"
 
 

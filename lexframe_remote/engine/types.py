@@ -210,6 +210,8 @@ class ValueSource(TypedDict):
     prompts: str
     names: list[str]
     key: str
+    origin: NotRequired[str]  # what tells its experiment from others, if not this model's values
+    lender: NotRequired[Any]  # on the client alone: the other model's backend
 
 
 # A class of ``edits/steps``, and the arguments that make the step again.

@@ -19,7 +19,7 @@ def at_place(network: Network, activations: Activations, place: Place, rows: Row
     """What is there at each row, [N, ...]."""
     if place["head"] is not None:
         return writes_of_heads(network, activations, place["layer"], rows, [place["head"]])[0]
-    return rows.take(_of_part(activations, place["part"])[place["layer"]])
+    return rows.take(of_part(activations, place["part"])[place["layer"]])
 
 
 def writes_of_heads(
@@ -60,7 +60,7 @@ def writes_of_senders(
     found = []
     for each in passes:
         of_heads = writes_of_heads(network, each, layer, rows, heads, weight) if heads else ()
-        others = (_of_part(each, part)[layer] for _, part, _ in senders[len(heads) :])
+        others = (of_part(each, part)[layer] for _, part, _ in senders[len(heads) :])
         found.append([*of_heads, *map(rows.take, others)])
     return found
 
@@ -80,8 +80,8 @@ class Pairs:
         self, layer: int, part: str, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """[N, d]: the source's write less the prompt's, subtracted in ``dtype`` if given."""
-        new = self.source_rows.take(_of_part(self.source, part)[layer]).to(dtype)
-        return new - self.rows.take(_of_part(self.prompt, part)[layer])
+        new = self.source_rows.take(of_part(self.source, part)[layer]).to(dtype)
+        return new - self.rows.take(of_part(self.prompt, part)[layer])
 
     def change_of_heads(
         self, network: Network, layer: int, heads: list[int], dtype: torch.dtype | None = None
@@ -91,7 +91,7 @@ class Pairs:
         return new - writes_of_heads(network, self.prompt, layer, self.rows, heads)
 
 
-def _of_part(activations: Activations, part: str) -> dict[int, torch.Tensor]:
+def of_part(activations: Activations, part: str) -> dict[int, torch.Tensor]:
     """By layer. The embedding's write is the first state."""
     others = {
         "state": activations.states,

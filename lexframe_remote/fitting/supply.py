@@ -48,6 +48,12 @@ class Supplier:
         twin.lenses, twin._accepted = dict(self.lenses), dict(self._accepted)
         return twin
 
+    def for_model(self, backend: Backend) -> Supplier:
+        """With these settings, and nothing that was fitted, for another model of this shape."""
+        fresh = Supplier(backend, "auto", self.upload_budget)
+        fresh.form = self.form
+        return fresh
+
     def calibrate(
         self, texts: Texts, rank: int | str, sequences: int | None, cache: bool
     ) -> Calibration:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Final
@@ -132,7 +133,9 @@ def digest_of_settings(config: PretrainedConfig, mixers: list[str | None]) -> st
     return digest([config.model_type, mixers, json.loads(json.dumps(telling, default=str))])
 
 
-def weight_hashes(module: PreTrainedModel) -> list[tuple[str, bool]]:
+def weight_hashes(
+    module: PreTrainedModel, left_out: Iterable[torch.Tensor] = ()
+) -> list[tuple[str, bool]]:
     """Each weight's hash, and whether it is a parameter in memory.
 
     Exact sums over each row's bits in bfloat16: the same on any device, and in float32. They come
@@ -140,7 +143,7 @@ def weight_hashes(module: PreTrainedModel) -> list[tuple[str, bool]]:
     """
     import torch
 
-    hashes = []
+    hashes, skipped = [], set(map(id, left_out))
     parameters = dict(module.named_parameters(remove_duplicate=False))
     # Quantised layers keep their weights, or their scales, outside the parameters.
     others = [
@@ -150,6 +153,8 @@ def weight_hashes(module: PreTrainedModel) -> list[tuple[str, bool]]:
         if name not in parameters and isinstance(tensor, torch.Tensor) and tensor.numel()
     ]
     for name, parameter in _named_parameters(module) + others:
+        if id(parameter) in skipped:
+            continue
         tensor = _offloaded(module, name) if parameter.is_meta else parameter.detach()
         if tensor is None:
             continue

@@ -7,7 +7,6 @@ means a new check. It means a new fingerprint only if the model now computes som
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ from ..engine.compare import relative_error
 from ..engine.torch_internals import global_hook_tables, hook_tables
 from ..errors import first_line, is_out_of_memory
 from ..support.storage import digest
+from .adapters import adapter_weights, unusual_adapters
 from .checksums import Checksums
 from .identity import weight_hashes
 from .structure import unreadable
@@ -33,10 +33,16 @@ Plain = bool | int | float | str | None
 
 
 class Watch:
-    """``weights`` identifies what the model computes. ``changes`` counts new stamps."""
+    """``weights`` identifies what the model computes. ``changes`` counts new stamps.
 
-    def __init__(self, module: PreTrainedModel, probe_ids: list[int]) -> None:
+    Unless it ``counts_adapters``, they are off, and the model is the one that they were added to.
+    """
+
+    def __init__(
+        self, module: PreTrainedModel, probe_ids: list[int], counts_adapters: bool = True
+    ) -> None:
         self.module, self.probe_ids = module, probe_ids
+        self.counts_adapters = counts_adapters
         self.changes = 0
         self.weights = ""
         self.weights_in_memory = (
@@ -65,12 +71,13 @@ class Watch:
         if stamp == self._stamp and has_same_weights and has_same_others:
             return
         if not has_same_weights:
-            self._hashes = weight_hashes(self.module)
+            left_out = [] if self.counts_adapters else adapter_weights(self.module)
+            self._hashes = weight_hashes(self.module, left_out)
         self._fingerprint(hooked)
         self._stamp, self._sums, self.changes = stamp, sums, self.changes + 1
 
     def _fingerprint(self, hooked: torch.Tensor | None) -> None:
-        adapters = _unusual_adapters(self.module)
+        adapters = unusual_adapters(self.module) if self.counts_adapters else []
         weights = digest([each for each, _ in self._hashes] + adapters)
         with self._without_hooks():
             bare = self._logits()
@@ -180,27 +187,6 @@ def _settings(module: PreTrainedModel, tensors: list[torch.Tensor]) -> list[Any]
         elif isinstance(value, torch.Tensor) and value.dim() < 2:  # larger ones are what hooks keep
             found.append(name)
             tensors.append(value)
-    return found
-
-
-def _unusual_adapters(module: PreTrainedModel) -> list[Any]:
-    """PEFT's layers whose adapters are not all on at their own scale. Usually none."""
-    found = []
-    for name, layer in module.named_modules():
-        scales = getattr(layer, "scaling", None)
-        if not hasattr(layer, "adapter_layer_names"):
-            continue
-        present = {key for each in layer.adapter_layer_names for key in getattr(layer, each, ())}
-        active = set() if layer.disable_adapters else present & set(layer.active_adapters)
-        rescaled = {
-            key: scale
-            for key, scale in (scales.items() if isinstance(scales, dict) else ())
-            if hasattr(layer, "lora_alpha")
-            and scale
-            not in [layer.lora_alpha[key] / r for r in (layer.r[key], math.sqrt(layer.r[key]))]
-        }
-        if active != present or rescaled:
-            found.append([name, sorted(active), rescaled])
     return found
 
 

@@ -34,12 +34,16 @@ class FrameMethod(Protocol[First, Rest, Gives]):
 
 @dataclass(frozen=True)
 class Call:
-    """One of a frame's methods. ``first`` names its first argument."""
+    """One of a frame's methods. ``first`` names the argument that is not an option.
+
+    The option ``leading``, if there is one, stands before it.
+    """
 
     operation: type[AnyOperation]
     options: Callable[..., Any]
     first: str
     is_many: bool
+    leading: str | None = None
 
     def signature(self) -> inspect.Signature:
         """Without ``self``. A call on many prompts takes what is optional by name alone."""
@@ -50,7 +54,9 @@ class Call:
                 each if each.default is each.empty else each.replace(kind=each.KEYWORD_ONLY)
                 for each in options
             ]
-        return inspect.Signature([inspect.Parameter(self.first, kind), *options])
+        before = [each for each in options if each.name == self.leading]
+        after = [each for each in options if each.name != self.leading]
+        return inspect.Signature([*before, inspect.Parameter(self.first, kind), *after])
 
     def opened(self, name: str, supplier: Supplier, options: Mapping[str, Any]) -> AnyOperation:
         self._refuse_unknown(name, options)
@@ -91,6 +97,23 @@ def many(
     return _Named(Call(operation, options, "prompts", is_many=True))
 
 
+def as_arrays(
+    options: Callable[Rest, Options],
+    operation: type[Operation[Options, Given, Entry, Returned, Result]],
+) -> FrameMethod[Iterable[Given], Rest, Any]:
+    """The method for a list of prompts, where the operation gathers their results into arrays."""
+    return _Named(Call(operation, options, "prompts", is_many=True))
+
+
+def beside_another(
+    options: Callable[..., Options],
+    operation: type[Operation[Options, Given, Entry, Returned, Result]],
+    is_many: bool = False,
+) -> FrameMethod[HasSupplier, ..., Any]:
+    """A method that takes the ``other`` frame first, and then one prompt or a list."""
+    return _Named(Call(operation, options, "prompts" if is_many else "prompt", is_many, "other"))
+
+
 def calls_of(frame_class: type) -> dict[str, Call]:
     members = inspect.getmembers(frame_class)
     return {name: member.call for name, member in members if hasattr(member, "call")}
@@ -112,14 +135,14 @@ class _Named(Generic[First, Rest, Gives]):
             with self._supplier.backend.turn():
                 operation, entries = call.checked(name, self._supplier, arguments, named)
                 results = runner.run(operation, entries, call.is_many)
-            return operation.list_type(results) if call.is_many else results[0]
+            return operation.gathered(results) if call.is_many else results[0]
 
         own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         signature = inspect.Signature([own, *call.signature().parameters.values()])
         vars(method).update(__signature__=signature, call=call)
         method.__name__, method.__qualname__ = name, f"{owner.__name__}.{name}"
         method.__doc__ = inspect.getdoc(call.options)
-        if call.is_many:
+        if name.endswith("_many"):
             single = name.removesuffix("_many")
             method.__doc__ = f"``{single}`` for each prompt, in batches.\n\n{method.__doc__}"
         setattr(owner, name, method)

@@ -109,7 +109,10 @@ class ToContinue(Checked):
 class Generates(Operation[Chosen, PromptLike, ToContinue, "Continued", Generation]):
     kind, title = "generate", "Generating"
     window_numbers: ClassVar = {"local": 20_000, "remote": 20_000}
-    list_type = Generations
+
+    @staticmethod
+    def gathered(results: list[Generation]) -> Generations:
+        return Generations(results)
 
     def check_options(self, options: Chosen) -> None:
         self.count = whole_number(options.max_new_tokens, "max_new_tokens")

@@ -79,7 +79,7 @@ class Job:
         """Wait for what the call would have returned. It is kept, as the server's expires."""
         if self.is_fetched():
             kept = load(_path(self.id, "result"))
-            return operation_of(self.kind).list_type(kept) if isinstance(kept, list) else kept
+            return operation_of(self.kind).gathered(kept) if isinstance(kept, list) else kept
         header, arrays = read_file(_path(self.id, "job"), "job")
         state = decode(header["state"], arrays)
         server = Server(self.host, timeout)
@@ -113,7 +113,7 @@ def assemble(kind: str, outcome: Outcome[Any], spelling: list[SpellingCheck]) ->
     upgrade(kind, outcome := replace(outcome, answers=answers))
     operation = operation_of(kind)
     results = operation.assemble(outcome)
-    return operation.list_type(results) if kind.endswith("_many") else results[0]
+    return operation.gathered(results) if kind.endswith("_many") else results[0]
 
 
 def record_job(

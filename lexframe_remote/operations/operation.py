@@ -57,7 +57,7 @@ class Operation(Generic[Options, Given, Entry, Returned, Result]):
     # A stream holds no more of its results' numbers at once.
     window_numbers: ClassVar = {"local": 10**7, "remote": 10**7}
     results_each = 1  # for each prompt
-    list_type: ClassVar[type[list[Any]]] = list  # that the call on many prompts gives
+    is_streamed = False  # whether its prompts run window by window
     _by_kind: ClassVar[dict[str, type[AnyOperation]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -99,6 +99,18 @@ class Operation(Generic[Options, Given, Entry, Returned, Result]):
     @staticmethod
     def assemble(outcome: Outcome[Returned]) -> list[Result]:
         """A result for each entry, or as many for each. It may run where there is no model."""
+        raise NotImplementedError
+
+    @staticmethod
+    def gathered(results: list[Result]) -> Any:
+        """What the call on many prompts gives."""
+        return results
+
+
+class Compound(Operation[Options, Given, Entry, None, Result]):
+    """It runs other operations, of which each needs the last one's results. So it is no job."""
+
+    def combined(self, entries: list[Entry]) -> list[Result]:
         raise NotImplementedError
 
 

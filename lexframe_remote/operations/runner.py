@@ -16,7 +16,7 @@ from ..fitting.supply import Supplier
 from ..methods import needs_calibration
 from .jobs import Job, record_job
 from .large_lenses import without_large_lenses
-from .operation import Entry, Given, Operation, Options, Result
+from .operation import Compound, Entry, Given, Operation, Options, Result
 from .plan import Outcome, Plan
 from .spelling import without_spelling
 
@@ -33,6 +33,8 @@ def run(
     """``means`` holds the values of mean ablations from earlier runs, and gets this one's."""
     if not entries:
         return []
+    if isinstance(operation, Compound):
+        return operation.combined(entries)
     with operation.backend.turn():
         outcome = operation.backend.within_memory(
             lambda: _outcome(operation, entries, is_many, means)
@@ -82,6 +84,10 @@ def submit(
     supplier, backend = operation.supplier, operation.backend
     if not isinstance(backend, RemoteBackend):
         raise InputError("Only a server takes jobs. Make the frame with remote=True.")
+    if isinstance(operation, Compound):
+        raise InputError(
+            f"A {operation.kind} takes several requests in turn, so it is no job. Call it directly."
+        )
     if not entries:
         raise InputError("There is no prompt to submit. Give at least one.")
     plan = operation.plan(entries)

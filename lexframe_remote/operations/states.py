@@ -68,7 +68,7 @@ class GathersStates(Operation[Chosen, Given, ToGather, "program.GatheredStates",
     kind, title = "states", "Reading states"
     pools = False
 
-    def gathered(self, prompts: Iterable[PromptLike], positions: Positions) -> ToGather:
+    def entry_of(self, prompts: Iterable[PromptLike], positions: Positions) -> ToGather:
         backend, edits = self.backend, self.options.edits
         resolved = [resolve(each, backend, positions=positions, edits=edits) for each in prompts]
         if not resolved:
@@ -97,21 +97,18 @@ class GathersStates(Operation[Chosen, Given, ToGather, "program.GatheredStates",
         by_prompt = [numbers(states[rows]) for rows in rows_by_item(outcome.facts["owners"])]
         if outcome.facts.get("pools"):
             firsts = zip(by_prompt, outcome.facts.get("starts_at_first", ()), strict=False)
-            if any(_is_led_by_an_outlier(each) for each, is_first in firsts if is_first):
-                warn(
-                    "The first token's state is far longer than the others, so it makes most of "
-                    'this mean. To leave it out, give position="1:".'
-                )
+            norms = (np.linalg.norm(each, axis=-1) for each, is_first in firsts if is_first)
+            warn_of_outliers(norms, "state")
             by_prompt = [each.mean(0, keepdims=True) for each in by_prompt]
         return [states_with_info(np.concatenate(by_prompt), outcome.info(outcome.facts))]
 
 
 class ReadStates(GathersStates[StatesOptions, Iterable[PromptLike]]):
     def check_options(self, options: StatesOptions) -> None:
-        self.pools = options.pool is not None and bool(one_of(options.pool, ["mean"], "pool"))
+        self.pools = is_pooled(options.pool)
 
     def check(self, given: Iterable[PromptLike]) -> ToGather:
-        entry = self.gathered(listed_prompts(given), self.options.position)
+        entry = self.entry_of(listed_prompts(given), self.options.position)
         if not self.pools and any(len(item.positions) != 1 for item in entry.items):
             raise InputError(
                 "states takes one position in each of one or more prompts. For several, give "
@@ -122,10 +119,18 @@ class ReadStates(GathersStates[StatesOptions, Iterable[PromptLike]]):
 
 class ReadStatesByPosition(GathersStates[StatesByPositionOptions, PromptLike]):
     def check(self, given: PromptLike) -> ToGather:
-        return self.gathered([given], "all")
+        return self.entry_of([given], "all")
 
 
-def _is_led_by_an_outlier(states: np.ndarray) -> bool:
-    """Of [position, layer, d], at any layer."""
-    first, *others = np.linalg.norm(states, axis=-1)
-    return bool(others) and bool((first > OUTLIER * np.median(others, axis=0)).any())
+def is_pooled(pool: str | None) -> bool:
+    return pool is not None and bool(one_of(pool, ["mean"], "pool"))
+
+
+def warn_of_outliers(norms: Iterable[np.ndarray], what: str) -> None:
+    """``norms`` [position, ...] are those in each mean that begins at a prompt's first token."""
+    longer = (each for each in norms if len(each) > 1)
+    if any((each[0] > OUTLIER * np.median(each[1:], axis=0)).any() for each in longer):
+        warn(
+            f"The first token's {what} is far longer than the others, so it makes most of this "
+            'mean. To leave it out, give position="1:".'
+        )

@@ -69,6 +69,7 @@ class Prompts(Generic[Options, Given, Entry, Returned, Result]):
 
     def stream(self, start: int, shard: tuple[int, int] = (0, 1)) -> Iterator[Result]:
         """A shard's results, from its prompt number ``start`` on. A list is checked at once."""
+        self.operation.is_streamed = True
         if shard[1] > 1:  # the shares depend on all prompts
             self.prompts = list(self.prompts)
         if not isinstance(self.prompts, Sequence):

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import torch
 
-from ..backends.base import Backend, task
+from ..backends.base import task
 from ..context import warn
 from ..dictionaries.files import Vectors
 from ..edits.base import Edit
 from ..edits.model import components_of
-from ..edits.states import VectorsLike, as_vectors
+from ..edits.states import VectorsLike
 from ..engine.programs.vectors import read_vectors
 from ..errors import InputError
 from ..fitting.settings import resolve_settings
 from ..methods import Anchors, Order, method_named, resolve_method
-from ..models.identity import warn_of_other_model
 from ..models.limits import require_few_tokens
 from ..resolving.edits import needs_for
 from ..resolving.prompts import Resolved, resolve
+from ..resolving.vectors import are_names, placed_vectors
 from ..results.vectors import TokenChanges, VectorReading
-from ..support.selection import finite_number, one_of, resolve_index
+from ..support.selection import finite_number, one_of
 from ..text.positions import At
 from ..text.prompts import PromptLike
 from .directions import defined_layer
@@ -108,8 +108,7 @@ class ReadVectors(
         resolved = resolve(
             prompt, self.backend, positions=self.options.position, edits=self.options.edits
         )
-        are_names = isinstance(given, Sequence) and any(isinstance(each, str) for each in given)
-        entry = self._neurons(given, resolved) if are_names else self._vectors(given, resolved)
+        entry = (self._neurons if are_names(given) else self._vectors)(given, resolved)
         entry = replace(entry, edits=studied_edits(resolved, self.backend, self.sources))
         if entry.before_mlp or method_named(self.method).responds:
             require_no_function(
@@ -143,23 +142,8 @@ class ReadVectors(
         )
 
     def _vectors(self, given: object, resolved: Resolved) -> ToPlace:
-        backend, layer = self.backend, self.options.layer
-        names: tuple[str, ...] = ()
-        before_mlp = isinstance(given, Vectors) and given.part == "attention"
-        if isinstance(given, Vectors):
-            warn_of_other_model(given.model, backend.name, "These vectors are")
-            names, layer = given.names, _layer_of(given, layer, backend)
-            given = given.vectors
-        if layer is None:
-            raise InputError(
-                "Nothing says which layer these vectors are of. Give --layer (layer=)."
-            )
-        array = np.atleast_2d(as_vectors(given))
-        if array.ndim != 2 or array.shape[1] != backend.width or not len(array):
-            raise InputError(
-                f"The vectors have shape {array.shape}. Give them as [vector, {backend.width}]."
-            )
-        names = names or tuple(map(str, range(len(array))))
+        array, names, layer, part = placed_vectors(given, self.options.layer, self.backend)
+        before_mlp = part == "attention"
         if self.scale is not None and not array.any(1).all():
             zero = names[array.any(1).argmin()]
             raise InputError(f"Vector {zero} is zero, and has no direction. Leave it out.")
@@ -235,20 +219,3 @@ class ReadVectors(
             **outcome.facts["fields"],
         )
         return [reading]
-
-
-def _layer_of(found: Vectors, layer: int | None, backend: Backend) -> int | None:
-    """The file's own, which a caller may not contradict unawares."""
-    if found.layer is None:
-        return layer
-    own = resolve_index(found.layer, backend.depth + 1, "layer")
-    if found.is_module and backend.architecture["layers"][own - 1]["post_norm"]:
-        raise InputError(
-            f"These vectors are of the {found.part} module's output, and in this model a norm "
-            "comes between that and the residual stream. Give one of the block's output."
-        )
-    if layer is not None and resolve_index(layer, backend.depth + 1, "layer") != own:
-        warn(
-            f"These vectors belong to layer {own} (block {own - 1}), and are read at layer {layer}."
-        )
-    return own if layer is None else layer

@@ -37,6 +37,15 @@ def bundled_text() -> str:
     return "\n\n".join(document.strip("\n") for _, _, document in sorted(pieces))
 
 
+def corpus_of(texts: Texts) -> Texts:
+    """With a file, or the bundled text, read."""
+    if texts is None or isinstance(texts, os.PathLike):
+        return bundled_text() if texts is None else read_corpus(texts)
+    if isinstance(texts, str) and len(texts) < 255 and os.path.isfile(texts):
+        raise InputError(f"{texts!r} names a file, but a string is text. Pass Path({texts!r}).")
+    return texts
+
+
 def sequences_of(
     texts: Texts,
     backend: TextSide,
@@ -53,10 +62,7 @@ def sequences_of(
     limit = backend.max_length
     length = whole_number(length or min(SEQUENCE_LENGTH, limit), "The sequence length", 2, limit)
     most = None if most is None else whole_number(most, "The number of sequences")
-    if texts is None or isinstance(texts, os.PathLike):
-        texts = bundled_text() if texts is None else read_corpus(texts)
-    elif isinstance(texts, str) and len(texts) < 255 and os.path.isfile(texts):
-        raise InputError(f"{texts!r} names a file, but a string is text. Pass Path({texts!r}).")
+    texts = corpus_of(texts)
     sequences: list[list[int]] = []
     tokens, most_tokens = 0, min(most_tokens, MOST_TOKENS)
     for ids in itertools.islice(_sequences(texts, backend, length, most), most):

@@ -112,6 +112,8 @@ def _spelt(settings: dict[str, Any]) -> str:
 def _kind_of(source: ValueSource | None) -> str:
     if source is None:
         return "no source"
+    if "origin" in source:
+        return f"a patch from {source['origin']}"
     is_over_tokens = source["pooled"] and max(map(len, source["positions"])) > 1
     return ("a mean" if source["is_mean"] else "a patch") + (
         " over tokens" if is_over_tokens else ""

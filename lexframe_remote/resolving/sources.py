@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from ..backends.base import Backend
 from ..context import warn
 from ..edits.extent import Extent, Span
+from ..engine.edits.steps import Step
 from ..engine.types import ValueSource
 from ..errors import InputError
 from ..support.selection import resolve_indices
+from ..support.storage import digest
 from ..text import positions as places
 from ..text.positions import Positions
 from ..text.prompts import PromptLike
 from .means import Means, source_of
+from .others import OtherModel
 from .prompts import resolve_source
 
 FEW_FOR_A_MEAN = 5
@@ -25,6 +28,7 @@ class SourceFinder:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.means = Means(backend)
+        self._others: dict[object, OtherModel] = {}
 
     def of_patch(
         self,
@@ -63,6 +67,18 @@ class SourceFinder:
         return span, source_of(
             [other.ids], [places.in_source(wanted, len(span.positions), source_length)]
         )
+
+    def from_other_model(self, frame: object, step: Step) -> Step:
+        if frame not in self._others:
+            self._others[frame] = OtherModel(self.backend, frame)
+        other, source, at = self._others[frame], step.source, step.at
+        assert source is not None
+        other.require_readable(source["ids"][0])
+        if at["head"] is not None or at["part"] == "neurons":
+            other.require_same_units(at["layer"], "neuron" if at["head"] is None else "head")
+        names = [digest([other.identity, name]) for name in source["names"]]
+        lent = {"origin": other.identity, "lender": other.backend}
+        return step.replaced(source={**source, "names": names, "key": digest(names), **lent})
 
     def of_mean(
         self,

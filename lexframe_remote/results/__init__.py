@@ -3,7 +3,9 @@
 from ..support.records import load, save_result
 from . import (  # each makes its classes storable
     circuits,
+    diffs,
     edges,
+    examples,
     interventions,
     ledger,
     readings,
@@ -17,7 +19,9 @@ from . import (  # each makes its classes storable
 
 __all__ = [
     "circuits",
+    "diffs",
     "edges",
+    "examples",
     "interventions",
     "ledger",
     "load",

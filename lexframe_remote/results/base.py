@@ -101,8 +101,8 @@ class Info:
 class Result(Frozen):
     """What every call gives. It is immutable, and shows as tables in a notebook and by ``print``.
 
-    All but directions, readings of vectors, steerings and generations also have ``plot()``, which
-    gives a matplotlib figure.
+    All but directions, readings of vectors, examples, steerings and generations also have
+    ``plot()``, which gives a matplotlib figure.
 
     Attributes:
         info: How it was made.
@@ -186,6 +186,10 @@ class Measured(Plottable):
     def axis_tokens(self) -> list[str]:
         """Where its figure has tokens on its axes, those."""
         return []
+
+    def listed_tokens(self) -> dict[str, np.ndarray]:
+        """By name, top tokens [layer, position, k], of which a summary gives the most frequent."""
+        return {}
 
     def tracked_labels(self) -> list[tuple[str, str]]:
         """For each tracked token, its text, and what it is there for."""

@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..support.selection import whole_number
 from .base import Info, Label, Measured
 from .bootstrap import Statistic, ratio_of, statistic_of
+from .frequent import Tally
 from .interventions import Effects
 from .noise import noise_of_mean, warn_if_mostly_noise
 from .summary import FROM_THE_END, VARYING, Summary
@@ -67,6 +68,7 @@ class Cohort:
     tokens: list[str | None] = field(default_factory=list)  # likewise: those that all have there
     tracked: list[str] = field(default_factory=list)
     roles: list[set[str]] = field(default_factory=list)
+    tallies: dict[str, Tally] = field(default_factory=dict)
 
     @property
     def lead(self) -> Measured:
@@ -160,6 +162,8 @@ class Summariser:
             group.note_labels(lead)
             group.kept.append(measures)
             group.noises += [lead.noise] if isinstance(lead, Effects) else []
+            for name, tokens in lead.listed_tokens().items():
+                group.tallies.setdefault(name, Tally(len(tokens))).add(tokens)
             if measures_before:
                 group.kept_before.append(measures_before)
 
@@ -235,6 +239,9 @@ class Summariser:
                 tokens=group.shared_tokens(),
                 noise=noise_of_mean(group.noises),
                 metric=first.metric,
+                models=getattr(first, "models", ()),
+                other_info=getattr(first, "other_info", None),
+                frequent={name: each.frequent() for name, each in group.tallies.items() if kept},
             )
         if "" in methods:
             return methods[""]
@@ -249,7 +256,7 @@ def _by_method(result: Any) -> dict[str, Measured]:
     if not parts or not all(isinstance(part, Measured) for part in parts.values()):
         raise InputError(
             f"A {type(result).__name__} has no summary. Give readings, attributions, "
-            "patchings, ledgers, scores, sweeps, paths or attention."
+            "patchings, ledgers, scores, sweeps, paths, attention or diffs."
         )
     return parts
 

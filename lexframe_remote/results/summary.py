@@ -15,6 +15,7 @@ from ..support.records import STORABLE, JsonObject, jsonable, storable
 from ..support.selection import WRITE_PARTS
 from .base import Info, Label, Measured, Plottable, Row
 from .bootstrap import Statistic
+from .frequent import FrequentTokens
 from .interventions import Effects, strongest_heads
 from .noise import known_noise
 
@@ -41,6 +42,9 @@ class Summary(Plottable):
         tokens: Of attention: at each position, the token that all prompts have.
         by, groups: The column, and each group's summary. Where groups differ in their edits, only
             they have means.
+        models, other_info: Of diffs: the two models' names, and how the other was run.
+        frequent: Of diffs: for "rising" and "falling", the ``tokens`` [layer, k] that are most
+            often among the top k, and the ``share`` of all positions at which each is.
         before: The summary of the same prompts without their edits.
     """
 
@@ -64,6 +68,9 @@ class Summary(Plottable):
     tokens: tuple[str | None, ...] = ()
     noise: float = math.nan
     metric: str | None = None
+    models: tuple[str, ...] = ()
+    other_info: Info | None = None
+    frequent: dict[str, FrequentTokens] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -143,7 +150,8 @@ class Summary(Plottable):
                         values |= {f"before_{key}": value for key, value in cells.items()}
                     values |= {"noise": summary.noise} if self.has_effects else {}
                     values |= {"metric": self.metric} if self.metric else {}
-                    yield about | summary._place(at) | values
+                    yield about | summary._place(at) | values | self._about_models()
+            yield from summary._frequent_rows(group)
 
     def to_json(self) -> JsonObject:
         about = {
@@ -163,8 +171,28 @@ class Summary(Plottable):
         before = {"before": self.before} if self.before else {}
         labels = {"labels": self.labels} if self.labels else {}
         noise = {"noise": self.noise} if self.has_effects else {}
-        parts = about | noise | labels | self.statistics | self.methods | groups | before
+        of_diffs = ("models", "other_info", "frequent") if self.models else ()
+        pair = {name: getattr(self, name) for name in of_diffs}
+        parts = about | noise | labels | pair | self.statistics | self.methods | groups | before
         return self.info.to_json() | dict(jsonable(parts))
+
+    def _frequent_rows(self, group: str | None) -> Iterator[Row]:
+        """A token's share is a mean too, which has no interval."""
+        for name, found in self.frequent.items():
+            tokens, share = found.tokens, found.share
+            for layer, rank in zip(*np.nonzero(share), strict=True):
+                about = {"group": group, "method": self.info.method, "statistic": f"{name}_share"}
+                values = {"mean": float(share[layer, rank]), "low": None, "high": None}
+                counts = {"count": self.count, "seen": self.seen}
+                edits = {"edits": "; ".join(self.info.edits)}
+                place = self._place({"layer": int(self.layers[layer])})
+                token = self._about_models() | {"token": tokens[layer, rank]}
+                yield about | place | values | counts | edits | token
+
+    def _about_models(self) -> Row:
+        if not self.models:
+            return {}
+        return {"model": self.models[0], "other": self.models[1], "token": None}
 
     def _place(self, at: dict[str, Label]) -> Row:
         """Every summary has the same first columns, and then one for each other axis."""

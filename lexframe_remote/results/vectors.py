@@ -102,7 +102,7 @@ class VectorReading(Result):
 
 @storable
 class States(np.ndarray):
-    """A float32 array [prompt, layer, d] that also has ``info``."""
+    """A read-only float32 array, of states, activations or logits, that also has ``info``."""
 
     info: Info | None
 

@@ -23,7 +23,8 @@ from .spelling import Speller
 Made = TypeVar("Made")
 
 MOST_NESTING = 32
-WITHOUT_JSON = ("states", "states_by_position")  # they give plain arrays
+# They give plain arrays, or take a second frame.
+WITHOUT_JSON = ("states", "states_by_position", "diff")
 SPELLING = ("tokenize", "search")
 # None of them takes a file, an address or a function. A Prompt could carry a chat template.
 CLASSES: dict[str, Any] = {name: getattr(edits, name) for name in edits.__all__} | {

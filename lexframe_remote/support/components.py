@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from ..errors import InputError
 from .selection import plain
 
-Kind = Literal["head", "attention", "mlp", "neuron", "head input"]
+Kind = Literal["head", "attention", "mlp", "neuron", "neurons", "state", "head input"]
 
 ARROW = "->"  # between the two ends of an edge
 SPELLINGS: dict[Kind, tuple[str, str]] = {
@@ -17,6 +17,8 @@ SPELLINGS: dict[Kind, tuple[str, str]] = {
     "attention": (r"([0-9]{1,4})\.(attention)", "9.attention"),
     "mlp": (r"([0-9]{1,4})\.(mlp)", "9.mlp"),
     "neuron": (r"([0-9]{1,4})\.mlp\.([0-9]{1,7})", "9.mlp.1234"),
+    "neurons": (r"([0-9]{1,4})\.(neurons)", "9.neurons"),
+    "state": (r"([0-9]{1,4})\.(state)", "9.state"),
     "head input": (r"([0-9]{1,4})\.([0-9]{1,4})\.([qkv])", "9.9.q"),
 }
 

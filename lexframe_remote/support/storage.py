@@ -29,7 +29,7 @@ from .files import PathLike, whole_file
 
 FORMAT_PREFIX = "lexframe-remote/"
 # The kinds whose format has changed. All others are at version 1.
-FORMAT_VERSIONS = {"result": 7, "job": 7, "calibration": 2}
+FORMAT_VERSIONS = {"result": 8, "job": 8, "calibration": 2}
 LARGEST_METADATA = 80 * 10**6
 METADATA_OF_AN_ARRAY = 120
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,7 +13,14 @@ from typing import Any, TypeAlias
 
 from ..errors import InputError
 from ..support.records import storable
-from ..support.selection import Indices, parse_indices, plain, resolve_index, resolve_indices
+from ..support.selection import (
+    Indices,
+    is_integer,
+    parse_indices,
+    plain,
+    resolve_index,
+    resolve_indices,
+)
 from .prompts import Tokenized
 from .tokens import Vocabulary
 
@@ -51,6 +59,15 @@ def find(prompt: Tokenized, text: str, occurrence: int | None, vocabulary: Vocab
 
 def has_names(selection: Positions | None) -> bool:
     return any(isinstance(item, At) for item in _items(selection))
+
+
+def is_single(selection: Positions) -> bool:
+    """Whether it names one position in any prompt, as a number does, and no list or range."""
+    if isinstance(selection, At):
+        return selection.token is not None
+    if isinstance(selection, str):
+        return re.fullmatch(r"\s*[-+]?[0-9]+\s*", selection) is not None
+    return is_integer(plain(selection))
 
 
 def names_of(

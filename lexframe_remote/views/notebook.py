@@ -27,7 +27,9 @@ def _sheets(result: Result | Generations) -> list[Sheet]:
     for sheet in each_sheet(result, NOTEBOOK_WIDTH):
         room -= sum(map(len, [*sheet.above, *sheet.below])) + CHARACTERS_OF_A_STYLE
         for count, row in enumerate([*sheet.rows, []]):
-            if (room := room - sum(len(cell.text) + CHARACTERS_OF_A_STYLE for cell in row)) < 0:
+            styles = sum(1 + len(cell.parts) for cell in row)
+            room -= styles * CHARACTERS_OF_A_STYLE + sum(len(cell.text) for cell in row)
+            if room < 0:
                 return [*sheets, replace(sheet, rows=sheet.rows[:count], below=[LEFT_OUT])]
         sheets.append(sheet)
     return sheets

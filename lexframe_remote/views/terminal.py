@@ -45,6 +45,8 @@ def _table(sheet: Sheet) -> Table:
 
 
 def _text(cell: Cell) -> Text:
+    if cell.parts:
+        return Text.assemble(*map(_text, cell.parts))
     colour, background = cell.colours() or (None, None)
     return Text(cell.text, Style(color=colour, bgcolor=background, bold=bool(cell.strong)))
 

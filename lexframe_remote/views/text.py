@@ -193,8 +193,14 @@ def position_title(label: Label) -> str:
     return inert(label) if label.startswith(("each prompt's", "the one")) else f"at {inert(label)}"
 
 
-def provenance(info: Info) -> str:
-    parts = [info.model, info.dtype, "remote" if info.remote else ""]
+def model_lines(names: Iterable[str], infos: Iterable[Info]) -> list[str]:
+    """Of a diff: our model, and the other."""
+    ours, other = (provenance(info, name) for name, info in zip(names, infos, strict=True))
+    return [f"Ours: {ours}", f"The other: {other}"]
+
+
+def provenance(info: Info, name: str | None = None) -> str:
+    parts = [name or info.model, info.dtype, "remote" if info.remote else ""]
     parts.append("general route" if info.route == "general" else "")
     parts.append("" if info.calibration_rank is None else f"rank {info.calibration_rank}")
     parts.append(f"derivatives by {info.derivatives}" if info.derivatives else "")

@@ -16,7 +16,7 @@ from .running import run_pass
 
 if TYPE_CHECKING:
     from ..protocols import Work
-    from ..types import Place, SentEdits, ValueSource
+    from ..types import Place, SentEdits, SentStep, ValueSource
 
 
 TOKENS_IN_A_PASS = 1024
@@ -28,7 +28,7 @@ def load_edits(network: Network, sent: SentEdits) -> Work[Edits]:
     values: dict[str, torch.Tensor] = {}
     missing: dict[str, dict[str, tuple[Place, ValueSource]]] = {}  # by the prompts, then by name
     for step in steps:
-        if (source := step.source) is None:
+        if (source := _source_to_run(step)) is None:
             continue
         name = _name_of_value(step.at, source)
         if (known := network.means.get(name, network.earlier_means.get(name))) is not None:
@@ -37,11 +37,24 @@ def load_edits(network: Network, sent: SentEdits) -> Work[Edits]:
             missing.setdefault(source["prompts"], {})[name] = (step.at, source)
     for wanted in missing.values():
         values |= yield from _mean_values(network, wanted)
-    ready = [
-        step.replaced(value=values[_name_of_value(step.at, step.source)]) if step.source else step
-        for step in steps
-    ]
-    return Edits(ready, sent["functions"], sent["text"])
+    for index, step in enumerate(steps):
+        if source := _source_to_run(step):
+            steps[index] = step.replaced(value=values[_name_of_value(step.at, source)])
+    return Edits(steps, sent["functions"], sent["text"])
+
+
+def values_of_steps(network: Network, steps: list[SentStep]) -> Work[dict[int, torch.Tensor]]:
+    """A program: what this model has on the sources of another model's patches, by their index."""
+    edits = yield from load_edits(network, {"steps": steps, "functions": [], "text": []})
+    return {index: vars(step)["value"] for index, step in enumerate(edits.steps)}
+
+
+def _source_to_run(step: Step) -> ValueSource | None:
+    """None for a step that came with its value: the user's own, or another model's."""
+    if step.source is None or vars(step)["value"] is not None:
+        return None
+    assert "lender" not in step.source, "the client fetches such values"
+    return step.source
 
 
 def _mean_values(

@@ -12,7 +12,7 @@ from ..edits.layer import Edits
 from ..edits.steps import Step
 from ..network import Network
 from ..nnsight_internals import module_of
-from ..rows import spans
+from ..rows import Rows, spans
 from .running import recorded, run_pass, steered_pass
 
 if TYPE_CHECKING:
@@ -61,10 +61,12 @@ def measure_variants(
     activations: Activations,
     changes: list[tuple[int, list[Step]]],
     measure: Callable[[torch.Tensor, list[int]], torch.Tensor],
+    positions: list[list[int]] | None = None,
 ) -> Work[torch.Tensor]:
     """For each sequence and its steps, ``measure`` of the last token's final state: [change, ...].
 
     It takes some states [n, d] and their sequences. The steps act after the recorded pass's own.
+    With ``positions`` for each sequence, it takes the states there, padded: [n, most, d].
     """
     starts = [start_of(network, steps) for _, steps in changes]
     order = sorted(range(len(changes)), key=starts.__getitem__)
@@ -78,7 +80,12 @@ def measure_variants(
             own = activations.edits.of_sequence(sequence, range(start + 1, network.depth + 1))
             variants.append(Variant(sequence, start, own + steps))
         found = yield from run_variants(network, activations, variants, network.depth, Record())
-        finals = found.last_rows().take(found.states[network.depth])
+        if positions is None:
+            finals = found.last_rows().take(found.states[network.depth])
+        else:
+            most = max(map(len, positions))
+            padded = [(positions[each.sequence] * most)[:most] for each in variants]
+            finals = Rows(padded).take(found.states[network.depth]).unflatten(0, (-1, most))
         for some in spans(len(finals), network.budget.head_rows):
             pieces.append(measure(finals[some], [each.sequence for each in variants[some]]))
         network.advance(sum(network.depth - starts[index] for index in order[at]))

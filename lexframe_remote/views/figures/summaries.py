@@ -14,7 +14,15 @@ from ...results.score import Score
 from ...results.summary import Summary
 from ...support.metrics import unit_of
 from ..registry import picture
-from ..tables.summaries import Curve, counted, curves, score_title, shown_positions, title_of
+from ..tables.summaries import (
+    Curve,
+    about_models,
+    counted,
+    curves,
+    score_title,
+    shown_positions,
+    title_of,
+)
 from ..text import (
     block_label,
     edit_lines,
@@ -85,7 +93,8 @@ def summary(result: Summary) -> Picture:
     if lines:
         legend(figure, lines.items(), fontsize=8)
     method = "" if len(result.methods) > 1 else f"{title_of(result)}, "
-    figure.suptitle(f"{inert(result.info.model)}: {method}{counted(result)}", fontsize=10)
+    models = inert(" and ".join(result.models) or result.info.model)
+    figure.suptitle(f"{models}: {method}{counted(result)}", fontsize=10)
     means = "Curves are means over prompts, with 95% intervals. " if panels else ""
     if maps:
         over = "all prompts" if leaves[0][0] is None else inert(leaves[0][0])
@@ -95,9 +104,8 @@ def summary(result: Summary) -> Picture:
     noise = noise_notes(leaves[0][1].noise, result.info, f"{marks} mean")
     if noise and panels and len(parts) > 1:
         noise.append("A band is that of the noisiest group.")
-    caption(
-        figure, means + " ".join([*shown_positions(parts[0][1]), result.caption]), *noise, *edits
-    )
+    words = means + " ".join([*shown_positions(parts[0][1]), result.caption])
+    caption(figure, *(about_models(result) if result.models else ()), words, *noise, *edits)
     return figure
 
 

@@ -13,11 +13,16 @@ PALEST = (240, 244, 248)
 
 @dataclass(frozen=True)
 class Cell:
-    """``shade`` runs from -1 to 1."""
+    """``shade`` runs from -1 to 1. The text may be in ``parts``, each with a shade of its own."""
 
     text: str
     shade: float | None = None
     strong: bool = False
+    parts: tuple[Cell, ...] = ()
+
+    @staticmethod
+    def of_parts(parts: list[Cell]) -> Cell:
+        return Cell("".join(part.text for part in parts), parts=tuple(parts))
 
     def colours(self) -> tuple[str, str] | None:
         """Of the text and its background."""

@@ -22,6 +22,7 @@ from ..text import (
     heading,
     inert,
     method_title,
+    model_lines,
     noise_mark,
     noise_notes,
     number,
@@ -30,6 +31,7 @@ from ..text import (
     visible,
 )
 from .circuits import pattern_sheets
+from .diffs import frequent_sheet
 from .sheet import Cell, Sheet, full_scale, pages
 from .studies import interval_text
 
@@ -83,7 +85,7 @@ def score_sheets(score: Score, room: Room) -> Iterator[Sheet]:
 
 @tables.register
 def summary_sheets(summary: Summary, room: Room) -> Iterator[Sheet]:
-    above = [f"Means and 95% intervals over {counted(summary)}", provenance(summary.info)]
+    above = [f"Means and 95% intervals over {counted(summary)}", *about_models(summary)]
     yield Sheet([*above, *edit_lines(summary.info)])
     for group, part in summary.leaves():
         title = title_of(part)
@@ -110,11 +112,19 @@ def summary_sheets(summary: Summary, room: Room) -> Iterator[Sheet]:
             yield from pattern_sheets(part["weights"].mean, part.layers, shown, token_labels(part))
         if "head_effects" in part.statistics:
             yield _strongest_heads(part)
+        if part.frequent:
+            yield frequent_sheet(part.frequent, part.layers, room.width)
     notes = [summary.caption] if summary.caption else []
-    if not all(has_probabilities(part.info) for _, part in summary.leaves()):
+    if not summary.models and not all(has_probabilities(p.info) for _, p in summary.leaves()):
         notes.append(CARRIER_NOTE)
     if notes:
         yield Sheet([], below=notes)
+
+
+def about_models(summary: Summary) -> list[str]:
+    if summary.other_info is None:
+        return [provenance(summary.info)]
+    return model_lines(summary.models, (summary.info, summary.other_info))
 
 
 def title_of(summary: Summary) -> str:
