@@ -18,6 +18,7 @@ from selenium.webdriver import Keys
 from test_views import HOSTILE, with_tokens
 
 import lexframe_remote as lfr
+from lexframe_remote.views.explorers import explorer_of
 from lexframe_remote.views.text import visible
 
 TEXT, SOURCE = "the city of ab", "the city is xy"
@@ -279,3 +280,14 @@ def test_replies_are_still_a_list_and_a_circuit_needs_no_graphviz(frame, monkeyp
     )
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     assert "pip install pygraphviz" in html.unescape(result_of("circuit", frame)._repr_html_())
+
+
+def test_replies_under_edits_that_differ_only_late_have_a_column_each(frame):
+    shared = [lfr.Ablate(layer, part) for layer in (1, 2, 3) for part in ("attention", "mlp")]
+    replies = [
+        frame.generate(TEXT, edits=[*shared, lfr.Ablate(4, part)], max_new_tokens=1)
+        for part in ("attention", "mlp")
+    ]
+    (shown,) = explorer_of(lfr.Generations(replies)).data["prompts"]
+    first, second = (reply["edits"] for reply in shown["replies"])
+    assert first != second and first[:600] == second[:600]

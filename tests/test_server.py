@@ -185,6 +185,7 @@ def test_a_body_without_a_length_and_a_large_result_are_refused(server, monkeypa
     assert server.client.post("/api/read", content=iter([b" " * 600_000] * 2)).status_code == 413
     monkeypatch.setattr(forms, "MOST_NUMBERS", 10)
     assert "fewer layers" in post(server, "compare", {"prompt": "It"}, 400)["error"]
+    assert "fewer layers" in post(server, "grid", {"after": [READ]}, 400)["error"]
 
 
 def test_warnings_come_with_the_answer(server):

@@ -11,6 +11,7 @@ from ..results.base import Row
 from ..results.readings import Comparison, Reading
 from ..support.records import JsonObject
 from ..views.page import write_page
+from .forms import require_small
 from .session import Session
 
 MOST_METHODS = 16
@@ -44,6 +45,8 @@ def shown_readings(session: Session, sent: JsonObject) -> ShownReadings:
         raise InputError(f"A grid has {MOST_METHODS} methods at most. Give fewer.")
     readings = ([session.call("read", call) for call in calls] for calls in sides)
     after, before = (Comparison({each.info.method: each for each in side}) for side in readings)
+    for side in (after, before):
+        require_small(side)
     return ShownReadings(after, before, view)
 
 

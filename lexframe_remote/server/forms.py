@@ -29,7 +29,7 @@ def response_of(result: Any, form: str, top: str = "") -> Response:
         return as_json(result)
     if form == "page":
         return as_json(page_data(result))
-    _require_small(result)
+    require_small(result)
     if form == "png" and isinstance(result, Circuit):
         return as_file(result.plot(int(top[:6]) if top.isdecimal() else USUAL_EDGES), form)
     return as_json(result.to_json()) if form == "json" else as_file(result, form)
@@ -48,7 +48,7 @@ def as_json(content: object, status: int = 200) -> Response:
     return Response(text, status, media_type="application/json")
 
 
-def _require_small(result: Result) -> None:
+def require_small(result: Result) -> None:
     parts = result.values() if isinstance(result, Comparison) else [result]
     arrays = (each for part in parts for each in vars(part).values())
     count = sum(each.size for each in arrays if isinstance(each, np.ndarray))

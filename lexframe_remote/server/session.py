@@ -66,15 +66,12 @@ class Session:
                 self._as_left = [changes, list(map(id, fitted)), fitted]
 
     def about(self) -> JsonObject:
-        """What the page needs to know first. Two models have the same ``identity`` if they are."""
+        """What the page needs to know first. ``identity`` is a digest of the weights and dtype."""
         others = (name for name, row in METHODS.items() if not row.only_attributes)
         rows = {name: method_named(name) for name in (*FIRST_METHODS, *others)}
-        dtype = getattr(self._backend, "dtype", None) or self._backend.options.dtype
         return {
             "model": self._backend.info("").model,
-            "identity": digest(
-                [self.frame.fingerprint, None if self._backend.is_remote else dtype]
-            ),
+            "identity": digest([self.frame.fingerprint, getattr(self._backend, "dtype", None)]),
             "remote": self._backend.is_remote,
             "depth": self.frame.depth,
             "chat": bool(self.frame.tokenizer.chat_template),

@@ -10,6 +10,7 @@ from ..results.edges import Circuit
 from ..results.interventions import Generations, Patching
 from ..results.readings import Comparison, Reading
 from ..support.records import JsonObject
+from ..support.storage import digest
 from ..text.prompts import Tokenized
 from .page_data import Part, about_of, grid_data, page_data, patching_data
 from .text import appended_note, edit_lines, prompt_line, provenance
@@ -104,7 +105,7 @@ def _replies(result: Generations) -> Explorer:
     for reply in result:
         if (key := tuple(reply.prompt.ids.tolist())) not in prompts:
             room -= TEXT_WIDTH // 10
-        edits = " ".join(edit_lines(reply.info))[:TEXT_WIDTH]
+        edits = _told_apart(" ".join(edit_lines(reply.info)))
         if (room := room - len(reply.ids) - len(edits) // 10 - 10) < 0 and count:
             break
         own = prompts.setdefault(key, {"text": _text_of(reply.prompt), "replies": []})
@@ -115,6 +116,13 @@ def _replies(result: Generations) -> Explorer:
         count += 1
     data = {"prompts": list(prompts.values()), "about": provenance(result[0].info)}
     return Explorer("replies", "Replies", data, _left_out(("first", count, len(result), "replies")))
+
+
+def _told_apart(edits: str) -> str:
+    """Replies are grouped by this text, so one that is cut short ends in a digest of the whole."""
+    if len(edits) <= TEXT_WIDTH:
+        return edits
+    return f"{edits[:TEXT_WIDTH]}… (set {digest(edits)[:6]})"
 
 
 def _of_prompt(module: str, result: Attention | Patching, data: JsonObject) -> Explorer:
