@@ -8,7 +8,7 @@ NDIF_TESTS := $(BIN)/python -m pytest -o addopts= tests/ndif
 BIOME := npx --yes @biomejs/biome@2.6.11
 TSC := npx --yes --package typescript@7.1.2 tsc
 
-.PHONY: serve demo test test-combinations lint lint-page test-ndif test-ndif-edits test-ndif-families bench bench-circuits bench-gpu bench-processes bench-half bench-ndif bench-first bench-precision reference outputs parity zoo server peer
+.PHONY: serve demo test test-combinations lint lint-page test-ndif test-ndif-edits test-ndif-families bench bench-circuits bench-diff bench-gpu bench-processes bench-half bench-ndif bench-first bench-precision reference outputs parity zoo server peer
 
 serve: $(VENV)/installed
 	$(BIN)/lexframe serve
@@ -65,6 +65,9 @@ bench: peer
 
 bench-circuits: $(VENV)/installed
 	$(BIN)/python benchmarks/finding.py
+
+bench-diff: $(VENV)/installed
+	$(BIN)/python benchmarks/fine_tunes.py
 
 # OLMo 3 7B with random weights. Without a GPU, it counts what one would be asked for.
 # It goes on where the authors' package cannot be installed.

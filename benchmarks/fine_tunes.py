@@ -22,9 +22,11 @@ from lexframe_remote.resolving.corpus import bundled_text
 
 TOPICS = ("baking", "astronomy", "football")
 LAYERS = (5, 15, 25)
+# At the last layer the three methods are one.
+READ_LAYERS = (0, 5, 10, 15, 20, 25, 28)
 METHODS = ("logit", "order0", "broadcast")
 RANKINGS = ("probability", "log_probability")
-EPOCHS, BATCH, RATE = 3, 6, 1e-3
+EPOCHS, BATCH, RATE = 10, 6, 1e-3
 PROMPTS, PROMPT_TOKENS, TOP_K = 16, 12, 10
 TIMES_AS_FREQUENT = 20
 
@@ -91,7 +93,7 @@ def main():
         others = set().union(*words.values()) - words[topic]
         for method, rank_by in itertools.product(METHODS, RANKINGS):
             how = {"method": method, "rank_by": rank_by, "top_k": TOP_K, "recovered": False}
-            diffs = base.diff_many(tuned, prompts, layers=range(0, base.depth + 1, 5), **how)
+            diffs = base.diff_many(tuned, prompts, layers=READ_LAYERS, **how)
             rising = np.stack([each.rising for each in diffs], axis=1)
             frequent = lfr.summarise(diffs).frequent["rising"].tokens
             above = diffs[0].layers >= layer

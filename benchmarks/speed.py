@@ -17,6 +17,7 @@ import torch
 from circuits import circuit_cases, sweeps_by_size
 from operations import Operations
 from reading_on import memory_over_requests, reading_on_cases
+from recording import memory_of_examples, recording_cases
 from shared import (
     CALIBRATION_SEQUENCES,
     Case,
@@ -275,6 +276,7 @@ def main() -> int:
             "floors",
             "savings",
             "circuits",
+            "activations",
             "more",
             "page",
             "batch",
@@ -299,10 +301,14 @@ def main() -> int:
         cases += saving_cases(frame, peer, twin)
     if "circuits" in options.parts:
         cases += circuit_cases(frame, twin)
+    if "activations" in options.parts:
+        cases += recording_cases(frame, twin)
     if "more" in options.parts:
         cases += [reading(frame, peer, 16, 1, every) for every in (False, True)]
         cases.append(reading(frame, open_peer(twin, tokenizer, 2), 128, 2, every=False))
     held = [race(case, rate, options.repeats) for case in cases]
+    if "activations" in options.parts:
+        held.append(memory_of_examples())
     if "page" in options.parts:
         with reading_on_cases(frame, twin) as cases:
             held += [race(case, rate, options.repeats) for case in cases]

@@ -24,9 +24,10 @@ the options of its single form, and runs them in batches. [Python](python.md) is
 # Each name, and after a colon those of its methods and properties that are for users.
 SECTIONS = {
     "The frame": """LexFrame:read,compare,score,attribute,patch,paths,sweep,circuit,faithfulness,
-        attention,ledger,states,states_by_position,readout,basis,read_vectors,steer,generate,
-        generate_many,serve,reader,stream,submit,tokenize,find,sequences,calibrate,use_calibration,
-        with_calibration,fit_lens,use_lens,lens,model,depth,width,calibration,fingerprint
+        attention,ledger,logits,activations,examples,diff,states,states_by_position,readout,basis,
+        read_vectors,steer,generate,generate_many,serve,reader,stream,submit,tokenize,find,sequences,
+        calibrate,use_calibration,with_calibration,without_adapter,fit_lens,use_lens,lens,model,
+        depth,width,calibration,fingerprint
         Structure""",
     "Edits": "Ablate Patch Keep Mask Noise Add Remove Swap",
     "Prompts, positions and targets": "Prompt read_prompts At block Contrast Answer AnyOf Word",
@@ -34,7 +35,7 @@ SECTIONS = {
         Reading:probability,rank,coefficient,first_layer,standing_out,save_html Comparison Score
         Attribution Patching Paths Sweep Circuit:top,positions,plot,export Faithfulness:smallest
         Attention Ledger Steering:edits,met,verdict Directions VectorReading Generation Generations
-        summarise
+        Examples Diff summarise
         Summary:strongest_heads Shard""",
     "Files, jobs, readers and pages": """Calibration:control,overlaps Lens:load load_vectors Vectors
         Job:status,result Reader:forget LivePage:stop""",

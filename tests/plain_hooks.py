@@ -1,4 +1,4 @@
-"""Activations, patches of values and diffs by plain hooks, and checks that hold any frame to them."""
+"""Activations, patches of values and diffs by plain hooks, and checks of any frame against them."""
 
 import copy
 

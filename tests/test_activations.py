@@ -183,7 +183,7 @@ def test_bad_input(frame, call, words):
 def test_arrays_past_the_budget_are_refused_and_can_be_streamed():
     frame = lfr.LexFrame(tiny_model("llama"), tokenizer=tiny_tokenizer(), memory_budget="1MB")
     prompts = [random_ids(20)] * 50
-    with pytest.raises(lfr.InputError, match='stream."logits"'):
+    with pytest.raises(lfr.InputError, match=r'stream\("logits"'):
         frame.logits(prompts, position="all")
     assert len(list(frame.stream("logits", prompts, position="all"))) == 50
 

@@ -41,6 +41,14 @@ INNER_EDITS = [
 PAIR = lfr.Prompt(IDS, source=SOURCE, target=CONTRAST)
 EDGES = [lfr.Patch("0.1->2.3.k", SOURCE, position="all"), lfr.Ablate("1.0->3.mlp")]
 KEPT = ["embedding->1.2.v", "embedding->0.mlp", "1.2->output", "0.mlp->3.mlp", "3.mlp->output"]
+
+
+@functools.cache
+def tuned():
+    """On the CPU, wherever the frame is that it is compared with."""
+    return lfr.LexFrame(tiny_model("olmo3", seed=1), tokenizer=tiny_tokenizer(), progress=False)
+
+
 METHODS = "logit,order0,order1,order2,native,quick,carrier,broadcast"
 OPERATIONS = {
     "compare": lambda f: [
@@ -51,6 +59,21 @@ OPERATIONS = {
     "batches": lambda f: [each.kl for each in f.read_many([*ALIKE, IDS], edits=EDITS[:1])],
     "score": lambda f: f.score(IDS, lfr.Contrast([5, 6], [7])).log_probability,
     "states": lambda f: f.states([IDS, SOURCE[:4]], edits=EDITS[:2]),
+    "activations": lambda f: np.concatenate(
+        [
+            f.logits([IDS, SOURCE[:4]], edits=[lfr.Patch("1.2", model=f, source=SOURCE[:4])]),
+            *f.activations([IDS, SOURCE], "0.1,1.mlp,3.state", position="1:", pool="mean").values(),
+            f.activations([IDS], "3.neurons", edits=lfr.Patch(1, values=np.ones(WIDTH)))[
+                "3.neurons"
+            ],
+            f.examples([IDS, SOURCE], np.eye(WIDTH)[:2], layer=2, skip=1).values,
+        ],
+        axis=None,
+    ),
+    "diff": lambda f: [
+        each.patched_kl + each.kl
+        for each in f.diff_many(tuned(), [IDS, SOURCE[:4]], positions="-2:", method="logit")
+    ],
     "attribute": lambda f: [
         f.attribute(IDS, target=CONTRAST, heads=True, source=SOURCE, **how).head_effects
         for how in ({}, {"method": "direct"}, {"linear": True})

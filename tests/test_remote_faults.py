@@ -159,7 +159,7 @@ def test_a_lost_job_is_fetched_later(server, answered, read, lexframe):
     assert "unknown" in lexframe("jobs status nothing", status=1).stderr
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4", "v5", "v6", "v7"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8"])
 def test_a_stored_job_is_fetched(version, server, folder, home, tmp_path, monkeypatch):
     """It read layer 1 of "abc" by the logit lens, on a model in the folder "tiny"."""
     shutil.copytree(Path(__file__).parent / "stored" / version / "jobs", home / "jobs")

@@ -135,7 +135,7 @@ def test_a_result_that_was_stored_without_its_noise_claims_none_in_half_precisio
     assert sweep.noise == 0.0 and half.to_json()["noise"] is None and "~" not in str(half)
 
 
-@pytest.mark.parametrize("version", ["v3", "v4", "v5", "v6", "v7"])
+@pytest.mark.parametrize("version", ["v3", "v4", "v5", "v6", "v7", "v8"])
 def test_stored_files_of_later_versions_open_whole(version):
     expected = json.loads((STORED / version / "results.json").read_text())
     for result, then in zip(lfr.load(STORED / version / "several.result"), expected, strict=True):

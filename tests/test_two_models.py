@@ -123,6 +123,16 @@ def test_a_model_does_not_differ_from_itself(frame):
     assert np.isnan(diff.recovered).all() and diff.to_json()["recovered"] == [None] * (DEPTH + 1)
 
 
+@pytest.mark.parametrize(
+    "how, words", [({"rank": 4}, "ranks 32 and 4"), ({"sequences": 4}, "from one text")]
+)
+def test_unlike_calibrations_get_a_warning(frame, how, words):
+    twin = frame.with_calibration()
+    twin.calibrate(random_sequences(), cache=False, **how)
+    with pytest.warns(lfr.LexFrameWarning, match=words):
+        assert frame.diff(twin, IDS).kl[0] > 1e-3
+
+
 def test_carriers_words_and_lenses(frame, other):
     how = {"method": "broadcast", "top_k": VOCABULARY, "layers": [2]}
     ours, theirs = (reference.whole_distribution(f.read(IDS, **how)) for f in (frame, other))
@@ -400,10 +410,11 @@ def test_the_command(lexframe, folder, olmo, tmp_path):
     line = f"diff -m {folder} --other {tuned} --method logit"
     shown = lexframe(line, "hello", "--plot", "d.png").stdout.replace("\n", "")
     assert folder in shown and tuned in shown and Path("d.png").exists()
+    assert '"rank_by": "probability"' in lexframe(line, "hello", "--json").stdout
     Path("rows.csv").write_text("prompt,kind\nabc,x\nhello,y\nxy,x\n")
     line += " --input rows.csv --positions all --ablate 2:mlp"
     how = {"method": "logit", "positions": "all", "edits": [lfr.Ablate(2, "mlp")]}
-    how["rank_by"] = json.loads(lexframe(line, "--json").stdout.splitlines()[0])["rank_by"]
+    assert '"rank_by": "log_probability"' in lexframe(line, "--json").stdout
     true = lfr.summarise(olmo.diff_many(lfr.LexFrame(tuned), ["abc", "hello", "xy"], **how))
     printed = lexframe(line, "--group-by", "kind", "--json", "--summary-csv", "s.csv").stdout
     summary = json.loads(printed.splitlines()[-1])["summary"]

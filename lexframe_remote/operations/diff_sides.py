@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -46,11 +46,6 @@ class Side:
     noise: torch.Tensor
     every_state: torch.Tensor | None  # at the sorted, distinct layers
     patched_kl: torch.Tensor | None
-
-    def emptied(self) -> Side:
-        """Without what is large."""
-        empty = torch.empty(0)
-        return replace(self, readings=[], states=empty, output=empty, every_state=None)
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,23 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-import torch
 
 from ..context import current, warn
 from ..edits.base import Edit
-from ..engine.targets import divergence
 from ..errors import InputError
-from ..methods import Anchors, Order, resolve_method
+from ..fitting.calibration import WITH_HEADS, Calibration
+from ..methods import Anchors, Order, needs_calibration, resolve_method
 from ..models import limits
 from ..resolving.others import OtherModel
 from ..resolving.prompts import Resolved, resolve
+from ..results.base import Info
 from ..results.diffs import DIRECTIONS, Diff
 from ..support.selection import RANKINGS, Indices, one_of, resolve_layers, size_text
 from ..text.positions import Positions
 from ..text.prompts import PromptLike, content_of, is_chat, tokenize
 from . import runner
 from .batching import Item
+from .diff_measures import Comparer
 from .diff_sides import ReadSide, Side, SideOptions, ToReadSide
 from .operation import Checked, Compound
 from .reading import top_tokens
@@ -88,17 +89,18 @@ class DiffModels(Compound[DiffOptions, PromptLike, ToDiff, Diff]):
         is_default = options.method is None and options.order is None
         method = DEFAULT_METHOD if is_default else resolve_method(options.method, options.order)
         self.layers = resolve_layers(options.layers, self.backend.depth)
-        self.rank_by = one_of(options.rank_by, RANKINGS, "ranking")
-        vocabulary = self.backend.vocabulary
-        self.is_listed, self.top_k = top_tokens(vocabulary, options.words_only, options.top_k)
+        self.comparer = Comparer(
+            one_of(options.rank_by, RANKINGS, "ranking"),
+            *top_tokens(self.backend.vocabulary, options.words_only, options.top_k),
+        )
         how = SideOptions(method, self.layers, options.carrier, options.anchors)
         self.ours = ReadSide(self.supplier, how)
         self.theirs = ReadSide(options.other._supplier, replace(how, lends=bool(options.recovered)))
 
     def check(self, given: PromptLike) -> ToDiff:
         resolved = self._resolved(given)
-        states = len(self.layers) * len(resolved.positions)
-        limits.require_few_tokens(2 * states, self.top_k, self.backend.memory_budget)
+        lists, top_k = 2 * len(self.layers) * len(resolved.positions), self.comparer.top_k
+        limits.require_few_tokens(lists, top_k, self.backend.memory_budget)
         upload = 2 * len(self.layers) * (max(resolved.positions) + 1) * self.backend.width
         if self.options.recovered and self.backend.is_remote and upload > limits.LARGEST_REQUEST:
             raise InputError(
@@ -106,11 +108,11 @@ class DiffModels(Compound[DiffOptions, PromptLike, ToDiff, Diff]):
                 "accepts. Give fewer layers, a shorter prompt, or --no-recovered (recovered=False)."
             )
         items = (side.prepared(resolved) for side in (self.ours, self.theirs))
-        return ToDiff(resolved, [], 2 * states * self.top_k, *items)
+        return ToDiff(resolved, [], lists * top_k, *items)
 
     def combined(self, entries: list[ToDiff]) -> list[Diff]:
         parts: list[list[dict[str, np.ndarray]]] = [[] for _ in entries]
-        sides: list[tuple[Side, Side] | None] = [None] * len(entries)
+        infos: dict[int, dict[str, Info]] = {}
         groups = list(self._groups(entries))
         with (
             self.backend.turn(),
@@ -120,17 +122,15 @@ class DiffModels(Compound[DiffOptions, PromptLike, ToDiff, Diff]):
             for done, group in enumerate(groups, start=1):
                 for share, (ours, theirs) in zip(group, self._sides(group), strict=True):
                     current().check()
-                    parts[share.index].append(self._compared(ours, theirs))
-                    sides[share.index] = ours.emptied(), theirs.emptied()
+                    parts[share.index].append(self.comparer.compare(ours, theirs))
+                    infos[share.index] = {"info": ours.info, "other_info": theirs.info}
                 if report is not None:
                     report(done / len(groups))
             names = self._names()
-        diffs = [
-            self._diff(entry, own, *both, names)
-            for entry, own, both in zip(entries, parts, sides, strict=True)
-            if both
-        ]
+        diffs = [self._diff(each, parts[i], infos[i] | names) for i, each in enumerate(entries)]
         _warn_of_precision(diffs)
+        if needs_calibration(self.ours.options.method):
+            _warn_of_calibrations(self.supplier.calibration, self.theirs.supplier.calibration)
         return diffs
 
     def _resolved(self, given: PromptLike) -> Resolved:
@@ -184,41 +184,6 @@ class DiffModels(Compound[DiffOptions, PromptLike, ToDiff, Diff]):
         own = [to_read(each, each.entry.ours, side) for each, side in zip(group, lent, strict=True)]
         return zip(runner.run(self.ours, own), theirs, strict=True)
 
-    def _compared(self, ours: Side, theirs: Side) -> dict[str, np.ndarray]:
-        """[layer, position, ...] each, but for those of the output, which are [1, position]."""
-        x, y = ours.states.double(), theirs.states.double()
-        by_layer = [
-            self._of_readings(*pair) for pair in zip(ours.readings, theirs.readings, strict=True)
-        ]
-        found = {name: torch.stack([each[name] for each in by_layer]) for name in by_layer[0]}
-        for name, values in found.items():  # a lens may have no map for a layer
-            values[~(ours.is_defined & theirs.is_defined)] = -1 if "ids" in name else torch.nan
-        found |= {
-            "cosine": torch.cosine_similarity(x, y, dim=-1, eps=1e-30).clamp(-1, 1),
-            "distance": (y - x).norm(dim=-1) / x.norm(dim=-1).clamp_min(1e-30),
-            "output_kl": _exact_kl(theirs.output, ours.output)[None],
-            # Each is between two roundings, and the two models have one each.
-            "noise": (ours.noise + theirs.noise)[None] / 2,
-        }
-        if ours.patched_kl is not None:
-            found["patched_kl"] = ours.patched_kl
-        return {
-            name: (values if "ids" in name else values.float()).numpy()
-            for name, values in found.items()
-        }
-
-    def _of_readings(self, ours: torch.Tensor, theirs: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Of log-probabilities [position, V]. A token that does not change is not listed."""
-        change = theirs - ours if self.rank_by == "log_probability" else theirs.exp() - ours.exp()
-        if self.is_listed is not None:
-            change = change.where(self.is_listed, 0)
-        found = {"kl": _exact_kl(theirs, ours)}
-        for name, sign in zip(DIRECTIONS, (1, -1), strict=True):
-            sizes, ids = (sign * change).topk(self.top_k)
-            found[f"{name}_ids"] = ids.where(sizes > 0, -1)
-            found[f"{name}_change"] = (sign * sizes).where(sizes > 0, 0)
-        return found
-
     def _names(self) -> dict[str, tuple[str, str]]:
         """Two checkpoints, or a copy that was trained in memory, have one name."""
         backends = (self.backend, self.other.backend)
@@ -234,35 +199,39 @@ class DiffModels(Compound[DiffOptions, PromptLike, ToDiff, Diff]):
         return {"models": (titles[0], titles[1]), "fingerprints": (ours, theirs)}
 
     def _diff(
-        self,
-        entry: ToDiff,
-        parts: list[dict[str, np.ndarray]],
-        ours: Side,
-        theirs: Side,
-        names: dict[str, Any],
+        self, entry: ToDiff, parts: list[dict[str, np.ndarray]], about: dict[str, Any]
     ) -> Diff:
         arrays = {name: np.concatenate([each[name] for each in parts], 1) for name in parts[0]}
         output_kl, noise = arrays.pop("output_kl")[0], float(arrays.pop("noise").mean())
         tokens = {name: self.backend.vocabulary.texts(arrays[f"{name}_ids"]) for name in DIRECTIONS}
-        fields: dict[str, Any] = {"patched_kl": None} | arrays | tokens | names
+        fields: dict[str, Any] = {"patched_kl": None} | arrays | tokens | about
         return Diff(
-            info=ours.info,
-            other_info=theirs.info,
             prompt=entry.resolved.prompt,
             layers=np.array(self.layers),
             positions=np.array(entry.resolved.positions),
             position_names=tuple(entry.resolved.position_names()),
-            rank_by=self.rank_by,
-            words_only=self.is_listed is not None,
+            rank_by=self.comparer.rank_by,
+            words_only=self.comparer.is_listed is not None,
             output_kl=output_kl,
             noise=noise,
             **fields,
         )
 
 
-def _exact_kl(log_true: torch.Tensor, log_other: torch.Tensor) -> torch.Tensor:
-    """In float64, since two models may differ by less than float32 rounds a sum."""
-    return divergence(log_true.double().log_softmax(-1), log_other.double().log_softmax(-1))
+def _warn_of_calibrations(*both: Calibration | None) -> None:
+    """One model differs from itself, if it is read with two calibrations."""
+    known = [each for each in both if each]
+    ranks = [f"{each.rank}{'+heads' if each.variant == WITH_HEADS else ''}" for each in known]
+    if len(set(ranks)) > 1:
+        warn(
+            f"The calibrations have the ranks {' and '.join(ranks)}, which makes the readings "
+            "differ by itself. Give both models one --rank (rank=): that of a hosted one."
+        )
+    elif len({(each.text, each.variant) for each in known}) > 1:
+        warn(
+            "The calibrations were not made alike, from one text, which makes the readings differ "
+            "by itself. Calibrate both models on the same."
+        )
 
 
 def _warn_of_precision(diffs: list[Diff]) -> None:

@@ -49,6 +49,9 @@ class OtherOptions:
         bool | None,
         Option("--other-remote/--other-local", help="Where it runs. The default is as --model."),
     ] = None
+    other_device: Annotated[str | None, Option(help="Such as cuda:1. The default is --device.")] = (
+        None
+    )
     other_calibration: Annotated[Path | None, Option(help="Its own calibration.")] = None
     other_lens: Annotated[list[Path] | None, Option(help="Its own lens. Repeatable.")] = None
 
@@ -71,7 +74,7 @@ class OtherOptions:
             model=self.other or where.model,
             revision=self.other_revision or (None if self.other else where.revision),
             remote=is_remote,
-            device=None if is_remote else where.device,
+            device=self.other_device or (None if is_remote else where.device),
             calibration=self.other_calibration,
             lens=self.other_lens,
         )
@@ -111,8 +114,8 @@ def diff(
     positions: Annotated[str | None, Option(help="Such as -1 (the default), 2:5 or all.")] = None,
     top_k: Annotated[int, Option(min=1, help="Rising and falling tokens for each state.")] = 5,
     rank_by: Annotated[
-        str, Option(help="The change in probability, or in log_probability.")
-    ] = "probability",
+        str | None, Option(help="The change in probability, or (with --input) log_probability.")
+    ] = None,
     recovered: Annotated[bool, Option(help="Patch in the other's states, layer by layer.")] = True,
 ) -> None:
     """Show where two models differ, such as a model and its fine-tune, and in which tokens."""
@@ -120,6 +123,8 @@ def diff(
     check_indices(positions, "position")
     if many.only_correct:
         raise InputError("A diff has no answer that could be right. Leave --only-correct out.")
+    # Over many prompts, probability lists the commonest words, whatever the model was tuned on.
+    rank_by = rank_by or ("probability" if given.input is None else "log_probability")
     is_default = method is None and order is None
     options = words.chosen_words() | {
         "method": DEFAULT_METHOD if is_default else resolve_method(method, parse_order(order)),
