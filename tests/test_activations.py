@@ -291,4 +291,6 @@ def test_the_command_finds_examples(lexframe, folder, olmo):
     shown = lexframe("examples 1.mlp.3,2.1 --text prose.txt --csv e.csv -m", folder).stdout
     assert "11 tokens of 1 text" in shown and "2.1: its norm" in shown
     assert pd.read_csv("e.csv")["measure"].tolist() == ["activation"] * 10 + ["norm"] * 10
+    Path("fenced.jsonl").write_text('```json\n{"text": "abc"}\n```')
+    assert "read as prose" in lexframe("examples 2.1 --text fenced.jsonl -m", folder).stderr
     assert "no file at 9.npy" in lexframe("examples 9.npy -m", folder, status=2).stderr

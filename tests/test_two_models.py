@@ -440,6 +440,8 @@ def test_the_command_with_an_adapter(lexframe, folder, olmo):
     close(found["recovered"], [0, 0, 0, 1, 1])
     assert found["models"][1].endswith("with the adapter recipes")
     assert found["calibration"] != found["other_info"]["calibration"]
+    with_lora(tiny_model("olmo3", name_or_path="a/cousin")).save_pretrained("foreign")
+    assert "adapter is of the model a/cousin" in lexframe(line, "foreign").stderr
     with_lora(tiny_model("olmo3", intermediate_size=40)).save_pretrained("narrow")
     for name in ("narrow", "absent"):
         assert f"Cannot load the adapter {name}" in lexframe(line, name, status=2).stderr

@@ -9,6 +9,7 @@ from ..engine.nnsight_internals import module_of
 from ..engine.protocols import Reply, Request
 from ..errors import InputError
 from ..models import adapters, loading
+from ..models.identity import warn_of_other_model
 from .base import Backend
 from .local import LocalBackend
 
@@ -51,4 +52,6 @@ class UnadaptedBackend(LocalBackend):
 def add_adapter(backend: Backend, path: str) -> None:
     """To a model on this machine, from a folder or the Hub."""
     with backend.turn():
-        loading.unwrapped(adapters.load_adapter(module_of(backend.model), path))  # it may refuse
+        adapted, trained_on = adapters.load_adapter(module_of(backend.model), path)
+    loading.unwrapped(adapted)  # it refuses one that acts outside the layers
+    warn_of_other_model(trained_on, backend.name, "This adapter is")

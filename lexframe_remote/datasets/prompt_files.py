@@ -91,6 +91,8 @@ def read_corpus(
         return [each.text or "" for each in _good(_records(text, name, chosen, column))]
     if is_table or _has_even_columns(text):
         warn(f"{name} looks like a table, but is read as prose. Name its text with --column.")
+    elif chosen in ("json", "jsonl") and text.strip():
+        warn(f"{name} does not start as JSON, so it is read as prose. If it is JSON, mend line 1.")
     return text
 
 

@@ -84,17 +84,19 @@ def switched_off(module: PreTrainedModel) -> Iterator[None]:
             weight.requires_grad_(is_trained)
 
 
-def load_adapter(module: PreTrainedModel, path: str) -> Any:
-    """Add one from a folder or the Hub to the model's layers. Gives the ``PeftModel``."""
+def load_adapter(module: PreTrainedModel, path: str) -> tuple[Any, str | None]:
+    """Add one from a folder or the Hub. Gives the ``PeftModel``, and what it was trained on."""
     peft = import_extra("peft", "adapters")
     path = os.path.expanduser(path)
     name = re.sub(r"[^\w-]", "_", os.path.basename(os.path.abspath(path)))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
-            return peft.PeftModel.from_pretrained(module, path, adapter_name=name)
+            adapted = peft.PeftModel.from_pretrained(module, path, adapter_name=name)
+            return adapted, adapted.active_peft_config.base_model_name_or_path
     except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)[:200]}"
         raise InputError(
-            f"Cannot load the adapter {path}: {first_line(error)[:200]}. Give the folder or the "
-            "Hub id of one that was made for this model."
+            f"Cannot load the adapter {path} ({cause}). Give a folder or a Hub id with the "
+            "adapter_config.json and the weights that PEFT saved for this model."
         ) from None

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 from ...results.examples import Examples
 from ..registry import Room, tables
-from ..text import edit_lines, inert, pieces_of, provenance, shorten, visible
+from ..text import edit_lines, inert, labels_of, pieces_of, provenance, shorten
 from .sheet import Cell, Sheet, full_scale
 
 NUMBERS_WIDTH, TOKEN_WIDTH, LEAST_WIDTH = 24, 16, 8
@@ -37,16 +37,14 @@ def _sheet(found: Examples, index: int, width: int) -> Sheet:
     if measure == "product":
         title = f"Vector {name}: its dot product with {found.vectors_at}"
     scale = full_scale(found.context_values[index])
-    middles = [shorten(visible(token), TOKEN_WIDTH) for token in found.tokens[index]]
+    at = found.context_tokens.shape[-1] // 2
+    middles = [shorten(labels_of(each)[at], TOKEN_WIDTH) for each in found.context_tokens[index]]
     room = max(2 * LEAST_WIDTH, width - NUMBERS_WIDTH - max(map(cell_len, middles)))
     rows = []
     for rank, middle in enumerate(middles):
         pieces = pieces_of(found.context_tokens[index, rank])
         shades = (found.context_values[index, rank] / scale).tolist()
         cells = [Cell(inert(each), shade) for each, shade in zip(pieces, shades, strict=True)]
-        at = len(cells) // 2
-        if pieces[at] != found.tokens[index, rank]:  # it is a part of a character
-            middle = inert(pieces[at]) or middle
         rows.append(
             [
                 Cell(f"{found.values[index, rank]:.4g}"),
