@@ -372,6 +372,7 @@ def with_lora(model, **settings):
 def test_an_adapter_on_and_off_is_two_models_on_one_set_of_weights(route):
     plain, model = calibrated("llama", route)
     adapted = with_lora(model, modules_to_save=["lm_head"] if route == "general" else None)
+    adapted.base_model.model.model.layers[2].mlp.requires_grad_(False)
     trained = [each.requires_grad for each in adapted.parameters()]
     tuned = lfr.LexFrame(adapted, tokenizer=tiny_tokenizer(), progress=False, route=route)
     base = tuned.without_adapter()
