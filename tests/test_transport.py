@@ -48,7 +48,7 @@ def test_orders_match_the_reference(each_family, length):
 def test_a_reading_of_many_rows_matches_the_reference(onednn, intel, monkeypatch):
     """Enough rows to take the large form of every product, with each library that serves it."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
-    monkeypatch.setattr(products, "is_intel", lambda: intel)
+    monkeypatch.setattr(products, "prefers_mkl", lambda: intel)
     monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
     frame, model = calibrated("llama")
     ids = random_ids(opened.FEW_ROWS // 2 + 1)
@@ -69,7 +69,7 @@ def test_many_lengths_make_few_sizes_of_product(monkeypatch):
 
     frame, _ = calibrated("llama")
     monkeypatch.setattr(products, "has_onednn", lambda: True)
-    monkeypatch.setattr(products, "is_intel", lambda: False)
+    monkeypatch.setattr(products, "prefers_mkl", lambda: False)
     monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", recorded, raising=False)
     for length in range(100, 112):
@@ -80,7 +80,7 @@ def test_many_lengths_make_few_sizes_of_product(monkeypatch):
 @pytest.mark.parametrize("shape", [(), (1,), (3, 7), (33,), (2, 50)])
 @pytest.mark.parametrize("intel", [True, False])
 def test_our_product_is_torchs(shape, intel, monkeypatch):
-    monkeypatch.setattr(products, "is_intel", lambda: intel)
+    monkeypatch.setattr(products, "prefers_mkl", lambda: intel)
     torch.manual_seed(0)
     x, weight, bias = torch.randn(*shape, 300), torch.randn(260, 300), torch.randn(260)
     with torch.no_grad():

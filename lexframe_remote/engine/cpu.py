@@ -1,8 +1,8 @@
 """Every shortcut for a CPU. Each gives what the plain call beside it gives, up to rounding.
 
-On AMD's processors oneDNN runs at up to twice the rate of MKL, torch's default. On Intel's, MKL is
-the quicker by a tenth or more. A module's quicker form is None where it does not apply, and the
-module is then called as usual. The check at first use covers these too.
+On AMD's processors with AVX-512, oneDNN runs at up to twice the rate of MKL, torch's default. On
+others, MKL is the quicker by a tenth or more. A module's quicker form is None where it does not
+apply, and the module is then called as usual. The check at first use covers these too.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from .calls import is_from_transformers
 from .nnsight_internals import module_of
 from .rows import spans
-from .torch_internals import has_onednn, is_hooked, is_intel, onednn_product
+from .torch_internals import has_onednn, is_hooked, onednn_product, prefers_mkl
 
 if TYPE_CHECKING:
     from .types import Envoy, Function, MlpSettings
@@ -45,7 +45,7 @@ def linear(
     if not _is_plain_product(input, weight, bias):
         return torch.nn.functional.linear(input, weight, bias)
     flat = input.reshape(-1, input.shape[-1])
-    if is_intel():
+    if prefers_mkl():
         out = (weight @ flat.T).T.contiguous() if len(flat) in FEW_MKL_ROWS else flat @ weight.T
     elif len(flat) < FEW_ROWS:
         out = onednn_product(weight, padded(flat)).T[: len(flat)].contiguous()
@@ -57,7 +57,7 @@ def linear(
 def padded(x: torch.Tensor) -> torch.Tensor:
     """Rows that enter several products are padded beforehand, so that they are copied once."""
     step = ROW_STEP if len(x) > ROW_STEP else SMALL_ROW_STEP if len(x) > 1 else 1
-    missing = 0 if is_intel() else -len(x) % step
+    missing = 0 if prefers_mkl() else -len(x) % step
     return torch.nn.functional.pad(x, (0, 0, 0, missing)) if missing else x.contiguous()
 
 
@@ -153,7 +153,7 @@ def _plain_weight(module: torch.nn.Module) -> torch.Tensor | None:
 
 
 def gains_from_our_product(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and not is_intel()
+    return device.type == "cpu" and dtype == torch.float32 and not prefers_mkl()
 
 
 class QuickProducts(torch.overrides.TorchFunctionMode):

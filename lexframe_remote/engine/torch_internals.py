@@ -37,10 +37,11 @@ def has_onednn() -> bool:
     return bool(is_x86 and is_on and hasattr(torch.ops.mkldnn, "_linear_pointwise"))
 
 
-def is_intel() -> bool:
-    """An older torch does not say, which costs only speed."""
+def prefers_mkl() -> bool:
+    """oneDNN is quicker only with AMD's AVX-512. An older torch does not say whose it is."""
     can_say = hasattr(torch.cpu, "get_capabilities")
-    return can_say and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    is_intel = can_say and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return is_intel or torch.backends.cpu.get_cpu_capability() != "AVX512"
 
 
 def onednn_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
