@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import reference
 import torch
 from conftest import calibrated, in_half
-from every_call import close
+from every_call import EDITS, close
 from plain_hooks import PROMPTS, hooked
 from pretend_sandbox import sandboxed
 from rich.console import Console
@@ -51,6 +52,22 @@ def test_other_structures(kind):
             with pytest.raises(lfr.InputError, match="an MLP alone"):
                 frame.activations([IDS], f"{block}.attention")
     close(frame.logits([IDS]), logits[:, -1])
+
+
+@pytest.mark.parametrize("route", ["auto", "general"])
+@pytest.mark.parametrize("where", [nullcontext, sandboxed])
+def test_the_layers_after_the_last_name_do_not_run(route, where, monkeypatch):
+    frame, model = calibrated("llama", route)
+    edits = [EDITS["sources"], lfr.Ablate("3.mlp")]
+    silu, runs = torch.nn.functional.silu, []
+    for name, layers in (("embedding", 0), ("0.2", 1), ("0.neurons", 1)):
+        expected = hooked(model, IDS, name)[-1:]
+        with where(), monkeypatch.context() as patched:
+            frame.logits([IDS])
+            patched.setattr(torch.nn.functional, "silu", lambda x: runs.append(1) or silu(x))
+            close(frame.activations([IDS], name, edits=edits)[name], expected)
+        assert len(runs) == layers
+        runs.clear()
 
 
 def test_prompts_with_a_common_start(frame, model):

@@ -62,7 +62,7 @@ OPERATIONS = {
     "activations": lambda f: np.concatenate(
         [
             f.logits([IDS, SOURCE[:4]], edits=[lfr.Patch("1.2", model=f, source=SOURCE[:4])]),
-            *f.activations([IDS, SOURCE], "0.1,1.mlp,3.state", position="1:", pool="mean").values(),
+            *f.activations([IDS, SOURCE], "0.1,1.mlp", position="1:", pool="mean").values(),
             f.activations([IDS], "3.neurons", edits=lfr.Patch(1, values=np.ones(WIDTH)))[
                 "3.neurons"
             ],

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Record:
-    """The layers at which to record each thing. The last layer's state is always recorded.
+    """The layers at which to record each thing. A pass always records the last state that it makes.
 
     ``heads`` brings those layers' writes with it, and ``mixers`` has their outputs before any norm.
     """

@@ -96,7 +96,8 @@ class Network:
 
     def placeholder(self, number: int, batch: int, length: int) -> Output:
         """What a layer gives in a pass that is of no further use."""
-        zeros = torch.zeros(self.width, dtype=self.dtype, device=self.devices[self.depth])
+        device = self.devices[max(self.devices)]  # the last layer's, once a pass has got there
+        zeros = torch.zeros(self.width, dtype=self.dtype, device=device)
         return shaped(zeros.expand(batch, length, -1), self.shape(number)["outputs"])
 
     def skip(self, numbers: Iterable[int], batch: int, length: int) -> None:

@@ -64,12 +64,15 @@ def prepare(prompt: Resolved, backend: Backend, sources: SourceFinder, following
     return Item(prompt.prompt, prompt.positions, compiled, len(extent.prompt))
 
 
-def batches_of(items: list[Item], backend: Backend) -> list[list[Piece]]:
-    """Similar lengths go together. A prompt with a function edit goes alone, unpadded."""
+def batches_of(items: list[Item], backend: Backend, kept: int = 1) -> list[list[Piece]]:
+    """Similar lengths go together. A prompt with a function edit goes alone, unpadded.
+
+    Batches are smaller for work that has ``kept`` arrays for each token and layer.
+    """
     pieces = [piece for index, item in enumerate(items) for piece in _pieces(index, item)]
     kinds = [at if items[piece.item].edits.functions else -1 for at, piece in enumerate(pieces)]
     sequences = [piece.ids for piece in pieces]
-    batches = by_length(sequences, list(map(len, sequences)), backend, kinds, arrays=1)
+    batches = by_length(sequences, [kept * len(ids) for ids in sequences], backend, kinds, arrays=1)
     return [[pieces[at] for at in batch] for batch in batches]
 
 

@@ -105,7 +105,7 @@ class RecordsTaps(Operation[Options, PromptLike, ToRecord, "Tapped", Result]):
     def plan(self, entries: list[ToRecord]) -> Plan[Tapped]:
         self._require_room(entries)
         items = [entry.item for entry in entries]
-        batches = batches_of(items, self.backend)
+        batches = batches_of(items, self.backend, kept=2 if needs_of_taps(self.taps) else 1)
         tasks = []
         for batch in batches:
             tokens, rows = size_of(batch)

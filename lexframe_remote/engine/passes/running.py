@@ -50,11 +50,13 @@ def run_pass(
     past: Past | None = None,
     unedited_past: Past | None = None,
     may_share: bool = True,
+    until: int | None = None,
 ) -> Work[Activations]:
     """The model's own pass under the edits, which then also act on whatever is carried from it.
 
     The sequences may go on from a KV cache, ``past``. An edit that needs the unedited pass gets
     that from ``unedited_past``. With ``may_share``, a start that all sequences share runs once.
+    If nothing is wanted past the layer ``until``, the later ones may be skipped.
     """
     edits = edits or Edits()
     if edits.functions and (rest := edits.text[len(sequences[0]) :]):
@@ -76,6 +78,8 @@ def run_pass(
     if common * (len(sequences) - 1) >= LEAST_TOKENS_SAVED and network.is_all_attention():
         activations = yield from _after_common_start(wanted, common)
     else:
+        if until is not None and past is None and not edits.functions:
+            wanted["resumed"] = {"joining": {}, "until": until, "given": len(sequences)}
         activations = yield from recorded(wanted)
     activations.nodes = nodes
     return activations

@@ -54,7 +54,8 @@ def record_at(
     pools: bool,
 ) -> Work[Tapped]:
     loaded = yield from load_edits(network, edits)
-    activations = yield from run_pass(network, sequences, _record_for(list(taps.values())), loaded)
+    record, last = _record_for(list(taps.values())), max(tap["layer"] for tap in taps.values())
+    activations = yield from run_pass(network, sequences, record, loaded, until=last)
     rows = Rows(positions)
     tapped: Tapped = {"values": {}, "norms": {}}
     for name, values in _values(network, activations, rows, taps):
