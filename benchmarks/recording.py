@@ -17,8 +17,8 @@ import lexframe_remote as lfr
 PROMPTS, HOOKS_BATCH = 500, 64
 MOST_TIME_OVER_HOOKS = 1.3
 FEW_TEXTS, TEXT_TOKENS = 64, 64
-# The allocator moves a peak by about this much from run to run.
-MOST_GROWTH = 1.15
+# The allocator moves a peak by a fifth from run to run. To keep the activations would quadruple it.
+MOST_GROWTH = 1.25
 
 
 def recording_cases(frame: lfr.LexFrame, model: Any) -> list[Case]:

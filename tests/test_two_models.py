@@ -184,11 +184,22 @@ def test_a_summary_of_diffs(frame, other, tmp_path):
 def test_half_precision_says_what_rounding_gives(recwarn):
     half, whole, model = in_half("llama", "auto", torch.bfloat16)
     tuned = changed_copy(model, [2], head=False, size=0.1).bfloat16()
+    everywhere = changed_copy(model, size=0.02).bfloat16()
+    spread = [(half, everywhere), (whole, copy.deepcopy(everywhere).float())]
     found = lfr.summarise(half.diff_many(calibrated_frame(tuned), PROMPTS))
     true = lfr.summarise(whole.diff_many(calibrated_frame(tuned.float()), PROMPTS))
     close(found["recovered"].mean, [0, 0, 1, 1, 1], 0.02)
     np.testing.assert_allclose(found["kl"].mean, true["kl"].mean, rtol=0.1)
     assert 0 < found["noise"].mean < 0.01 * found["output_kl"].mean and not recwarn.list
+
+    pairs = (f.diff_many(frame_of(m), PROMPTS, method="logit") for f, m in spread)
+    errors = [
+        abs(a.recovered - b.recovered) / a.recovered_noise for a, b in zip(*pairs, strict=True)
+    ]
+    assert 0.1 < np.max(errors) < 2 and "Rounding may move" in str(
+        half.diff(half, IDS, method="logit")
+    )
+    recwarn.clear()
 
     rounding = lfr.summarise(half.diff_many(whole, PROMPTS, positions="all"))
     assert 0.3 < rounding["output_kl"].mean / rounding["noise"].mean < 3

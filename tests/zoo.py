@@ -1,7 +1,8 @@
 """Sort every causal type of transformers into right, refused and wrong. Run by `make zoo`.
 
 Right means equal to hooks on transformers' own pass: the calibration, orders 0 to 2, native,
-attribution where the model has writes, cached generation, and prompts that share their start.
+attribution where the model has writes, cached generation, prompts that share their start,
+activations and logits.
 """
 
 import os
@@ -63,6 +64,10 @@ def assert_right(frame, model):
     last = frame.read_many(alike, method="native", layers=1, top_k=VOCABULARY)[-1]
     expected = reference.run(model, alike[-1])[1][:, -1:].softmax(-1)
     assert_allclose(reference.whole_distribution(last), expected, atol=1e-4)
+
+    assert_allclose(frame.activations([IDS], "0.state")["0.state"], states[1, :, -1], atol=1e-4)
+    assert_allclose(frame.logits([IDS]), logits[:, -1], atol=1e-3)
+    assert frame.diff(frame, IDS, method="logit").patched_kl.max() < 1e-5
 
     with suppress(lfr.InputError):  # some models have no writes, and say so
         direct = frame.attribute(IDS, method="direct")

@@ -40,6 +40,7 @@ class Diff(Measured):
         recovered: [layer]: the share of ``output_kl``, summed over the positions, that goes then.
             It is NaN where the outputs do not differ.
         noise: The ``output_kl`` that rounding alone gives, as a mean over the positions.
+        recovered_noise: About how far rounding moves each ``recovered``. Trust steps of twice that.
     """
 
     info: Info
@@ -82,6 +83,11 @@ class Diff(Measured):
             return None
         whole = self.output_kl.mean()
         return np.array(1 - self.patched_kl.mean(1) / (whole if whole > SMALLEST_KL else np.nan))
+
+    @property
+    def recovered_noise(self) -> float:
+        # A KL is a squared distance, so an error beside a large one counts by their product.
+        return float(np.sqrt(self.noise / max(self.output_kl.mean(), SMALLEST_KL)))
 
     @property
     def is_within_noise(self) -> bool:
@@ -153,6 +159,7 @@ class Diff(Measured):
                     for name in ("cosine", "distance", "kl")
                 },
                 "recovered": None if recovered is None else float(recovered[layer]),
+                "recovered_noise": self.recovered_noise,
                 "output_kl": float(self.output_kl[column]),
                 "noise": self.noise,
                 "rank_by": self.rank_by,
@@ -165,4 +172,7 @@ class Diff(Measured):
             yield with_columns(row | {"edits": "; ".join(self.info.edits)}, self.prompt)
 
     def to_json(self) -> JsonObject:
-        return super().to_json() | jsonable({"recovered": self.recovered, "caption": self.caption})
+        derived = {
+            name: getattr(self, name) for name in ("recovered", "recovered_noise", "caption")
+        }
+        return super().to_json() | jsonable(derived)

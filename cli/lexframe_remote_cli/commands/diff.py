@@ -30,7 +30,7 @@ from ..options import (
 from ..output import Group, Output
 from ..reading_options import AblationOptions, WordOptions
 
-# It shows a fine-tune's topic best, by benchmarks/fine_tunes.py.
+# It shows a fine-tune's topic best, by `make bench-diff`.
 DEFAULT_METHOD = "order0"
 
 

@@ -9,6 +9,7 @@ from rich.cells import cell_len
 
 from ...results.diffs import DIRECTIONS, Diff
 from ...results.frequent import FrequentTokens, Tally
+from ...results.noise import CLEARANCE
 from ..registry import Room, tables
 from ..text import (
     WORDS_NOTE,
@@ -58,10 +59,12 @@ def heading_of(diff: Diff) -> list[str]:
     where = f"position {diff.positions[0]}" if count == 1 else f"{count} positions"
     noise = f" (rounding alone gives {diff.noise:.2g})" if diff.noise else ""
     outputs = f"KL of the outputs at {where}: {diff.output_kl.mean():.3g} nats{noise}"
+    blur = f"Rounding may move each share recovered by {CLEARANCE * diff.recovered_noise:.2g}."
     return [
         *model_lines(diff.models, (diff.info, diff.other_info)),
         *edit_lines(diff.info),
         f"{outputs}. Readings by {method_title(diff.info.method)}.",
+        *([blur] if diff.noise and diff.recovered is not None else []),
     ]
 
 
