@@ -92,6 +92,8 @@ ORDER_MEANINGS = {
 }
 LENS_METHODS = tuple(name for name, method in METHODS.items() if method.fitted == "lens")
 DEFAULT_METHODS = ("logit", "order0", "order1")
+# It shows a fine-tune's topic best, by `make bench-diff`.
+DIFF_METHOD = "order0"
 
 
 def method_named(name: object, attributes: bool = True) -> MethodRow:
@@ -124,7 +126,9 @@ def require_transport(name: str, use: str) -> str:
     return name
 
 
-def resolve_method(method: str | None, order: Order, attributes: bool = False) -> str:
+def resolve_method(
+    method: str | None, order: Order, attributes: bool = False, default: str = "order1"
+) -> str:
     if method is not None and order is not None:
         raise InputError("Both an order and a method are given. Give one: order 1 is order1.")
     if method is not None:
@@ -134,7 +138,7 @@ def resolve_method(method: str | None, order: Order, attributes: bool = False) -
         return "native"
     if order is not None and not (is_integer(order) and int(order) >= 0):
         raise InputError(f"Unknown order {order!r}. Give 0, 1, 2, .. or inf.")
-    return f"order{1 if order is None else order}"
+    return default if order is None else f"order{order}"
 
 
 def resolve_methods(methods: str | Iterable[str]) -> list[str]:

@@ -311,3 +311,9 @@ def test_the_command_finds_examples(lexframe, folder, olmo):
     Path("fenced.jsonl").write_text('```json\n{"text": "abc"}\n```')
     assert "read as prose" in lexframe("examples 2.1 --text fenced.jsonl -m", folder).stderr
     assert "no file at 9.npy" in lexframe("examples 9.npy -m", folder, status=2).stderr
+
+
+def test_a_stored_file_of_arrays_opens(frame):
+    stored = load_file(Path(__file__).parent / "stored" / "v8" / "activations.safetensors")
+    assert stored["prompt_number"].tolist() == [0, 1] and stored["position"].tolist() == [2, 1]
+    close(stored["1.2"], frame.activations(["abc", "de"], "1.2")["1.2"])

@@ -62,7 +62,7 @@ def write_arrays(
 ) -> dict[str, tuple[int, ...]]:
     """Gives the shapes. Neither file takes an old one's place before both are whole."""
     assert isinstance(operation, RecordsTaps)
-    prompts = Prompts(operation, Prompts(operation, given, skips).usable())
+    prompts = Prompts(operation, Prompts(operation, given, skips).usable() if skips else given)
     entries = (entry for _, entry in prompts.checked())
     count = sum(1 if operation.pools else len(entry.item.positions) for entry in entries)
     taps, backend = operation.taps, operation.backend

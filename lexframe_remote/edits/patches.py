@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from .writes import (
     spell_out,
     steps_along_edge,
 )
+
+if TYPE_CHECKING:
+    from ..engine.types import ValueSource
 
 
 @storable
@@ -92,10 +95,7 @@ class Patch(Declared):
             self._tell_of_later_tokens(extent)
             source = extent.prompt.ids[: len(extent.prompt) - extent.prompt.appended]
         found = extent.sources.of_patch(extent, source, self.position, self.source_position)
-        if is_an_edge(self.layer):
-            steps = steps_along_edge(self.layer, *found, extent.model)
-        else:
-            steps = setting_steps(self, self._layers(extent), *found, extent.model)
+        steps = self._steps_at(self._layers(extent), *found, extent)
         if self.model is None:
             return steps
         return [extent.sources.from_other_model(self.model, step) for step in steps]
@@ -123,7 +123,17 @@ class Patch(Declared):
         return replace(self, source=required_source(source, "Patch", "its own"))
 
     def _layers(self, extent: Extent) -> list[int]:
+        """An edge is one place, and names its own layers."""
+        if is_an_edge(self.layer):
+            return [0]
         return extent.layers(self.layer, are_writes=self.part != "state")
+
+    def _steps_at(
+        self, layers: list[int], span: Span, source: ValueSource, extent: Extent
+    ) -> list[Step]:
+        if is_an_edge(self.layer):
+            return steps_along_edge(self.layer, span, source, extent.model)
+        return setting_steps(self, layers, span, source, extent.model)
 
     def _tell_of_later_tokens(self, extent: Extent) -> None:
         """The other model runs on the prompt, and not on what is generated or scored after it."""
@@ -139,7 +149,7 @@ class Patch(Declared):
 
     def _steps_of_values(self, extent: Extent) -> list[Step]:
         model = extent.model
-        layers = [0] if is_an_edge(self.layer) else self._layers(extent)
+        layers = self._layers(extent)
         if self.head is not None and len(units_of(self.head, layers[0], model)) > 1:
             raise InputError("Values are the write of one head. Give a Patch for each head.")
         neurons = self._neurons(layers[0], extent)
@@ -158,11 +168,7 @@ class Patch(Declared):
     def _steps_of_table(
         self, layer: int, span: Span, table: np.ndarray, extent: Extent
     ) -> list[Step]:
-        source = source_of_values(table)
-        if is_an_edge(self.layer):
-            steps = steps_along_edge(self.layer, span, source, extent.model)
-        else:
-            steps = setting_steps(self, [layer], span, source, extent.model)
+        steps = self._steps_at([layer], span, source_of_values(table), extent)
         tables = [0 * table, table] if self.part == "layer" else [table]
         pairs = zip(steps, tables, strict=True)
         return [step.replaced(value=extent.model.tensor(each)) for step, each in pairs]

@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .activations import Activations
+from .activations import Activations, Record
+from .edits.steps import WRITES
 from .network import Network
 from .rows import Rows
 from .weights import weight_if_cheaper
 
 if TYPE_CHECKING:
     from .types import End, Place
+
+
+def record_for(places: list[End]) -> Record:
+    """What a pass must record, so that these places can be read from it."""
+    return Record(
+        states=[layer for layer, _, _ in places],
+        writes=[layer for layer, part, _ in places if part in WRITES],
+        heads=[layer for layer, part, head in places if head is not None or part == "heads"],
+        neurons=[layer for layer, part, _ in places if part == "neurons"],
+    )
 
 
 def at_place(network: Network, activations: Activations, place: Place, rows: Rows) -> torch.Tensor:

@@ -12,7 +12,7 @@ from ..context import current, warn
 from ..edits.base import Edit
 from ..errors import InputError
 from ..fitting.calibration import WITH_HEADS, Calibration
-from ..methods import Anchors, Order, needs_calibration, resolve_method
+from ..methods import DIFF_METHOD, Anchors, Order, needs_calibration, resolve_method
 from ..models import limits
 from ..resolving.others import OtherModel
 from ..resolving.prompts import Resolved, resolve
@@ -28,7 +28,6 @@ from .diff_sides import ReadSide, Side, SideOptions, ToReadSide
 from .operation import Checked, Compound
 from .reading import top_tokens
 
-DEFAULT_METHOD = "order0"
 # Of one side's readings and states, which are held whole until they are compared.
 MOST_NUMBERS_AT_ONCE = 2**26
 
@@ -86,8 +85,7 @@ class DiffModels(Compound[DiffOptions, PromptLike, ToDiff, Diff]):
 
     def check_options(self, options: DiffOptions) -> None:
         self.other = OtherModel(self.backend, options.other)
-        is_default = options.method is None and options.order is None
-        method = DEFAULT_METHOD if is_default else resolve_method(options.method, options.order)
+        method = resolve_method(options.method, options.order, default=DIFF_METHOD)
         self.layers = resolve_layers(options.layers, self.backend.depth)
         self.comparer = Comparer(
             one_of(options.rank_by, RANKINGS, "ranking"),

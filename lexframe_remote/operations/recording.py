@@ -92,12 +92,13 @@ class RecordsTaps(Operation[Options, PromptLike, ToRecord, "Tapped", Result]):
         self, taps: dict[str, Tap], position: Positions, edits: Sequence[Edit], pools: bool = False
     ) -> None:
         self.taps, self.position, self.edits, self.pools = taps, position, edits, pools
+        self.needs = needs_of_taps(taps)
         self.row_numbers = sum(math.prod(shape_of(tap, self.backend)) for tap in taps.values())
 
     def check(self, given: PromptLike) -> ToRecord:
         resolved = resolve(given, self.backend, positions=self.position, edits=self.edits)
         item = prepare(resolved, self.backend, self.sources)
-        if needs_of_taps(self.taps):
+        if self.needs:
             require_no_edges(item.edits, "the recording of writes and neurons")
         rows = 1 if self.pools else len(item.positions)
         return ToRecord(resolved, [], rows * self.row_numbers, item)
@@ -105,7 +106,7 @@ class RecordsTaps(Operation[Options, PromptLike, ToRecord, "Tapped", Result]):
     def plan(self, entries: list[ToRecord]) -> Plan[Tapped]:
         self._require_room(entries)
         items = [entry.item for entry in entries]
-        batches = batches_of(items, self.backend, kept=2 if needs_of_taps(self.taps) else 1)
+        batches = batches_of(items, self.backend, kept=2 if self.needs else 1)
         tasks = []
         for batch in batches:
             tokens, rows = size_of(batch)
@@ -119,7 +120,7 @@ class RecordsTaps(Operation[Options, PromptLike, ToRecord, "Tapped", Result]):
             "sequences": [piece.item for batch in batches for piece in batch],
             "prompts": list(map(self._facts, entries)),
         }
-        return Plan(tasks, facts, needs=sorted({*needs_of(items), *needs_of_taps(self.taps)}))
+        return Plan(tasks, facts, needs=sorted({*needs_of(items), *self.needs}))
 
     def _facts(self, entry: ToRecord) -> Facts:
         return facts_of_edits(entry.item.edits) | {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from ..backends.base import Backend
@@ -21,11 +21,9 @@ class OtherModel:
                 f"The other model is given as {type(frame).__name__}. Give an lfr.LexFrame of it."
             )
         self.ours, self.backend = ours, backend
-        self._require_equal(
-            ("layers", ours.depth, backend.depth),
-            ("coordinates in a state", ours.width, backend.width),
-            ("tokens in its vocabulary", ours.vocabulary.size, backend.vocabulary.size),
-        )
+        self._require_equal("layers", lambda model: model.depth)
+        self._require_equal("coordinates in a state", lambda model: model.width)
+        self._require_equal("tokens in its vocabulary", lambda model: model.vocabulary.size)
         self._unshared = _unshared_tokens(ours.vocabulary, backend.vocabulary)
         # A tuned model may give a reserved token a name, which matters only where that is used.
         added = [each.vocabulary.tokenizer.added_tokens_decoder for each in (ours, backend)]
@@ -38,8 +36,8 @@ class OtherModel:
 
     def require_same_units(self, layer: int, unit: str) -> None:
         """``unit`` is "head" or "neuron"."""
-        counts = (count_of(each, layer, unit) for each in (self.ours, self.backend))
-        self._require_equal((f"{unit}s in block {layer - 1}", *counts))  # type: ignore[arg-type]
+        what = f"{unit}s in block {layer - 1}"
+        self._require_equal(what, lambda model: count_of(model, layer, unit))
 
     def require_readable(self, ids: list[int]) -> None:
         self._require_shared(ids)
@@ -49,14 +47,14 @@ class OtherModel:
                 "at most. Shorten it."
             )
 
-    def _require_equal(self, *sizes: tuple[str, int, int]) -> None:
-        for what, ours, theirs in sizes:
-            if ours != theirs:
-                raise InputError(
-                    f"{self.ours.title()} has {ours:,} {what}, and {self.backend.title()} has "
-                    f"{theirs:,}, so their states do not correspond. Give two models of one shape, "
-                    "such as a model and its fine-tune."
-                )
+    def _require_equal(self, what: str, size_of: Callable[[Backend], int]) -> None:
+        ours, theirs = size_of(self.ours), size_of(self.backend)
+        if ours != theirs:
+            raise InputError(
+                f"{self.ours.title()} has {ours:,} {what}, and {self.backend.title()} has "
+                f"{theirs:,}, so their states do not correspond. Give two models of one shape, "
+                "such as a model and its fine-tune."
+            )
 
     def _require_shared(self, ids: Iterable[int]) -> None:
         for token in (each for each in ids if each in self._unshared):

@@ -11,6 +11,7 @@ from ..engine.types import Feature
 from ..errors import InputError
 from ..support.components import Kind, listed_names
 from ..support.graph import EMBEDDING
+from .edits import needs_for
 
 if TYPE_CHECKING:
     from typing import Literal
@@ -52,7 +53,7 @@ def needs_of_taps(taps: dict[str, Tap]) -> list[Feature]:
         if tap["part"] == "neurons":
             needs.add("neurons")
         elif tap["part"] in WRITES:
-            needs.update(["writes"] if tap["unit"] is None else ["writes", "heads"])
+            needs.update(needs_for(writes=True, heads=tap["unit"] is not None))
     return sorted(needs)
 
 

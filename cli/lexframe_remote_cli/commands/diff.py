@@ -11,7 +11,7 @@ from typer import Option
 
 import lexframe_remote as lfr
 from lexframe_remote.errors import InputError
-from lexframe_remote.methods import resolve_method
+from lexframe_remote.methods import DIFF_METHOD, resolve_method
 from lexframe_remote.support.selection import RANKINGS, one_of
 
 from ..command import without
@@ -29,9 +29,6 @@ from ..options import (
 )
 from ..output import Group, Output
 from ..reading_options import AblationOptions, WordOptions
-
-# It shows a fine-tune's topic best, by `make bench-diff`.
-DEFAULT_METHOD = "order0"
 
 
 @dataclass
@@ -106,7 +103,7 @@ def diff(
     where: ModelOptions,
     prompt: OnePrompt = None,
     method: Annotated[
-        str | None, Option(help=f"How each model reads. The default is {DEFAULT_METHOD}.")
+        str | None, Option(help=f"How each model reads. The default is {DIFF_METHOD}.")
     ] = None,
     order: Annotated[str | None, Option(help="In place of a method: 0, 1, 2, .. or inf.")] = None,
     anchors: Anchors = None,
@@ -125,9 +122,8 @@ def diff(
         raise InputError("A diff has no answer that could be right. Leave --only-correct out.")
     # Over many prompts, probability lists the commonest words, whatever the model was tuned on.
     rank_by = rank_by or ("probability" if given.input is None else "log_probability")
-    is_default = method is None and order is None
     options = words.chosen_words() | {
-        "method": DEFAULT_METHOD if is_default else resolve_method(method, parse_order(order)),
+        "method": resolve_method(method, parse_order(order), default=DIFF_METHOD),
         "anchors": anchors,
         "layers": layers,
         "positions": given.positions(positions, -1),

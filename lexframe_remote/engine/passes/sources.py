@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..activations import Record
 from ..edits.layer import Edits
-from ..edits.steps import WRITES, Step
+from ..edits.steps import Step
 from ..network import Network
 from ..rows import Rows, spans
-from ..writes import at_place
+from ..writes import at_place, record_for
 from .running import run_pass
 
 if TYPE_CHECKING:
@@ -63,12 +62,7 @@ def _mean_values(
     """The mean at each place, over prompts that all the sources share. A patch has one prompt."""
     places = [place for place, _ in wanted.values()]
     prompts = next(iter(wanted.values()))[1]["ids"]
-    record = Record(
-        states=[each["layer"] for each in places],
-        writes=[each["layer"] for each in places if each["part"] in WRITES],
-        heads=[e["layer"] for e in places if e["head"] is not None or e["part"] == "heads"],
-        neurons=[each["layer"] for each in places if each["part"] == "neurons"],
-    )
+    record = record_for([(each["layer"], each["part"], each["head"]) for each in places])
     sums: dict[str, torch.Tensor] = {}
     at_once = network.budget.growth * TOKENS_IN_A_PASS // max(map(len, prompts))
     for at in spans(len(prompts), at_once):

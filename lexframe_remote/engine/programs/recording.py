@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..activations import Activations, Record
-from ..edits.steps import WRITES
+from ..activations import Activations
 from ..finite import require_finite
 from ..network import Network
 from ..passes.running import run_pass
 from ..passes.sources import load_edits
 from ..rows import Rows, spans
-from ..writes import of_part, writes_of_senders
+from ..writes import of_part, record_for, writes_of_senders
 
 if TYPE_CHECKING:
     from typing import Literal, NotRequired, TypedDict
@@ -54,7 +53,8 @@ def record_at(
     pools: bool,
 ) -> Work[Tapped]:
     loaded = yield from load_edits(network, edits)
-    record, last = _record_for(list(taps.values())), max(tap["layer"] for tap in taps.values())
+    record = record_for(list(map(_place_of, taps.values())))
+    last = max(tap["layer"] for tap in taps.values())
     activations = yield from run_pass(network, sequences, record, loaded, until=last)
     rows = Rows(positions)
     tapped: Tapped = {"values": {}, "norms": {}}
@@ -72,17 +72,9 @@ def record_at(
     return tapped
 
 
-def _record_for(taps: list[Tap]) -> Record:
-    return Record(
-        states=[tap["layer"] for tap in taps if tap["part"] == "state"],
-        writes=[tap["layer"] for tap in taps if tap["part"] in WRITES],
-        heads=[tap["layer"] for tap in taps if _is_of_a_head(tap)],
-        neurons=[tap["layer"] for tap in taps if tap["part"] == "neurons"],
-    )
-
-
-def _is_of_a_head(tap: Tap) -> bool:
-    return tap["part"] == "attention" and tap["unit"] is not None
+def _place_of(tap: Tap) -> End:
+    """A head has a write of its own, and a neuron is only a column of its layer's."""
+    return tap["layer"], tap["part"], tap["unit"] if tap["part"] == "attention" else None
 
 
 def _values(
@@ -91,14 +83,14 @@ def _values(
     """Each tap's values at the rows. The heads of a layer come last, and are made together."""
     heads: dict[int, dict[str, End]] = {}
     for name, tap in taps.items():
-        layer, part, unit = tap["layer"], tap["part"], tap["unit"]
-        if _is_of_a_head(tap):
-            heads.setdefault(layer, {})[name] = (layer, part, unit)
+        layer, part, head = _place_of(tap)
+        if head is not None:
+            heads.setdefault(layer, {})[name] = (layer, part, head)
         elif part == "logits":
             yield name, _logits(network, activations, rows)
         else:
             whole = of_part(activations, part)[layer]
-            yield name, rows.take(whole if unit is None else whole[..., unit])
+            yield name, rows.take(whole if tap["unit"] is None else whole[..., tap["unit"]])
     for of_layer in heads.values():
         for some in spans(len(of_layer), network.budget.rows(rows.count)):
             (writes,) = writes_of_senders(
